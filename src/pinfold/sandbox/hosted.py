@@ -214,6 +214,11 @@ class HostedSandbox(AsyncSandbox):
 class HostedPool(AsyncPool):
     _kind = HostedSandbox
 
+    @property
+    def root(self) -> dict[str, Any]:
+        """`image` and `snapshot`, for one more sandbox of the same files. It must have filled."""
+        return self._stock.root.settings()
+
 
 async def recover() -> dict[str, tuple[HostedSandbox, bytes]]:
     """What earlier servers kept, with each one's note. Close those that are no longer `alive`."""

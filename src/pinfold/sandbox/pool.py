@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import deque
 from collections.abc import Generator
+from contextlib import ExitStack
 from typing import Any, Self
 
 from pinfold.sandbox.blocking import Sandbox, wrap_sandbox
@@ -18,11 +20,51 @@ _LONGEST_BACKOFF = 30.0
 _HEAD_START = 0.005  # Refilling would take the GIL from the taker's first command.
 
 
+class _Root:
+    """What a pool's sandboxes start from. A name is looked up once, and what it meant is kept."""
+
+    def __init__(self, image: str | None, snapshot: object) -> None:
+        self._given = image, snapshot
+        self._found: dict[str, Any] | None = None
+        self._held: ExitStack | None = ExitStack()
+        self._lock = threading.Lock()
+
+    def settings(self) -> dict[str, Any]:
+        """`image` and `snapshot`, as a sandbox takes them."""
+        if self._found is None:
+            with self._lock, ExitStack() as held:
+                if self._held is None:
+                    raise StateError("the pool is closed", "pool_closed")
+                self._found = self._found or self._look_up(held)
+                self._held.push(held.pop_all())
+        return self._found
+
+    def _look_up(self, held: ExitStack) -> dict[str, Any]:
+        from pinfold.isolation.home import state_dir
+        from pinfold.sandbox import origin, scratch
+        from pinfold.sandbox.snapshots import Unstored, record_of
+
+        (image, snapshot), state = self._given, state_dir()
+        if snapshot is not None:
+            snapshot = Unstored(record := record_of(snapshot))
+            origin.pin(record, state, held.enter_context(scratch.temporary()))
+            if record["image"]:
+                held.enter_context(origin.image_store(state).acquire(record["image"]))
+        elif image:
+            image = held.enter_context(origin.image_store(state).acquire(image)).image.id
+        return {"image": image, "snapshot": snapshot}
+
+    def close(self) -> None:
+        with self._lock:
+            held, self._held = self._held, None
+        if held:
+            held.close()
+
+
 class _Stock:
     """Keeps `size` unused sandboxes, making one on its own thread whenever one is taken."""
 
     def __init__(self, size: int, settings: dict[str, Any], kind: type[AsyncSandbox]) -> None:
-        self._kind = kind
         self._size = check_int("size", size, 1, MAX_SIZE)
         self._kernels: dict[str, str] = {}
         if kernels := settings.pop("kernels", None):
@@ -34,18 +76,25 @@ class _Stock:
                 "a pool's sandboxes would all write to that one workspace. Take a snapshot of a "
                 "sandbox that has it, and give the pool that."
             )
-        # A one-shot iterable would give its items to the first sandbox alone.
-        self._settings: dict[str, Any] = {
-            k: list(v) if hasattr(v, "__next__") else v for k, v in settings.items()
-        }
-        self._kind(**self._settings)  # Refuses bad settings now.
+        # It never starts. Its settings are read now, whatever the program changes afterwards.
+        self._model = kind(**settings)
+        spec = self._model._spec
+        self._spec = spec._replace(
+            workspace=spec.workspace and os.path.abspath(spec.workspace),
+            home=spec.home and os.path.abspath(spec.home),
+        )
+        self.root = _Root(spec.image, self._model._snapshot)
+        self._process = os.getpid()
         self._ready: deque[AsyncSandbox] = deque()
         self._changed = threading.Condition()
         self._closed = False
         self._filler: threading.Thread | None = None
 
     async def _make(self) -> AsyncSandbox:
-        box = await self._kind(**self._settings)
+        root = await offload(self.root.settings)
+        box = self._model._sibling(self._spec._replace(image=root["image"]))
+        box._snapshot = root["snapshot"]
+        await box
         try:
             if self._kernels:
                 await box._interpreter().warm(self._kernels)
@@ -101,6 +150,8 @@ class _Stock:
             await box.close()
 
     def close(self) -> None:
+        if os.getpid() != self._process:
+            return  # The sandboxes and the root are the parent's.
         with self._changed:
             self._closed = True
             self._changed.notify()
@@ -108,13 +159,15 @@ class _Stock:
             self._filler.join()
         while self._ready:
             drive(self._ready.pop().close())
+        self.root.close()
 
 
 class Pool:
     """Keeps `size` sandboxes warm, all with the settings of `Sandbox` that are given.
 
     It is full when it is made. No sandbox is handed out twice. When the pool is empty, `acquire`
-    starts one, so `size` is no limit on how many are in use.
+    starts one, so `size` is no limit on how many are in use. The name of a snapshot or an image is
+    looked up once, so all are alike.
 
     `kernels=["python"]` starts that language's default context in each, and
     `kernels={"python": "import pandas"}` also runs that code in it.

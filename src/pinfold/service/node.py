@@ -75,21 +75,26 @@ class Node:
             await offload(taken.delete)
             raise
 
-    async def box_settings(self, tenant: str, order: Order) -> dict[str, Any]:
-        """Those of HostedSandbox, but for volumes. The image is pulled if it is missing."""
-        root: dict[str, Any] = {}
+    async def _root(self, tenant: str, order: Order) -> dict[str, Any]:
+        """The image is pulled if it is missing."""
         if order.template:
             template = await self._store.templates.get(tenant, order.template)
-            root["snapshot"] = await self._at_hand(template)
-        elif order.snapshot:
-            root["snapshot"] = await self.stored_snapshot(tenant, order.snapshot)
-        elif order.image and order.image != HOST_IMAGE:
-            if self.courier:
-                self.courier.check_image(order.image)
-            root["image"] = await self.images.resolve(tenant, order.image, order.login)
+            return {"snapshot": await self._at_hand(template)}
+        if order.snapshot:
+            return {"snapshot": await self.stored_snapshot(tenant, order.snapshot)}
+        if not order.image or order.image == HOST_IMAGE:
+            return {}
+        if self.courier:
+            self.courier.check_image(order.image)
+        return {"image": await self.images.resolve(tenant, order.image, order.login)}
+
+    async def box_settings(
+        self, tenant: str, order: Order, root: dict[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """Those of HostedSandbox, but for volumes. `root` stands for the order's image."""
         limits = order.limits._asdict() if self._settings.enforce_limits else {}
         return {
-            **root,
+            **(root or await self._root(tenant, order)),
             **limits,
             "gpus": order.gpus,
             "env": order.env,
@@ -100,8 +105,8 @@ class Node:
             **({"own_home": order.home} if order.home else {}),
         }
 
-    async def launch(self, record: Record) -> HostedSandbox:
-        settings = await self.box_settings(record.tenant, record.order)
+    async def launch(self, record: Record, root: dict[str, Any] | None = None) -> HostedSandbox:
+        settings = await self.box_settings(record.tenant, record.order, root)
         box = HostedSandbox(binds=await self.mount(record), **settings)
         try:
             async with self._launches:

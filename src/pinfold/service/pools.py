@@ -209,7 +209,7 @@ class Pools:
             del self._pools[pool.record.id]
             await pool.empty()
 
-    async def fill(self, tenant: str, order: Order, cold: Start) -> tuple[Order, Start, int | None]:
+    async def fill(self, tenant: str, order: Order) -> tuple[Order, Start, int | None]:
         """The order with what the pool fixes, the way to start it, and how many may be in use."""
         if order.egress or order.mounts or order.intercept or order.snapshot:
             raise InvalidError("a pool fixes its sandboxes' root, network and volumes")
@@ -221,10 +221,10 @@ class Pools:
         async def start(live: Live) -> HostedSandbox:
             pool = self._pools.get(record.id)
             # It may be an earlier pool of that name. A warm sandbox has its variables already.
-            stock = pool.stock if pool and pool.record.recipe == recipe and not order.env else None
-            if not (stock and stock.ready):
-                return await cold(live)
-            return cast(HostedSandbox, await stock.acquire())
+            stock = pool.stock if pool and pool.record.recipe == recipe else None
+            if stock and stock.ready and not order.env:
+                return cast(HostedSandbox, await stock.acquire())
+            return await self._service.node.launch(live.record, stock.root if stock else None)
 
         own = {"env": recipe.env | order.env, "entrypoint": order.entrypoint or recipe.entrypoint}
         return order.but(**dict(recipe) | own, login=None), start, most

@@ -82,7 +82,7 @@ class Sandboxes:
         if service.replica:
             await service.replica.place(tenant, order)
         if order.pool and not order.template:
-            order, start, pool_most = await service.pools.fill(tenant, order, start)
+            order, start, pool_most = await service.pools.fill(tenant, order)
         with declinable():
             return await self._admit(tenant, order, start, pool_most, **more)
 
