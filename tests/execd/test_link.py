@@ -4,6 +4,7 @@ import pytest
 
 from pinfold.protocol import frames
 from tests.sandbox.rig import execd_descriptors, fresh_id, output, packet, raw, refused, unchecked
+from tests.support import eventually
 
 EXEC = {"shell": "echo >>ran", "stdio": ["null", "pipe", "pipe"]}
 
@@ -47,5 +48,5 @@ def test_missing_and_ill_typed_fields_are_refused_and_leave_nothing(box):
         with refused("invalid_argument"):
             raw(box, op, fields, fresh_id())
     assert box.files.list() == []
-    box.files.stat(".")
-    assert execd_descriptors(box) == before
+    # execd closes a request's descriptors after it has answered, and `before` may hold one too.
+    eventually(lambda: execd_descriptors(box) <= before)
