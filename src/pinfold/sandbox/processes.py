@@ -96,13 +96,28 @@ def describe(event: Fields) -> ProcessInfo:
     )
 
 
+class SharedLimit(int):
+    """A `max_output` for `run` that draws on room which other commands use too, as on a server."""
+
+    async def take(self, size: int) -> bool:
+        """Asked before each piece is kept. After False, no more of the output is."""
+        raise NotImplementedError
+
+
 class Collector:
     """Gathers output up to a limit for each of the two streams."""
 
     def __init__(self, limit: object) -> None:
         self._room = dict.fromkeys((frames.STDOUT, frames.STDERR), check_limit(limit))
         self._kept = {frames.STDOUT: io.BytesIO(), frames.STDERR: io.BytesIO()}
+        self.shared = limit if isinstance(limit, SharedLimit) else None
         self.truncated = False
+
+    async def make_room(self, item: bytes | Fields) -> None:
+        if self.shared is not None and isinstance(item, bytes):
+            size = min(len(item) - 1, self._room[_channel(item)])
+            if not await self.shared.take(size):
+                self._room = dict.fromkeys(self._room, 0)
 
     def add(self, item: bytes | Fields) -> None:
         if not isinstance(item, bytes):
@@ -182,6 +197,8 @@ async def _exchange(
     while True:
         ended = stream.ended
         if (item := stream.take()) is not None:  # One at a time: they may never stop coming.
+            if output.shared is not None:
+                await output.make_room(item)
             output.add(item)
         if ended and item is None:
             return
