@@ -84,18 +84,21 @@ class Cgroup:
         oom_kills = self._number("memory", "memory.oom_control", "memory.events", "oom_kill")
         return oom_kills or 0, self._number("pids", "pids.events", "pids.events", "max") or 0
 
-    def usage(self) -> Usage:
-        """Use as the limits count it: memory includes cached files, and pids include threads."""
+    def cpu_seconds(self) -> float | None:
         if self.version == 1:
             cpu, per_second = self._number("cpuacct", "cpuacct.usage", ""), 1e9
         else:
             cpu, per_second = self._number("cpuacct", "", "cpu.stat", "usage_usec"), 1e6
+        return None if cpu is None else cpu / per_second
+
+    def usage(self) -> Usage:
+        """Use as the limits count it: memory includes cached files, and pids include threads."""
         pids = self._number("pids", "pids.current", "pids.current")
         if pids is None and self and os.path.isdir(self._distinct[0]):
             threads = "tasks" if self.version == 1 else "cgroup.threads"
             pids = len(files.read(f"{self._distinct[0]}/{threads}").split())
         return {
-            "cpu_seconds": None if cpu is None else cpu / per_second,
+            "cpu_seconds": self.cpu_seconds(),
             "memory_bytes": self._number("memory", "memory.usage_in_bytes", "memory.current"),
             "memory_peak_bytes": self._number("memory", "memory.max_usage_in_bytes", "memory.peak"),
             "pids": pids,
