@@ -38,16 +38,19 @@ def test_a_large_file_streams_both_ways_in_flat_memory(box):
 
 
 def test_a_write_replaces_the_file_in_one_step(here, work):
+    gvisor = instance(here).spec.runtime == "gvisor"
+
     def pieces():
         yield bytes(3_000_000)
         assert here.files.read("lib/poem").startswith(b"red")
-        if instance(here).spec.runtime != "gvisor":  # It has no files without a name.
+        if not gvisor:  # It has no files without a name.
             assert os.listdir(work / "lib") == ["poem"]
         yield b"end"
 
     with open(work / "lib/poem") as opened_before:
         here.files.write("lib/poem", pieces())
-        assert opened_before.read() == "red\ngreen\nblue\n"
+        if not gvisor:  # It hides the ACLs of the host's files, so those are written in place.
+            assert opened_before.read() == "red\ngreen\nblue\n"
     assert (work / "lib/poem").read_bytes() == bytes(3_000_000) + b"end"
     assert os.listdir(work / "lib") == ["poem"]
 

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from pinfold.protocol.accounts import Account
     from pinfold.protocol.frames import Fields
 
+_OVERFLOW_ID = 65534
+
 
 class Context:
     def __init__(self, loop: Loop, setup: Fields, fds: list[int], oom_score: int | None) -> None:
@@ -34,8 +36,9 @@ class Context:
         self.env: dict[str, str] = setup["env"]
         self.home_declared: bool = setup["home_declared"]
         self.account: Account = tuple(setup["account"])
-        self.whole = Root("/", whole=True)
-        self.workspace = Root(os.path.realpath(setup["workspace"]))
+        self.whole = Root("/", True, self._shows)
+        self.workspace = Root(os.path.realpath(setup["workspace"]), False, self._shows)
+        self._shared: list[str] = setup["shared"]
         self.cwd: str = setup["cwd"]
         if not os.path.isdir(self.cwd):
             raise Refusal("invalid_argument", f"cwd {self.cwd} is not a folder in the sandbox")
@@ -58,6 +61,14 @@ class Context:
 
     def root(self, fields: Fields) -> Root:
         return self.whole if fields.get("whole") else self.workspace
+
+    def _shows(self, fd: int) -> bool:
+        """A file of the host's may have ids that are unmapped here. gVisor hides its ACL."""
+        info = os.fstat(fd)
+        if not self.under_gvisor and _OVERFLOW_ID not in (info.st_uid, info.st_gid):
+            return True
+        path = os.readlink(f"/proc/self/fd/{fd}") + "/"
+        return not any(path.startswith(top.rstrip("/") + "/") for top in self._shared)
 
     def chmod(self, fd: int, mode: int) -> None:
         """execd must never use os.chmod with these bits: under the guard it would await itself."""

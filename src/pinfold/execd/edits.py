@@ -6,9 +6,11 @@ import errno
 import os
 import stat
 
+from pinfold.execd import existing
 from pinfold.execd.files import Naming, base_name, entry, require_file
-from pinfold.execd.root import Root, staged_name, sync_and_close
+from pinfold.execd.root import Root, staged_name
 from pinfold.kernel.paths import RENAME_NOREPLACE, RESOLVE_BENEATH, openat2, renameat2
+from pinfold.kernel.rewrite import overwrite, sync
 from pinfold.protocol import Refusal, frames
 
 TYPE_CHECKING = False
@@ -26,7 +28,10 @@ def _sync_folder(folder: int) -> None:
         fd = os.open(".", os.O_RDONLY, dir_fd=folder)
     except PermissionError:  # A folder may be writable and not readable.
         return
-    sync_and_close(fd)
+    try:
+        sync(fd)
+    finally:
+        os.close(fd)
 
 
 def _sync_made(root: Root, made: list[str]) -> None:
@@ -39,7 +44,7 @@ def _sync_made(root: Root, made: list[str]) -> None:
 
 
 class _Write:
-    """New content gathers in a file of its own, which takes the path's place in one step."""
+    """New content gathers in a file of its own, so nothing changes until all of it has come."""
 
     def __init__(self, context: Context, stream: Stream, fields: Fields) -> None:
         self._stream, self._path, self._mode = stream, fields["path"], fields["mode"]
@@ -49,19 +54,28 @@ class _Write:
         self._folder = self._fd = -1
         self._staged: str | None = None
         self._unsynced = 0
+        self._beside = True  # The content is in the file's own directory.
         stream.on_data, stream.on_end, stream.on_close = self._append, self._commit, self._release
         with self._user, Naming(self._path):
             if self._path.endswith("/"):
                 raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
             self._root.make_folders(os.path.dirname(self._path), self._made)
             self._folder, self._name = self._root.parent(self._path, follow=True)
-            self._existing()
+            old = self._existing()
             try:
-                # Without a name, it leaves nothing behind even if the sandbox is killed.
-                self._fd = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o666, dir_fd=self._folder)
-            except OSError:
-                name, flags = staged_name(), os.O_WRONLY | os.O_CREAT | os.O_EXCL
-                self._fd, self._staged = os.open(name, flags, 0o666, dir_fd=self._folder), name
+                self._stage(0o600 if old else 0o666)
+            except OSError as error:
+                if not old or error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                self._fd, self._beside = existing.spare_file(), False
+
+    def _stage(self, mode: int) -> None:
+        try:
+            # Without a name, it leaves nothing behind even if the sandbox is killed.
+            self._fd = os.open(".", os.O_TMPFILE | os.O_RDWR, mode, dir_fd=self._folder)
+        except OSError:
+            name, flags = staged_name(), os.O_RDWR | os.O_CREAT | os.O_EXCL
+            self._fd, self._staged = os.open(name, flags, mode, dir_fd=self._folder), name
 
     def _existing(self) -> os.stat_result | None:
         try:
@@ -69,6 +83,7 @@ class _Write:
         except FileNotFoundError:
             return None
         require_file(info, self._path)
+        existing.require_writable(self._folder, self._name)
         return info
 
     def _append(self, data: bytes) -> None:
@@ -84,25 +99,46 @@ class _Write:
         self._stream.consumed(data)
 
     def _commit(self) -> None:
-        fd, folder = self._fd, self._folder
         with self._user, Naming(self._path):
-            if old := self._existing():
-                try:
-                    os.fchown(fd, old.st_uid, old.st_gid)
-                except OSError:
-                    pass  # Not ours to give away, as with any editor that saves by renaming.
-            if old or self._mode is not None:
-                self._chmod(fd, old.st_mode & 0o777 if old and self._mode is None else self._mode)
-            os.fsync(fd)
+            old = self._existing()
+            info = os.fstat(self._fd) if self._beside and self._rename(old) else self._overwrite()
+            _sync_made(self._root, self._made)
+        self._stream.finish({"entry": entry(base_name(self._path), info)})
+
+    def _rename(self, old: os.stat_result | None) -> bool:
+        """Take the path's place in one step. False if the file there cannot be replaced."""
+        fd, folder = self._fd, self._folder
+        if old:
+            mode = old.st_mode & 0o1777 if self._mode is None else self._mode
+            if not existing.can_replace(self._root, folder, self._name, fd, mode):
+                return False
+        elif self._mode is not None:
+            self._chmod(fd, self._mode)
+        os.fsync(fd)
+        try:
             if self._staged is None:
                 name = staged_name()
                 os.link(f"/proc/self/fd/{fd}", name, dst_dir_fd=folder, follow_symlinks=True)
                 self._staged = name
             os.rename(self._staged, self._name, src_dir_fd=folder, dst_dir_fd=folder)
-            self._staged = None
-            _sync_folder(folder)
-            _sync_made(self._root, self._made)
-        self._stream.finish({"entry": entry(base_name(self._path), os.fstat(fd))})
+        except OSError as error:
+            if old and error.errno in existing.CANNOT_RENAME:
+                return False
+            raise
+        self._staged = None
+        _sync_folder(folder)
+        return True
+
+    def _overwrite(self) -> os.stat_result:
+        fd = existing.open_in_place(self._folder, self._name)
+        try:
+            # First, as only the owner may, and a refusal must leave the content alone.
+            if self._mode not in (None, os.fstat(fd).st_mode & 0o777):
+                self._chmod(fd, self._mode)
+            overwrite(fd, self._fd, os.fstat(self._fd).st_size)
+            return os.fstat(fd)
+        finally:
+            os.close(fd)
 
     def _release(self) -> None:
         if self._staged:
@@ -129,7 +165,8 @@ def make_folder(context: Context, stream: Stream, fields: Fields) -> None:
             if made and fields["mode"] is not None:
                 fd = root.open(path, os.O_RDONLY | os.O_DIRECTORY)
                 try:
-                    context.chmod(fd, fields["mode"])
+                    # As with mkdir -m, it stays setgid if its parent made it so.
+                    context.chmod(fd, fields["mode"] | os.fstat(fd).st_mode & stat.S_ISGID)
                 finally:
                     os.close(fd)
             _sync_made(root, made)

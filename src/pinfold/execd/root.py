@@ -8,6 +8,10 @@ import os
 from pinfold.kernel.paths import RESOLVE_BENEATH, RESOLVE_IN_ROOT, openat2
 from pinfold.protocol import Refusal
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 _CODES = {
     errno.ENOENT: "not_found",
     errno.EEXIST: "already_exists",
@@ -45,11 +49,14 @@ class Root:
     """The workspace (`whole=False`), or the sandbox's whole tree (`whole=True`).
 
     Methods return descriptors that the caller closes. They raise OSError as the system call did,
-    and Refusal for a path that leads out.
+    and Refusal for a path that leads out. `shows` says whether an open file's true owner and all
+    its attributes can be seen from inside the sandbox.
     """
 
-    def __init__(self, path: str, whole: bool = False) -> None:
-        self.path = path
+    def __init__(
+        self, path: str, whole: bool = False, shows: Callable[[int], bool] = lambda _: True
+    ) -> None:
+        self.path, self.shows = path, shows
         self.fd = os.open(path, os.O_PATH | os.O_DIRECTORY)
         self._resolve = RESOLVE_IN_ROOT if whole else RESOLVE_BENEATH
 
@@ -129,14 +136,3 @@ class Root:
                     os.close(folder)
             except (OSError, Refusal):
                 pass
-
-
-def sync_and_close(folder: int) -> None:
-    """Some file systems cannot sync a folder, which is no failure."""
-    try:
-        os.fsync(folder)
-    except OSError as error:
-        if error.errno != errno.EINVAL:
-            raise
-    finally:
-        os.close(folder)

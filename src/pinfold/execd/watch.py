@@ -134,6 +134,8 @@ class _Watch:
             if self._only not in (None, name):
                 return
             path = os.path.join(self._folders[watch], name)
+            if name[0] == "#" and mask == _IN_ATTRIB and not self._exists(path):
+                return  # What the kernel calls a file with no name, such as that of a `write`.
             kind = next(kind for bits, kind in _KINDS if mask & bits)
             self._stream.send({"path": base_name(self._path) if self._only else path, "kind": kind})
             if self._recursive and mask & _IN_ISDIR and kind == "added":
@@ -143,6 +145,13 @@ class _Watch:
         if self._overflowed and self._stream.credit > 0:
             self._overflowed = False
             self._stream.send({"path": "", "kind": "overflow"})
+
+    def _exists(self, path: str) -> bool:
+        try:
+            os.close(self._root.open(f"{self._path}/{path}", os.O_PATH | os.O_NOFOLLOW))
+        except (OSError, Refusal):
+            return False
+        return True
 
     def _forget(self, top: str) -> None:
         for watch, path in list(self._folders.items()):

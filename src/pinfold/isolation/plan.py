@@ -326,6 +326,7 @@ class Layout:
             "account": self.account,
             "switches_users": not self._one_id,
             "guard": self._guard,
+            "shared": [mount.dest for mount in self.mounts if mount.kind == "rw"],
             "largest_file": spec.limits.disk,
             "expected": [(dest, f"{info.st_dev}:{info.st_ino}") for dest, info in bound],
         }

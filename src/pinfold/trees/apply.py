@@ -7,6 +7,7 @@ import os
 import stat
 
 from pinfold.kernel.paths import syncfs
+from pinfold.kernel.rewrite import ACL, OVERFLOW_ID, inherit, overwrite, without_acl
 from pinfold.spec.errors import FileError, printable
 from pinfold.trees.content import copy_content, read_attributes, write_attributes
 from pinfold.trees.failures import GONE, failure
@@ -18,8 +19,6 @@ from pinfold.trees.tree import Fd, Tree, join, split
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
-
-_UNMAPPED = 65534  # How an id from outside our user namespace shows.
 
 
 def apply(
@@ -37,6 +36,7 @@ def apply(
 
     With `expected_index`, a path that changed in `target` since is refused with the code
     "conflict" before anything is written. After that, each entry is atomic but the whole is not.
+    The exception is a file whose owner or ACL we cannot give to another: it is written in place.
     """
     job = None
     try:
@@ -73,6 +73,7 @@ class _Apply:
         target.repay()
         self._want = lookup(layers, paths)
         self._few = len(paths) <= FEW
+        self._placed: dict[tuple[int, int], str] = {}  # Where each inode of the stack has gone.
         self.skipped: set[str] = set()
         self.current = ""
 
@@ -181,57 +182,111 @@ class _Apply:
         with self._target.folder(folder, 0o700) as fd:
             if want.layers:
                 os.mkdir(name, 0o700, dir_fd=fd)
-                os.chown(name, *self._owner(path), dir_fd=fd, follow_symlinks=False)
+                os.chown(name, *self._owner(path, fd), dir_fd=fd, follow_symlinks=False)
             else:
                 staged = ".pinfold-" + os.urandom(12).hex()
                 try:
-                    self._stage(path, want, fd, staged)
-                    os.rename(staged, name, src_dir_fd=fd, dst_dir_fd=fd)
-                except BaseException:
+                    if self._link(want, fd, staged) or self._stage(path, want, fd, staged):
+                        os.rename(staged, name, src_dir_fd=fd, dst_dir_fd=fd)
+                finally:
                     if os.access(staged, os.F_OK, dir_fd=fd, follow_symlinks=False):
                         os.unlink(staged, dir_fd=fd)
-                    raise
+                if want.info.st_nlink > 1:
+                    self._placed[want.info.st_dev, want.info.st_ino] = path
             if self._few:
                 os.fsync(fd)
 
-    def _owner(self, path: str) -> tuple[int, int]:
+    def _link(self, want: Node, folder: int, staged: str) -> bool:
+        """Names that share a file in the stack share one in the target."""
+        if (twin := self._placed.get((want.info.st_dev, want.info.st_ino))) is None:
+            return False
+        above, name = split(twin)
+        try:
+            with self._target.folder(above) as fd:
+                os.link(name, staged, src_dir_fd=fd, dst_dir_fd=folder, follow_symlinks=False)
+        except OSError:  # Another mount, or a file system without links.
+            return False
+        return True
+
+    def _owner(self, path: str, folder: int) -> tuple[int, int]:
         """That of the entry being replaced, or else the target's; as far as we can give it."""
         if os.geteuid() != 0:
             return -1, -1
         infos = [self._have[path].info] if path in self._have else []
         infos.append(self._target.info)
         uid = next((info.st_uid for info in infos if _is_mapped(info.st_uid)), -1)
+        if os.fstat(folder).st_mode & stat.S_ISGID:
+            infos.pop()  # A new entry has the directory's group already.
         return uid, next((info.st_gid for info in infos if _is_mapped(info.st_gid)), -1)
 
-    def _stage(self, path: str, want: Node, folder: int, staged: str) -> None:
+    def _stage(self, path: str, want: Node, folder: int, staged: str) -> bool:
+        """False if the file has been written in place instead."""
         mode = want.info.st_mode & 0o1777
         times = (want.info.st_atime_ns, want.info.st_mtime_ns)
         if stat.S_ISLNK(want.info.st_mode):
             os.symlink(want.tree.readlink(path), staged, dir_fd=folder)
-            os.chown(staged, *self._owner(path), dir_fd=folder, follow_symlinks=False)
+            os.chown(staged, *self._owner(path, folder), dir_fd=folder, follow_symlinks=False)
             os.utime(staged, ns=times, dir_fd=folder, follow_symlinks=False)
         elif stat.S_ISFIFO(want.info.st_mode):
             os.mkfifo(staged, 0o600, dir_fd=folder)
             with Fd(os.open(staged, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)) as handle:
                 if stat.S_ISFIFO(os.fstat(handle).st_mode):
-                    os.chown(f"/proc/self/fd/{handle}", *self._owner(path))
+                    os.chown(f"/proc/self/fd/{handle}", *self._owner(path, folder))
                     os.chmod(f"/proc/self/fd/{handle}", mode)
         else:
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             with (
-                want.tree.open_file(path) as old,
+                want.tree.open_file(path) as source,
                 Fd(os.open(staged, flags, 0o600, dir_fd=folder)) as new,
             ):
-                copy_content(old, os.fstat(old), new)
+                copy_content(source, os.fstat(source), new)
                 # Capabilities, labels and ACLs would grant things on the host.
-                found = read_attributes(old)
-                write_attributes(new, {k: v for k, v in found.items() if k.startswith("user.")})
-                os.fchown(new, *self._owner(path))
-                os.fchmod(new, mode)
+                found = read_attributes(source)
+                attributes = {k: v for k, v in found.items() if k.startswith("user.")}
+                write_attributes(new, attributes)
+                if not self._describe(path, folder, new, mode, found.get(ACL)) and _write_in_place(
+                    folder, split(path)[1], source, mode, attributes
+                ):
+                    return False
                 os.utime(new, ns=times)
                 if self._few:
                     os.fsync(new)
+        return True
+
+    def _describe(self, path: str, folder: int, new: int, mode: int, acl: bytes | None) -> bool:
+        """Give a file its mode, and what the one that it replaces has. False if it cannot be."""
+        have, whole = self._have.get(path), True
+        if have and stat.S_ISREG(have.info.st_mode):
+            with Fd(os.open(split(path)[1], os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)) as old:
+                whole = inherit(old, new, mode, skip=("user.",))
+            whole = whole and _is_mapped(have.info.st_uid) and _is_mapped(have.info.st_gid)
+            mode = stat.S_IMODE(os.fstat(new).st_mode)
+        os.fchown(new, *self._owner(path, folder))
+        os.fchmod(new, without_acl(mode, acl) if acl and ACL not in read_attributes(new) else mode)
+        return whole
+
+
+def _write_in_place(
+    folder: int, name: str, source: int, mode: int, attributes: dict[str, bytes]
+) -> bool:
+    """False if we may not, or if it would show under another name, which nobody has reviewed."""
+    try:
+        opened = Fd(os.open(name, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder))
+    except OSError:
+        return False
+    with opened as fd:
+        info = os.fstat(fd)
+        if not stat.S_ISREG(info.st_mode) or info.st_nlink > 1:
+            return False
+        if stat.S_IMODE(info.st_mode) != mode:
+            try:
+                os.fchmod(fd, mode)
+            except PermissionError:
+                return False
+        overwrite(fd, source, os.fstat(source).st_size)
+        write_attributes(fd, attributes)
+    return True
 
 
 def _is_mapped(number: int) -> bool:
-    return number != _UNMAPPED or id_view().split()[2] == b"4294967295"
+    return number != OVERFLOW_ID or id_view().split()[2] == b"4294967295"

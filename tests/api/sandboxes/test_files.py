@@ -167,6 +167,13 @@ def test_deleting_files_spares_folders_and_minds_nothing_missing(either, folder)
     assert status_of(either.files.get_file_info, [folder]) == 404
 
 
+def test_an_upload_keeps_hard_links(host, folder):
+    host.files.write_file(folder, "old")
+    host.commands.run(f"ln {folder} {folder}.twin")
+    host.files.write_file(folder, "new")
+    assert host.files.read_file(f"{folder}.twin") == "new"
+
+
 def test_an_upload_that_is_cut_short_changes_nothing(host, execd, folder):
     host.files.write_file(folder, "old")
     body = (

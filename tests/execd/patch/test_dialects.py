@@ -160,4 +160,4 @@ def test_it_imports_only_what_a_staged_python_has():
         "import pinfold.execd.patch; print(*set(sys.modules) - had)"
     )
     loaded = subprocess.check_output([sys.executable, "-S", "-c", script], text=True).split()
-    assert {name for name in loaded if not name.startswith("pinfold.execd.patch")} == {"zlib"}
+    assert {name for name in loaded if not name.startswith("pinfold.")} == {"zlib"}

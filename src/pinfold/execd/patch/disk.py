@@ -9,9 +9,11 @@ import errno
 import os
 import stat
 
+from pinfold.execd import existing
 from pinfold.execd.patch.model import MAX_FILE_BYTES, conflict
-from pinfold.execd.root import Root, staged_name, sync_and_close
+from pinfold.execd.root import Root, staged_name
 from pinfold.kernel.paths import RENAME_EXCHANGE, RENAME_NOREPLACE, chmod, renameat2
+from pinfold.kernel.rewrite import inherit, overwrite, sync
 from pinfold.protocol import Refusal
 
 TYPE_CHECKING = False
@@ -43,6 +45,7 @@ class Disk:
         self._undo: list[Callable[[], object]] = []
         self._litter: list[str] = []  # Old versions, to remove once the diff is in.
         self._changed_folders: set[str] = set()
+        self._spare = -1  # Holds both versions of each file that is written in place.
 
     def lstat(self, path: str) -> os.stat_result | None:
         try:
@@ -121,31 +124,77 @@ class Disk:
             if like:
                 _try(os.chown, name, like.st_uid, like.st_gid, dir_fd=folder, follow_symlinks=False)
 
-    def write(
-        self, staged: str, content: bytes, mode: int, like: os.stat_result | None, source: str
-    ) -> None:
-        """Stage a file: with `like`, a new version of `source`; without, one under the umask."""
+    def _new_file(self, staged: str, content: bytes, mode: int) -> int:
         with _Entry(self._root, staged) as (folder, name):
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-            fd = os.open(name, flags, 0o600 if like else mode, dir_fd=folder)
+            fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
         self._undo.append(lambda: self._remove(staged))
-        with open(fd, "wb") as file:
-            file.write(content)
-            file.flush()
-            if like:
-                _try(self._copy_attributes, source, fd)
-                os.fchmod(fd, mode)
-                # Without the right to give a file away, its group may still be ours to keep.
-                _try(os.fchown, fd, -1, like.st_gid)
-                _try(os.fchown, fd, like.st_uid, -1)
-            os.fsync(fd)
-
-    def _copy_attributes(self, source: str, to: int) -> None:
-        fd = self._root.open(source, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
         try:
-            for key in os.listxattr(fd):
-                if key.startswith(("user.", "system.posix_acl_")):
-                    _try(os.setxattr, to, key, os.getxattr(fd, key))
+            with open(fd, "wb", closefd=False) as file:
+                file.write(content)
+        except OSError:
+            os.close(fd)
+            raise
+        return fd
+
+    def write(self, staged: str, content: bytes, mode: int, like: str | None) -> None:
+        """Stage a new file: as much `like` another as it can be, or else under the umask."""
+        with open(self._new_file(staged, content, 0o600 if like else mode), "wb") as file:
+            if like:
+                old = self._root.open(like, os.O_PATH | os.O_NOFOLLOW)
+                try:
+                    inherit(old, file.fileno(), mode)
+                finally:
+                    os.close(old)
+            os.fsync(file)
+
+    def require_writable(self, path: str) -> None:
+        with _Entry(self._root, path) as entry:
+            existing.require_writable(*entry)
+
+    def write_version(self, staged: str, content: bytes, mode: int, path: str) -> bool:
+        """Stage a new version of `path`. False if that has to be written in place instead."""
+        try:
+            fd = self._new_file(staged, content, 0o600)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+                raise
+            return False
+        with open(fd, "wb"), _Entry(self._root, path) as entry:
+            if existing.can_replace(self._root, *entry, fd, mode):
+                os.fsync(fd)
+                return True
+        self._undo.pop()()
+        return False
+
+    def prepare_in_place(self, path: str, old: bytes, new: bytes, mode: int) -> Callable[[], None]:
+        """Put both versions aside, and give the step that changes `path` from one to the other."""
+        if self._spare < 0:
+            self._spare = existing.spare_file()
+        with open(self._spare, "ab", closefd=False) as spare:
+            start = spare.tell()
+            spare.writelines((old, new))
+        differs, sizes = old != new, (len(old), len(new))
+
+        def put(size: int, start: int) -> None:
+            with _Entry(self._root, path) as entry, open(existing.open_in_place(*entry), "wb") as f:
+                overwrite(f.fileno(), self._spare, size, start)
+
+        def step() -> None:
+            if differs:
+                self._undo.append(lambda: put(sizes[0], start))
+                put(sizes[1], start + sizes[0])
+            if (before := self._chmod(path, mode)) != mode:
+                self._undo.append(lambda: self._chmod(path, before))
+
+        return step
+
+    def _chmod(self, path: str, mode: int) -> int:
+        """Gives the mode that it had."""
+        fd = self._root.open(path, os.O_PATH | os.O_NOFOLLOW)
+        try:
+            if (before := os.fstat(fd).st_mode & 0o777) != mode:
+                chmod(fd, mode)
+            return before
         finally:
             os.close(fd)
 
@@ -224,7 +273,10 @@ class Disk:
                 fd = self._root.open(path or ".", os.O_RDONLY | os.O_DIRECTORY)
             except (PermissionError, FileNotFoundError, NotADirectoryError):
                 continue  # It cannot be read, or the diff has put a file in its place.
-            sync_and_close(fd)
+            try:
+                sync(fd)
+            finally:
+                os.close(fd)
 
     def _remove(self, path: str) -> None:
         with _Entry(self._root, path) as (folder, name):
@@ -239,6 +291,10 @@ class Disk:
         for path in self._litter:
             _try(self._remove, path)
         _try(self.sync)
+
+    def close(self) -> None:
+        if self._spare >= 0:
+            os.close(self._spare)
 
 
 def _try(function: Callable[..., object], *args: object, **options: object) -> None:

@@ -1,7 +1,8 @@
 """Turning a diff's files into steps on the disk that succeed or fail together.
 
 Every source is read as it was before the diff, and every result is staged beside its place. Only
-then do renames begin, each with an undo.
+then do renames begin, each with an undo. A file that cannot be replaced is written in place at that
+point, with an undo too.
 """
 
 from __future__ import annotations
@@ -10,12 +11,17 @@ import errno
 import os
 import stat
 
+from pinfold.execd.existing import CANNOT_RENAME
 from pinfold.execd.patch.disk import Disk
 from pinfold.execd.patch.model import LINK, FileDiff, conflict
 from pinfold.execd.patch.place import Budget
 from pinfold.execd.patch.text import new_content
 from pinfold.execd.root import Root, refusal, staged_name
 from pinfold.protocol import Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 
 class _Step:
@@ -28,6 +34,7 @@ class _Step:
         self.target = path if file.action in ("create", "edit") else _tidy(file.destination)
         self.info: os.stat_result | None = None
         self.staged = ""
+        self.in_place: Callable[[], None] | None = None
         self.replaces_folder = False
 
 
@@ -42,7 +49,7 @@ def apply_all(root: Root, files: list[FileDiff]) -> list[tuple[str, str]]:
         for step in steps:
             disk.subject = step.path
             _stage(disk, step, _staging_folder(disk, step, vacated, claims), budget)
-        steps = [step for step in steps if step.staged or step.action == "delete"]
+        steps = [step for step in steps if step.staged or step.in_place or step.action == "delete"]
         if not steps:
             raise Refusal("patch_invalid", "the diff changes nothing")
         _commit(disk, steps)
@@ -51,6 +58,8 @@ def apply_all(root: Root, files: list[FileDiff]) -> list[tuple[str, str]]:
         if isinstance(error, OSError):
             raise refusal(error, disk.subject) from None
         raise
+    finally:
+        disk.close()
     disk.discard()
     kinds: dict[str, str] = {}
     for step in steps:
@@ -216,8 +225,18 @@ def _stage(disk: Disk, step: _Step, folder: str, budget: Budget) -> None:
         if not new.strip(b"\n") or b"\0" in new:
             raise Refusal("patch_invalid", f"{step.target}: the link's target is not a path")
         disk.write_link(staged, new.removesuffix(b"\n"), info)
+    elif not info or was_link or step.action == "copy":
+        disk.write(staged, new, mode, step.real if info and not was_link else None)
     else:
-        disk.write(staged, new, mode, None if was_link else info, step.real)
+        if new != old:
+            disk.require_writable(step.real)
+        if not disk.write_version(staged, new, mode, step.real):
+            if step.action == "edit" or disk.link(step.real, staged):
+                step.in_place = disk.prepare_in_place(step.real, old, new, mode)
+            else:  # It moves to another mount.
+                disk.write(staged, new, mode, step.real)
+            if step.action == "edit":
+                return
     step.staged = staged
 
 
@@ -230,8 +249,10 @@ def _commit(disk: Disk, steps: list[_Step]) -> None:
                 raise conflict(step.path, "changed while the diff was being applied")
     for step in steps:
         disk.subject = step.path
-        if step.action == "edit":
-            disk.replace(step.staged, step.real)
+        if step.in_place:
+            step.in_place()
+        if step.action == "edit" and step.staged:
+            _replace(disk, step)
         elif step.action in ("delete", "rename"):
             disk.set_aside(step.path)
     for step in steps:
@@ -241,6 +262,19 @@ def _commit(disk: Disk, steps: list[_Step]) -> None:
                 disk.set_folder_aside(step.target)
             disk.create(step.staged, step.target)
     disk.sync()
+
+
+def _replace(disk: Disk, step: _Step) -> None:
+    try:
+        disk.replace(step.staged, step.real)
+    except OSError as error:
+        old, new = step.info, disk.lstat(step.staged)
+        files = old and new and stat.S_ISREG(old.st_mode) and stat.S_ISREG(new.st_mode)
+        if not (old and new and files) or error.errno not in CANNOT_RENAME:
+            raise
+        versions = disk.read(step.real, old), disk.read(step.staged, new)
+        disk.prepare_in_place(step.real, *versions, new.st_mode & 0o777)()
+        disk.set_aside(step.staged)
 
 
 def _version(info: os.stat_result) -> tuple[int, int, int]:

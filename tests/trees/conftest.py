@@ -1,0 +1,1 @@
+from tests.sandbox.rig import work  # noqa: F401
