@@ -13,8 +13,15 @@ from pathlib import Path
 from tests.faults.ground import Ground, mount_small_disk
 from tests.faults.library import Library
 from tests.faults.served import Served
+from tests.faults.steps import Stepped
 
-PARTS = {"library": Library, "server": Served, "library-disk": Library, "server-disk": Served}
+PARTS = {
+    "library": Library,
+    "server": Served,
+    "library-disk": Library,
+    "server-disk": Served,
+    "steps": Stepped,
+}
 _TRIES = 40  # For a moment at which there is something to hit.
 _SLOW = ("server", "everything")  # Each costs a start of the server.
 
@@ -30,13 +37,10 @@ def pairs(part, stage, options, rng):
                 yield fault, name
 
 
-def inject(part, options):
-    ground = Ground(Path(options.inside), options.seed)
-    spans, landed = {}, Counter()
-    stage = fault = name = None
-    try:
-        stage = PARTS[part](ground)
-        for fault, name in list(pairs(part, stage, options, ground.rng)):
+def strike_each(part, stage, options, landed):
+    spans, rng = {}, stage.ground.rng
+    for fault, name in list(pairs(part, stage, options, rng)):
+        try:
             if name not in spans:
                 spans[name] = stage.trial(name, None, None)[1]
             for _ in range(_TRIES):
@@ -45,13 +49,25 @@ def inject(part, options):
                     landed[fault] += 1
                     break
                 spans[name] = spans[name]._replace(seconds=(spans[name].seconds + took.seconds) / 2)
-        missed = {fault for fault, _ in pairs(part, stage, options, ground.rng)} - set(landed)
-        assert not missed, f"these never landed: {missed}"
+        except Exception as error:
+            error.add_note(f"in {fault}/{name}")
+            raise
+    missed = {fault for fault, _ in pairs(part, stage, options, rng)} - set(landed)
+    assert not missed, f"these never landed: {missed}"
+
+
+def inject(part, options):
+    ground, landed, stage = Ground(Path(options.inside), options.seed), Counter(), None
+    try:
+        if part == "steps":
+            Stepped(ground, options.quick).run(options.only, landed)
+        else:
+            strike_each(part, stage := PARTS[part](ground), options, landed)
         lost = 0
     except Exception:
         lost = 1
         traceback.print_exc()
-        print(f"{part}: {fault}/{name} failed, with --seed {options.seed}", file=sys.stderr)
+        print(f"{part} failed, with --seed {options.seed}", file=sys.stderr)
     ground.disarm()
     ground.make_room()
     try:

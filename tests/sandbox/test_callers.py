@@ -86,11 +86,11 @@ def test_a_cancelled_start_leaves_no_sandbox():
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)
 
-    box = AsyncSandbox()
+    box, before = AsyncSandbox(), set(os.listdir(keeper().folder))
     with refused("sandbox_not_started"):
         asyncio.run(box.run("true"))
     asyncio.run(main())
-    eventually(lambda: box._closed and not os.path.exists(box._current.get().scratch))
+    eventually(lambda: box._closed and set(os.listdir(keeper().folder)) <= before)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -14,7 +14,7 @@ from pinfold.sandbox import processes
 from pinfold.sandbox.connection import Fields, Stream
 from pinfold.sandbox.instance import Instance
 from pinfold.sandbox.values import Result
-from pinfold.sandbox.waiting import drive
+from pinfold.sandbox.waiting import Expired, drive
 from pinfold.spec.errors import PinfoldError, printable
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ class Foreground:
             try:
                 # Python runs a handler only on this thread, and the kernel may wake another.
                 item = await stream.next(0.1)
-            except TimeoutError:
+            except Expired:
                 continue
             if item is None:
                 return await processes.conclude(self._instance, stream, processes.Collector(0), 0)

@@ -16,6 +16,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from pinfold.egress.loop import stop
+from pinfold.kernel import libc
 
 CHUNK = 256 * 1024
 # Only the loop's thread reads, and it copies the bytes out before it yields.
@@ -117,11 +118,12 @@ class Tcp(Stream):
             return
         self._loop.remove_reader(fd)
         self._loop.remove_writer(fd)
-        try:
+        try:  # Closing alone would do nothing while a forked child holds a copy.
             if reset:
                 self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                libc.call("connect", fd, bytes(16), 16)  # To AF_UNSPEC, which disconnects.
             else:
-                self.sock.shutdown(socket.SHUT_WR)  # A forked child may hold a copy.
+                self.sock.shutdown(socket.SHUT_WR)
         except OSError:
             pass
         self.sock.close()

@@ -10,6 +10,7 @@ import subprocess
 from typing import Any
 
 from pinfold.images.reference import HUB, canonical_registry
+from pinfold.kernel import atfork
 from pinfold.spec.errors import ImageError, printable
 
 HELPER_SECONDS = 120  # Long enough to unlock a keyring.
@@ -109,9 +110,7 @@ def _from_file(entry: object, path: str) -> Login:
 
 def _ask(program: str, server: str) -> Login:
     try:
-        done = subprocess.run(
-            [program, "get"], input=server.encode(), capture_output=True, timeout=HELPER_SECONDS
-        )
+        done = atfork.run([program, "get"], server.encode(), HELPER_SECONDS)
     except FileNotFoundError:
         return Login(f"{program} is not installed")
     except OSError as error:

@@ -30,6 +30,7 @@ from pinfold.images.manifest import Layer, Plan, chain_ids, decode, digest_of, p
 from pinfold.images.model import RUN_FIELDS
 from pinfold.images.streams import Decompressed, file_digest
 from pinfold.images.unpack import check_diff_id, make_empty, unpack_layers
+from pinfold.kernel.atfork import FileLock, close_private
 from pinfold.kernel.paths import syncfs
 from pinfold.spec.errors import ImageError, PinfoldError
 
@@ -58,8 +59,7 @@ class Intake:
         with self.layout.locked(), ExitStack() as stack:
             abandoned = sweep.discard_abandoned(self.layout)
             os.mkdir(self.folder, 0o700)
-            stack.callback(os.close, fd := os.open(self.folder, os.O_RDONLY))
-            fcntl.flock(fd, fcntl.LOCK_EX)
+            stack.enter_context(FileLock(self.folder, fcntl.LOCK_EX))
             self._held = stack.pop_all()
         self._trash = abandoned
         return self
@@ -104,7 +104,7 @@ class Intake:
         fd = self.layout.share(image_id)
         if fd is None:
             return None
-        self._held.callback(os.close, fd)
+        self._held.callback(close_private, fd)
         record = read_record(self.layout.image(image_id))
         assert record
         manifest, config = (read_bytes(self.layout.blob(d)) for d in (record["manifest"], image_id))

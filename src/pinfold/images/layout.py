@@ -22,6 +22,7 @@ import json
 import os
 import re
 
+from pinfold.kernel.atfork import close_private, open_private
 from pinfold.spec.errors import ImageError, printable
 
 TYPE_CHECKING = False
@@ -43,24 +44,22 @@ class Lock:
     def __enter__(self) -> None:
         flags = os.O_RDWR | os.O_CREAT if self._create else os.O_RDONLY
         while True:
-            self._fd = os.open(self._path, flags, 0o600)
+            self._fd = open_private(self._path, flags)
             try:
                 fcntl.flock(self._fd, fcntl.LOCK_EX)
                 if os.fstat(self._fd).st_nlink:  # Otherwise its last holder has deleted it.
                     return
             except BaseException:
-                os.close(self._fd)
+                close_private(self._fd)
                 raise
-            os.close(self._fd)
+            close_private(self._fd)
 
     def __exit__(self, *_: object) -> None:
         try:
             if self._create:
                 unlink(self._path)
-            # Closing is not enough if another thread forked while we held it.
-            fcntl.flock(self._fd, fcntl.LOCK_UN)
         finally:
-            os.close(self._fd)
+            close_private(self._fd)
 
 
 class Explained:
@@ -198,7 +197,7 @@ class Layout:
     def share(self, image_id: str) -> int | None:
         """A descriptor that keeps the image from removal, or None if it is not there."""
         try:
-            fd = os.open(self.image(image_id), os.O_RDONLY)
+            fd = open_private(self.image(image_id))
         except FileNotFoundError:
             return None
         try:
@@ -206,9 +205,9 @@ class Layout:
             if os.fstat(fd).st_nlink:  # Otherwise it was removed while we waited.
                 return fd
         except BaseException:
-            os.close(fd)
+            close_private(fd)
             raise
-        os.close(fd)
+        close_private(fd)
         return None
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-import os
 
 from pinfold.images.reference import parse
+from pinfold.kernel.atfork import close_private
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ class Lease:
             fd = self._fd.pop()  # Atomic, so two threads cannot both close it.
         except IndexError:
             return
-        os.close(fd)
+        close_private(fd)
 
     def __enter__(self) -> Lease:
         return self

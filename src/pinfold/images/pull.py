@@ -21,6 +21,7 @@ from pinfold.images.manifest import Blob, Layer, Plan
 from pinfold.images.reference import Reference
 from pinfold.images.registry import Repository
 from pinfold.images.transport import Passing
+from pinfold.spec.cancellation import Cancellable
 from pinfold.spec.errors import ImageError
 
 T = TypeVar("T")
@@ -36,6 +37,7 @@ def pull_image(
     stop = threading.Event()
     try:
         with ExitStack() as stack:
+            stack.enter_context(Cancellable(stop.set))
             sources = [
                 # A login is for the registry that the caller named, never for its mirrors.
                 stack.enter_context(
@@ -104,7 +106,10 @@ class _Downloads:
 
     def wait(self, layer: Layer) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._error or layer.digest not in self._pending)
+            while not (self._error or layer.digest not in self._pending or self._stop.is_set()):
+                self._changed.wait(0.1)
+            if self._stop.is_set():
+                raise ImageError("the pull was called off", "registry_unreachable")
             if self._error:
                 raise self._error
 

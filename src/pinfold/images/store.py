@@ -11,6 +11,7 @@ import os
 from pinfold.images import reference
 from pinfold.images.layout import Explained, Layout, listdir, read_bytes, read_record
 from pinfold.images.model import Config, Image, Lease
+from pinfold.kernel.atfork import close_private
 from pinfold.spec.errors import ImageError, printable
 
 TYPE_CHECKING = False
@@ -103,7 +104,7 @@ class ImageStore:
                 export_image(self._layout, image_id, called, target, folder)
                 return self._image(image_id)
             finally:
-                os.close(fd)
+                close_private(fd)
 
     def commit(
         self,
@@ -258,7 +259,7 @@ class ImageStore:
             layers = [f"{trees}/{chain}/fs" for chain in ready["trees"].split()]
             return Lease(fd, self._image(image_id, ready), layers)
         except BaseException:
-            os.close(fd)
+            close_private(fd)
             raise
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pinfold.images import reference
 from pinfold.images.layout import Layout, Lock, hex_of, listdir, read_bytes, read_record, unlink
 from pinfold.images.manifest import Layer, chain_ids
+from pinfold.kernel.atfork import FileLock, close_private, open_private
 from pinfold.spec.errors import ImageError, PinfoldError, PinfoldWarning, printable
 from pinfold.trees.remove import remove_tree
 
@@ -55,7 +56,7 @@ def damaged_blob(digest: str) -> ImageError:
 @contextmanager
 def _claim(path: str) -> Iterator[bool]:
     """Whether nobody has `path` locked. If so, nobody gets it until the block ends."""
-    fd = os.open(path, os.O_RDONLY)
+    fd = open_private(path)
     try:
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -64,8 +65,7 @@ def _claim(path: str) -> Iterator[bool]:
             free = False
         yield free
     finally:
-        fcntl.flock(fd, fcntl.LOCK_UN)
-        os.close(fd)
+        close_private(fd)
 
 
 def _records(layout: Layout) -> dict[str, dict[str, Any]]:
@@ -175,9 +175,8 @@ def tidy(layout: Layout) -> int:
 
 def _drop_unlocked(path: str) -> None:
     try:
-        with open(path, "rb") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.fstat(file.fileno()).st_nlink:  # Or the name is now another's lock.
+        with FileLock(path, fcntl.LOCK_EX | fcntl.LOCK_NB) as fd:
+            if os.fstat(fd).st_nlink:  # Or the name is now another's lock.
                 os.unlink(path)
     except (FileNotFoundError, BlockingIOError):
         pass

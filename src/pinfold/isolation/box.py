@@ -177,5 +177,5 @@ class Box:
 
     def _gone(self) -> None:
         self._let_go()
-        self._lease.close()
+        wire.hang_up(self._lease)
         self._keeper.boxes.remove(self)

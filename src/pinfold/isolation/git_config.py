@@ -6,6 +6,7 @@ import os
 import select
 
 from pinfold.isolation.ids import find_program
+from pinfold.kernel.atfork import no_fork
 from pinfold.spec.errors import HostError, printable
 
 _PATIENCE = 10
@@ -57,16 +58,18 @@ def shares_history(git_dir: str, objects: str, tips: list[str]) -> bool:
 
 def _output(git: str, argv: list[str], folder: str, extra: dict[str, str] | None = None) -> bytes:
     env = {k: v for k, v in os.environ.items() if not k.startswith("GIT_") or "CONFIG_" in k}
-    reader, writer = os.pipe()
-    actions = [
-        (os.POSIX_SPAWN_DUP2, writer, 1),
-        (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),
-    ]
-    with open(reader, "rb", buffering=0) as pipe:
+    with no_fork:
+        reader, writer = os.pipe()
+        pipe = open(reader, "rb", buffering=0)  # noqa: SIM115
+        actions = [
+            (os.POSIX_SPAWN_DUP2, writer, 1),
+            (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),
+        ]
         try:
             pid = os.posix_spawn(git, argv, env | (extra or {}), file_actions=actions)
         finally:
             os.close(writer)
+    with pipe:
         poll = select.poll()
         poll.register(pipe)
         output = b""

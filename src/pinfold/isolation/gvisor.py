@@ -20,7 +20,7 @@ from pinfold.isolation.ids import find_program
 from pinfold.isolation.mount import HOST_KINDS, RUNTIME_PATH, Mount
 from pinfold.isolation.plan import Plan
 from pinfold.isolation.runtimes import Runtime
-from pinfold.kernel import process
+from pinfold.kernel import atfork, process
 from pinfold.kernel.paths import RESOLVE_IN_ROOT, openat2
 from pinfold.spec.errors import HostError, InvalidError, printable
 from pinfold.spec.limits import DEFAULT_PIDS
@@ -63,9 +63,7 @@ def find() -> tuple[str, int]:
 @cache
 def _release(path: str, _changed: int) -> int:
     try:
-        done = subprocess.run(
-            [path, "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=60
-        )
+        done = atfork.run([path, "--version"])
         said = (done.stdout or done.stderr).decode(errors="replace").partition("\n")[0]
     except (OSError, subprocess.TimeoutExpired) as error:
         said = str(error)

@@ -217,7 +217,7 @@ class Keeper:
         def done() -> None:
             self._jobs.remove(pid)
             self.unwatch(sock.fileno())
-            sock.close()
+            wire.hang_up(sock)
 
         pid = self.fork(work, sock, done)
         self._jobs.add(pid)

@@ -13,8 +13,10 @@ from pinfold import __version__
 from pinfold.isolation import wire
 from pinfold.isolation.home import state_dir
 from pinfold.isolation.ids import Ids
+from pinfold.kernel.atfork import no_fork
 from pinfold.kernel.spawn import posix_spawn
-from pinfold.spec.errors import HostError
+from pinfold.spec.cancellation import Cancellable
+from pinfold.spec.errors import HostError, StateError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,7 +37,6 @@ class Keeper:
     def __init__(self, control: _socket.socket, folder: str, pid: int) -> None:
         control.setblocking(True)
         self._control = control
-        self._sending = _thread.allocate_lock()
         self.folder = folder
         self.pid = pid
 
@@ -53,21 +54,23 @@ class Keeper:
         return False
 
     def ask(self, request: tuple[Any, ...], fds: Sequence[int] = ()) -> _socket.socket:
-        """Send a request, on a socket of its own. Closing that socket calls the request off."""
-        ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_STREAM)
-        ours.setblocking(True)  # Whatever default timeout the program has set.
-        try:
-            with self._sending:
+        """Send a request, on a socket of its own. `wire.hang_up` calls the request off."""
+        with no_fork:  # It also keeps two threads from sending at once.
+            ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_STREAM)
+            try:
                 wire.send(self._control, None, [theirs.fileno()])
-            theirs.close()
+            except ConnectionError:
+                pass
+            finally:
+                theirs.close()
+        try:
+            ours.setblocking(True)  # Whatever default timeout the program has set.
             wire.send(ours, request, fds)
         except ConnectionError:
             pass  # Reading the answer reports that the keeper has gone.
         except BaseException:
-            ours.close()
+            wire.hang_up(ours)
             raise
-        finally:
-            theirs.close()
         return ours
 
 
@@ -125,8 +128,9 @@ def _execute(sock: _socket.socket, holder: _socket.socket, arguments: list[str])
 
 
 def _start_embedded(state: str) -> Keeper:
-    ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_STREAM)
-    return Keeper(ours, *_spawn(state, theirs, "embedded"))
+    with no_fork:
+        ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_STREAM)
+        return Keeper(ours, *_spawn(state, theirs, "embedded"))
 
 
 def find_lasting(state: str, start: bool) -> tuple[Keeper, str] | None:
@@ -235,21 +239,27 @@ def _call(
     search = [entry for entry in sys.path if entry.startswith("/")]
     sock = keeper().ask(("call", role, function.__module__, function.__name__, args, search))
     try:
-        return wire.result(sock)
+        if role != "owner":  # Those are brief, and some clean up after work that was called off.
+            return wire.result(sock)
+        with Cancellable(lambda: sock.shutdown(_socket.SHUT_WR)):
+            return wire.result(sock)
     except HostError as error:
         if error.code != "launch_failed":
             raise
         from pinfold.isolation.doctor import explain_failure
 
         raise explain_failure(str(error), "cannot work on stored files") from None
-    except (KeyboardInterrupt, SystemExit):
+    except (KeyboardInterrupt, SystemExit, StateError):
         # Wait until the job is dead, or it would go on writing while the caller cleans up.
         sock.shutdown(_socket.SHUT_WR)
-        while sock.recv(65536):
+        try:
+            while sock.recv(65536):
+                pass
+        except ConnectionError:
             pass
         raise
     finally:
-        sock.close()
+        wire.hang_up(sock)
 
 
 class _Owner:

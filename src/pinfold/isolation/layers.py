@@ -10,23 +10,15 @@ from __future__ import annotations
 import fcntl
 import os
 
+from pinfold.kernel.atfork import FileLock
 from pinfold.kernel.paths import syncfs
 from pinfold.trees.failures import failure
 from pinfold.trees.remove import remove_tree
 
 
-class _Locked:
-    def __init__(self, state: str, how: int) -> None:
-        os.makedirs(f"{state}/layers", 0o700, exist_ok=True)
-        self._fd = os.open(f"{state}/layers", os.O_RDONLY)
-        self._how = how
-
-    def __enter__(self) -> int:
-        fcntl.flock(self._fd, self._how)
-        return self._fd
-
-    def __exit__(self, *_: object) -> None:
-        os.close(self._fd)
+def _locked(state: str, how: int) -> FileLock:
+    os.makedirs(f"{state}/layers", 0o700, exist_ok=True)
+    return FileLock(f"{state}/layers", how)
 
 
 class _Storing:
@@ -57,7 +49,7 @@ def draft(holder: str, layer: str) -> str:
 
 
 def publish(state: str, holder: str, layer: str) -> None:
-    with _Storing(), _Locked(state, fcntl.LOCK_SH):
+    with _Storing(), _locked(state, fcntl.LOCK_SH):
         os.makedirs(f"{holder}/pins", exist_ok=True)
         os.mknod(f"{holder}/{layer}/pin")
         os.link(f"{holder}/{layer}/pin", f"{holder}/pins/{layer}")
@@ -66,7 +58,7 @@ def publish(state: str, holder: str, layer: str) -> None:
 
 def pin(state: str, holder: str, layers: list[str]) -> None:
     """Raises FileNotFoundError for a layer that has already been collected."""
-    with _Storing(), _Locked(state, fcntl.LOCK_SH):
+    with _Storing(), _locked(state, fcntl.LOCK_SH):
         os.makedirs(f"{holder}/pins", exist_ok=True)
         for layer in layers:
             try:
@@ -85,7 +77,7 @@ def pinned(holder: str) -> list[str]:
 def collect(state: str, layers: list[str]) -> None:
     """Remove those of `layers` that nobody pins. Run it as the owner of stored trees."""
     unused = []
-    with _Locked(state, fcntl.LOCK_EX) as store:
+    with _locked(state, fcntl.LOCK_EX) as store:
         for layer in layers:
             try:
                 if os.stat(f"{layer}/pin", dir_fd=store).st_nlink > 1:
@@ -101,7 +93,7 @@ def collect(state: str, layers: list[str]) -> None:
 def make_durable(state: str, layers: list[str]) -> None:
     """Put on disk those of `layers` that were made for a fork, which need not outlive a crash."""
     pending = [layer for layer in layers if not os.path.exists(f"{state}/layers/{layer}/synced")]
-    with _Locked(state, fcntl.LOCK_UN) as store:
+    with _locked(state, fcntl.LOCK_UN) as store:
         if pending:
             syncfs(store)
         for layer in pending:

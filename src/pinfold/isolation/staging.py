@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 
 from pinfold.isolation import runtime, seccomp, statx_shim
+from pinfold.kernel import atfork
 from pinfold.spec.errors import HostError
 
 _UNUSED_FOR = 7 * 86400
@@ -41,8 +42,8 @@ def stage(path: str) -> None:
     try:
         parent.mkdir(0o700, exist_ok=True)
         with contextlib.ExitStack() as stack:
-            stack.callback(os.close, lock := os.open(parent, os.O_RDONLY))
-            fcntl.flock(lock, fcntl.LOCK_SH)  # Keeps `pinfold gc` from the unfinished copy.
+            # The lock keeps `pinfold gc` from the unfinished copy.
+            stack.enter_context(atfork.FileLock(str(parent), fcntl.LOCK_SH))
             _prune(parent)
             work = stack.enter_context(tempfile.TemporaryDirectory(dir=parent, prefix="new-"))
             staged = Path(work, "runtime")
@@ -57,8 +58,8 @@ def stage(path: str) -> None:
             except OSError:
                 if not os.path.isdir(path):  # Otherwise another process got there first.
                     raise
-    except (OSError, subprocess.CalledProcessError) as error:
-        detail = getattr(error, "stderr", None) or error
+    except (OSError, subprocess.SubprocessError) as error:
+        detail = os.fsdecode(getattr(error, "stderr", None) or b"") or error
         raise HostError(
             f"cannot stage execd's Python in {parent}: {detail}", "state_unusable"
         ) from None
@@ -69,9 +70,7 @@ def _prune(parent: Path) -> None:
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             ours = re.fullmatch(r"[0-9a-f]{16}|(new|old)-\w+", old.name)
             if ours and old.stat().st_mtime < time.time() - _UNUSED_FOR:
-                lock = os.open(old, os.O_RDONLY)
-                stack.callback(os.close, lock)
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                stack.enter_context(atfork.FileLock(str(old), fcntl.LOCK_EX | fcntl.LOCK_NB))
                 shutil.rmtree(old.rename(parent / f"old-{os.urandom(6).hex()}"))
 
 
@@ -115,7 +114,7 @@ def _fill(staged: Path) -> None:
 def _probe(names: list[str]) -> tuple[dict[str, str | None], str]:
     """The modules that these import, and what the interpreter has mapped."""
     argv = [sys.executable, "-ISB", "-X", "utf8", "-c", _PROBE, os.path.dirname(runtime.SOURCE)]
-    done = subprocess.run([*argv, *names], capture_output=True, text=True, check=True)
+    (done := atfork.run([*argv, *names])).check_returncode()
     modules, maps = json.loads(done.stdout)
     return modules, maps
 
@@ -132,7 +131,7 @@ def _write_pyc(target: Path, code: bytes) -> None:
 def _copy_libraries(loader: str, binaries: list[str], staged: Path) -> None:
     for binary in binaries:
         # An extension's symbols are unresolved on their own, which musl reports as a failure.
-        listing = subprocess.run([loader, "--list", binary], capture_output=True, text=True).stdout
+        listing = os.fsdecode(atfork.run([loader, "--list", binary]).stdout)
         for name, file in re.findall(r"^\s*(?:(\S+) => )?(/.*) \(0x", listing, re.MULTILINE):
             if not os.path.samefile(file, loader):
                 shutil.copyfile(file, staged / "lib" / os.path.basename(name or file))

@@ -48,6 +48,15 @@ def receive(sock: _socket.socket) -> tuple[Any, list[int]]:
     return marshal.loads(body), fds
 
 
+def hang_up(sock: _socket.socket) -> None:
+    """Close it so that the other end knows, though a forked process may hold a copy."""
+    try:
+        sock.shutdown(_socket.SHUT_RDWR)
+    except OSError:
+        pass  # It is closed already.
+    sock.close()
+
+
 def send_failure(sock: _socket.socket, error: BaseException) -> None:
     try:
         if isinstance(error, errors.PinfoldError):

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from pinfold.protocol import frames
-from pinfold.sandbox.waiting import Bell
+from pinfold.sandbox.waiting import Bell, Expired
 from pinfold.spec import errors
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError, afresh, printable
 
@@ -25,7 +25,7 @@ T = TypeVar("T")
 Fields = dict[str, Any]
 
 MAX_ID = 2**63 - 1  # The ids above it are the ones that Pinfold chooses.
-_FORKED = "this sandbox belongs to the process that this one was forked from"
+FORKED = "this sandbox belongs to the process that this one was forked from"
 _MAX_STALE_FRAMES = 1_000_000
 _MAX_IN_PARTS = 2 * frames.MAX_MESSAGE
 _MAX_EVENT_VALUES = 20_000  # A full page of a listing has fewer.
@@ -97,6 +97,7 @@ class Stream:
         self._sent = 0
         self._cancelled = self._dropped = False
         self.unread = False  # Nobody will take its data or events, so they are not kept.
+        self.position = 0  # The number of the next piece of data.
         self.bell = Bell()
 
     def __enter__(self) -> Stream:
@@ -112,26 +113,35 @@ class Stream:
     def has_item(self) -> bool:
         return bool(self._inbox)
 
-    def take(self) -> bytes | Fields | None:
-        """The next data, whose first byte is its channel, or the next event, if one has come."""
+    def take(self, keep: Callable[[bytes], object] | None = None) -> bytes | Fields | None:
+        """The next data, whose first byte is its channel, or the next event, if one has come.
+
+        Data goes to `keep` first, and does so again next time if a signal handler raises meanwhile.
+        """
         with self._connection.lock:
             if not self._inbox:
                 return None
-            kind, body = self._inbox.popleft()
+            kind, body = self._inbox[0]
+            if keep and kind == frames.DATA:
+                keep(body)
             self._consumed += len(body) + frames.OVERHEAD
+            self.position += kind == frames.DATA
+            del self._inbox[0]
             if self._consumed >= frames.WINDOW // 4:
                 self._granted += self._consumed
                 self._send(frames.CREDIT, self._consumed.to_bytes(8))
                 self._consumed = 0
         return body if kind == frames.DATA else _fields(body, _MAX_EVENT_VALUES)
 
-    async def next(self, timeout: float | None = None) -> bytes | Fields | None:
-        """As `take`, but waits. None at the end, and TimeoutError after `timeout`."""
+    async def next(
+        self, timeout: float | None = None, keep: Callable[[bytes], object] | None = None
+    ) -> bytes | Fields | None:
+        """As `take`, but waits. None at the end, and `Expired` after `timeout`."""
         while True:
             if not await self.bell.until(lambda: self._inbox or self._outcome, timeout):
-                raise TimeoutError
+                raise Expired
             ended = self.ended  # Read first: what came before the end is in the inbox by now.
-            if (item := self.take()) is not None or ended:
+            if (item := self.take(keep)) is not None or ended:
                 return item
 
     def can_write(self) -> bool:
@@ -248,7 +258,7 @@ class Connection:
 
     def open(self, op: str, fields: Fields, action: int = 0, fds: Sequence[int] = ()) -> Stream:
         if self._reader is not _Reader.current:
-            raise StateError(_FORKED)
+            raise StateError(FORKED)
         body = frames.request_body(op, action, fields)
         if len(body) > frames.MAX_MESSAGE:
             message = f"the request is over the {frames.MAX_MESSAGE} byte limit"
@@ -263,9 +273,13 @@ class Connection:
             stream = self.streams[number] = Stream(self, number, self._congested)
             stream.unread = op in _UNREAD_OPS
             *parts, last = frames.in_parts(frames.REQUEST, number, body)
-            for part in parts:
-                self.send([part])
-            self.send([last], fds)
+            try:
+                for part in parts:
+                    self.send([part])
+                self.send([last], fds)
+            except BaseException:  # From a signal handler.
+                stream.cancel()
+                raise
         return stream
 
     async def call(self, op: str, fields: Fields, action: int = 0) -> Fields:
@@ -386,7 +400,7 @@ class _Reader:
         parents, cls.current, cls._starting = cls.current, None, threading.Lock()
         for connection in list(parents._connections.values()) if parents else ():
             connection.lock = threading.RLock()  # A thread that is not here may hold the old one.
-            connection.close(StateError(_FORKED))
+            connection.close(StateError(FORKED))
 
     def add(self, fd: int, connection: Connection) -> None:
         self._connections[fd] = connection

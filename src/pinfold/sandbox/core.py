@@ -87,7 +87,7 @@ class AsyncSandbox(Session):
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
-        await offload(self._start, abandon=lambda _: self._close())
+        await offload(self._start, lambda _: self._close(), interrupted="stop")
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -96,6 +96,7 @@ class AsyncSandbox(Session):
     def _start(self) -> None:
         from pinfold.sandbox import scratch
 
+        self._current.require_ours()
         with self._lock:
             if self._closed:
                 raise StateError("the sandbox is closed")
@@ -109,6 +110,7 @@ class AsyncSandbox(Session):
         from pinfold.sandbox.instance import Instance
 
         extras = (self._extras or Extras())._replace(programs=self._programs)
+        restarting = self._current.instance is not None
         try:
             if self._networking is None and (self._spec.network or self._spec.vault):
                 self._networking = self._new_networking()
@@ -118,7 +120,10 @@ class AsyncSandbox(Session):
             if self._networking:
                 self._networking.attach(self._current.get())
         except BaseException:
-            self._close()
+            if restarting and self._current.instance:  # So that the rollback can be tried again.
+                self._current.instance.close("the sandbox's rollback failed; try it again")
+            else:
+                self._close()
             scratch.discard(folder)
             raise
         if source := self._current.get().layout.source:
@@ -127,7 +132,8 @@ class AsyncSandbox(Session):
 
     async def close(self) -> None:
         """End every process and remove every temporary file. Calling it again is fine."""
-        await offload(self._close)
+        if self._current.is_ours():
+            await offload(self._close, interrupted="finish")
 
     def _close(self) -> None:
         with self._lock:
@@ -149,6 +155,7 @@ class AsyncSandbox(Session):
         return other
 
     def _network(self) -> Networking:
+        self._current.require_ours()
         with self._lock:
             if self._networking is None:
                 self._current.get().require_running()
@@ -200,10 +207,10 @@ class AsyncSandbox(Session):
 
     async def pause(self) -> None:
         """Freeze every process. Until `resume`, commands and file calls are refused."""
-        await offload(self._current.get().pause)
+        await offload(self._current.get().pause, interrupted="finish")
 
     async def resume(self) -> None:
-        await offload(self._current.get().resume)
+        await offload(self._current.get().resume, interrupted="finish")
 
     async def changes(self, since: Snapshot | str | None = None) -> list[Change]:
         """What was added, changed and removed, since the start or since a snapshot.
@@ -211,7 +218,9 @@ class AsyncSandbox(Session):
         Paths in the workspace are relative to it, and all others are absolute.
         """
         history = self._current.history()
-        return await offload(lambda: history.changes(None if since is None else _record(since)))
+        return await offload(
+            lambda: history.changes(None if since is None else _record(since)), interrupted="stop"
+        )
 
     async def review(self) -> AsyncReview:
         """End every process, and give the changes that `review=True` has held back."""
@@ -226,7 +235,7 @@ class AsyncSandbox(Session):
 
         history, state = self._current.history(), self._current.get().state
         return await offload(
-            lambda: take(history, state, name), abandon=lambda taken: taken.delete()
+            lambda: take(history, state, name), lambda taken: taken.delete(), interrupted="stop"
         )
 
     async def fork(self, *, share_workspace: bool = False) -> Self:
@@ -236,31 +245,35 @@ class AsyncSandbox(Session):
         spec = self._spec._replace(
             image=None, workspace=self._spec.workspace if share_workspace else None
         )
-        spec = self._networking.as_now(spec) if self._networking else spec
         history = self._current.history()
+        spec = self._networking.as_now(spec) if self._networking else spec
 
         child = self._sibling(spec)
         await offload(
-            lambda: child._launch(*history.capture_apart()), abandon=lambda _: child._close()
+            lambda: child._launch(*history.capture_apart()),
+            lambda _: child._close(),
+            interrupted="stop",
         )
         return child
 
     async def rollback(self, snapshot: Snapshot | str) -> None:
         """End every process and put the files back, those of a host workspace included."""
-        await offload(lambda: self._rollback(_record(snapshot)))
+        self._current.require_ours()
+        await offload(lambda: self._rollback(_record(snapshot)), interrupted="finish")
 
     def _rollback(self, record: Record) -> None:
         from pinfold.sandbox import origin, scratch
 
         with self._lock, scratch.temporary() as holder:
+            if self._closed:
+                raise StateError("the sandbox is closed")
             old, history = self._current.get(), self._current.history()
             history.check_rollback(record)
             origin.pin(record, old.state, holder)
-            old.stop("the sandbox was rolled back")
-            try:
-                history.restore_workspace(record)
-            finally:
-                old.close()
+            if old.is_open:
+                old.stop("the sandbox was rolled back")
+            history.restore_workspace(record)  # If this fails, calling again finishes the work.
+            old.close()
             self._spec = self._spec._replace(image=None)
             self._launch(record, scratch.new())
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import io
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from pinfold.sandbox.connection import MAX_ID, Fields, Stream, field, violation
 from pinfold.sandbox.processes import Data, action_for, as_bytes
 from pinfold.sandbox.values import Change, FileInfo, Listing
-from pinfold.sandbox.waiting import offload
+from pinfold.sandbox.waiting import Expired, blocking, offload
 from pinfold.spec.errors import FileError, InvalidError, StateError, printable
 from pinfold.spec.sandbox import (
     StrPath,
@@ -83,7 +84,7 @@ class AsyncWatch:
         await stream.bell.until(lambda: self._closed or stream.has_item() or stream.ended, seconds)
         try:
             event = await stream.next(0)
-        except TimeoutError:
+        except Expired:
             return None
         if self._closed:
             return None
@@ -267,7 +268,8 @@ def _pieces(data: Any) -> AsyncIterator[bytes | memoryview]:
             async for piece in data:
                 yield as_bytes("data", piece)
         elif hasattr(data, "read"):
-            while piece := await offload(lambda: data.read(1 << 20)):
+            read = partial(data.read, 1 << 20)  # A blocking caller's own code stays on its thread.
+            while piece := read() if blocking() else await offload(read):
                 yield as_bytes("data", piece)
         else:
             for piece in data:

@@ -15,6 +15,7 @@ from pinfold.sandbox import jobs, origin, scratch
 from pinfold.sandbox.instance import Instance
 from pinfold.sandbox.origin import Record
 from pinfold.sandbox.values import Change
+from pinfold.spec import cancellation
 from pinfold.spec.errors import InvalidError, StateError
 from pinfold.trees.index import Index
 
@@ -81,7 +82,7 @@ class History:
             raise InvalidError("the workspace holds PINFOLD_HOME, where its snapshot would go")
 
     def _previous(self, tree: _Tree) -> dict[str, Any]:
-        if tree.last is None:
+        if tree.last is None or not self._instance.is_open:
             return {}
         index = self._instance.index(tree.last)
         return {"previous": (layers.path(self._instance.state, tree.last), index)}
@@ -90,7 +91,8 @@ class History:
         """The files as they are now, in layers that `holder` pins."""
         self._require_capturable()
         instance = self._instance
-        with instance.lock, scratch.temporary() as drafts:
+        with scratch.temporary() as drafts, instance.lock:
+            cancellation.check()
             fresh = {tree.name: layers.new(drafts) for tree in self._trees}
             with instance.still():
                 for tree in self._trees:

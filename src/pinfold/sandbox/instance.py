@@ -17,10 +17,12 @@ from pinfold.isolation import wire
 from pinfold.isolation.cgroups.group import Cgroup
 from pinfold.isolation.keeper_client import ids, keeper, owner
 from pinfold.isolation.plan import Extras, Layout
+from pinfold.kernel.atfork import no_fork
 from pinfold.sandbox import scratch as scratches
-from pinfold.sandbox.connection import Connection, Fields, Stream
+from pinfold.sandbox.connection import FORKED, Connection, Fields, Stream
 from pinfold.sandbox.origin import Record, Start, image_store
 from pinfold.sandbox.waiting import drive, offload
+from pinfold.spec import cancellation
 from pinfold.spec.errors import (
     HostError,
     PinfoldError,
@@ -106,7 +108,7 @@ class Instance:
         self.disk: DiskLimit | None = None
         self.lock = threading.RLock()  # For stopping, pausing and capturing.
         self._resumed_at = 0.0
-        self._process = os.getpid()
+        self.process = os.getpid()
         self._lease: _socket.socket | None = None
 
     def _boot(self, extras: Extras, scratch: str) -> list[str]:
@@ -128,13 +130,16 @@ class Instance:
         self.layout = Layout(self.spec, self.start.origin, extras, ids(), scratch, shift)
         for name in self.layout.trees:
             os.mkdir(f"{scratch}/{name}", 0o755)
-        ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
-        for end in (ours, theirs):
-            end.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, 1 << 20)
-        try:
-            self._lease = keeper().ask(("launch", self.layout.plan), [theirs.fileno()])
-        finally:
-            theirs.close()
+        cancellation.check()
+        ask = keeper().ask
+        with no_fork:
+            ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+            try:
+                for end in (ours, theirs):
+                    end.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, 1 << 20)
+                self._lease = ask(("launch", self.layout.plan), [theirs.fileno()])
+            finally:
+                theirs.close()
         self.connection = Connection(ours, partial(_why_gone, scratch, self.layout.runs_on.cause))
         try:
             self._greet(self._lease)
@@ -204,9 +209,17 @@ class Instance:
         if failure := self.connection.failure:
             raise afresh(failure)
 
-    def require_open(self) -> None:
+    def require_ours(self) -> None:
+        if os.getpid() != self.process:
+            raise StateError(FORKED)
+
+    @property
+    def is_open(self) -> bool:
         """Its files are still there, though its processes may not be."""
-        if self._lease is None:
+        return self._lease is not None
+
+    def require_open(self) -> None:
+        if not self.is_open:
             raise StateError("the sandbox is closed")
 
     def was_paused_since(self, moment: float) -> bool:
@@ -216,7 +229,7 @@ class Instance:
         with self.lock:
             self.require_running()
             if not self.paused:
-                self._freeze()
+                self._freeze_or_thaw()
                 self.paused = True
 
     def resume(self) -> None:
@@ -232,12 +245,20 @@ class Instance:
         with self.lock:
             self.require_running()
             if not self.paused:
-                self._freeze()
+                self._freeze_or_thaw()
             try:
                 yield
             finally:
                 if not self.paused and not self.connection.failure:
                     self._thaw()
+
+    def _freeze_or_thaw(self) -> None:
+        try:
+            self._freeze()
+        except BaseException:
+            if not self.connection.failure:
+                self._thaw()
+            raise
 
     def _freeze(self) -> None:
         if self.cgroup.can_freeze:
@@ -318,7 +339,7 @@ class Instance:
 
     def close(self, reason: str = "the sandbox is closed") -> None:
         """Return once every process and temporary file is gone."""
-        if os.getpid() == self._process:
+        if os.getpid() == self.process:
             notices = self._end(reason)
             self.start.close()
             warn(notices)
@@ -346,11 +367,11 @@ class Instance:
             except PinfoldError as error:
                 notices.append(f"cleaning up after the sandbox failed: {error}")
             finally:
-                lease.close()
+                wire.hang_up(lease)
             return notices
 
     def __del__(self) -> None:
         # The keeper does the rest, when it sees the lease close.
-        if (lease := getattr(self, "_lease", None)) is not None:
-            lease.close()
+        if (lease := getattr(self, "_lease", None)) is not None and os.getpid() == self.process:
+            wire.hang_up(lease)
             self.start.close()

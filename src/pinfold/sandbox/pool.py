@@ -6,12 +6,12 @@ import os
 import threading
 from collections import deque
 from collections.abc import Generator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 from pinfold.sandbox.blocking import Sandbox, wrap_sandbox
 from pinfold.sandbox.core import AsyncSandbox
-from pinfold.sandbox.waiting import drive, offload
+from pinfold.sandbox.waiting import Bell, drive, offload
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError
 from pinfold.spec.sandbox import check_int
 
@@ -86,7 +86,7 @@ class _Stock:
         self.root = _Root(spec.image, self._model._snapshot)
         self._process = os.getpid()
         self._ready: deque[AsyncSandbox] = deque()
-        self._changed = threading.Condition()
+        self._changed = Bell()
         self._closed = False
         self._filler: threading.Thread | None = None
 
@@ -103,7 +103,10 @@ class _Stock:
             raise
         return box
 
-    def fill(self) -> None:
+    async def start(self) -> None:
+        await offload(self._fill, lambda _: self.close(), interrupted="stop")
+
+    def _fill(self) -> None:
         try:
             while len(self._ready) < self._size:
                 self._ready.append(drive(self._make()))
@@ -117,19 +120,17 @@ class _Stock:
     def _refill(self) -> None:
         backoff = 0.1
         while True:
-            with self._changed:
-                if len(self._ready) == self._size:
-                    self._changed.wait_for(lambda: self._closed or len(self._ready) < self._size)
-                    self._changed.wait_for(lambda: self._closed, _HEAD_START)
-                if self._closed:
-                    return
+            if len(self._ready) == self._size:
+                drive(self._changed.until(lambda: self._closed or len(self._ready) < self._size))
+                drive(self._changed.until(lambda: self._closed, _HEAD_START))
+            if self._closed:
+                return
             try:
                 self._ready.append(drive(self._make()))
                 backoff = 0.1
             except PinfoldError:
                 # Whoever finds the pool empty starts a sandbox, and so gets the error.
-                with self._changed:
-                    self._changed.wait_for(lambda: self._closed, backoff)
+                drive(self._changed.until(lambda: self._closed, backoff))
                 backoff = min(2 * backoff, _LONGEST_BACKOFF)
 
     @property
@@ -137,12 +138,16 @@ class _Stock:
         return len(self._ready)
 
     async def take(self) -> AsyncSandbox:
+        if os.getpid() != self._process:  # The warm ones are the parent's.
+            return await self._make()
         while True:
-            with self._changed:
-                if self._closed:
-                    raise StateError("the pool is closed", "pool_closed")
-                box = self._ready.popleft() if self._ready else None
-                self._changed.notify()
+            if self._closed:
+                raise StateError("the pool is closed", "pool_closed")
+            try:
+                box = self._ready.popleft()
+            except IndexError:
+                box = None
+            self._changed.ring()
             if box is None:
                 return await self._make()
             if not box._current.get().connection.failure:
@@ -152,13 +157,13 @@ class _Stock:
     def close(self) -> None:
         if os.getpid() != self._process:
             return  # The sandboxes and the root are the parent's.
-        with self._changed:
-            self._closed = True
-            self._changed.notify()
+        self._closed = True
+        self._changed.ring()
         if self._filler:
             self._filler.join()
-        while self._ready:
-            drive(self._ready.pop().close())
+        with suppress(IndexError):
+            while True:
+                drive(self._ready.pop().close())
         self.root.close()
 
 
@@ -175,7 +180,7 @@ class Pool:
 
     def __init__(self, size: int, **settings: Any) -> None:
         self._stock = _Stock(size, settings, AsyncSandbox)
-        self._stock.fill()
+        drive(self._stock.start())
 
     def __enter__(self) -> Self:
         return self
@@ -194,7 +199,7 @@ class Pool:
 
     def close(self) -> None:
         """Close the sandboxes that were not handed out."""
-        self._stock.close()
+        drive(offload(self._stock.close, interrupted="finish"))
 
 
 class _Acquiring:
@@ -224,7 +229,7 @@ class AsyncPool:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
-        await offload(self._stock.fill, abandon=lambda _: self._stock.close())
+        await self._stock.start()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -241,4 +246,4 @@ class AsyncPool:
 
     async def close(self) -> None:
         """Close the sandboxes that were not handed out."""
-        await offload(self._stock.close)
+        await offload(self._stock.close, interrupted="finish")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import os
-import threading
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import TYPE_CHECKING, get_args
@@ -12,8 +11,8 @@ from typing import TYPE_CHECKING, get_args
 from pinfold.protocol import frames
 from pinfold.sandbox.connection import MAX_ID, Fields, Stream, field, violation
 from pinfold.sandbox.values import Cause, Output, ProcessInfo, Result
-from pinfold.sandbox.waiting import Bell, who
-from pinfold.spec.errors import InvalidError, StateError
+from pinfold.sandbox.waiting import Expired, Queue, Ticket, who
+from pinfold.spec.errors import InvalidError, PinfoldError, StateError
 from pinfold.spec.sandbox import (
     StrPath,
     check_env,
@@ -108,25 +107,32 @@ class Collector:
     """Gathers output up to a limit for each of the two streams."""
 
     def __init__(self, limit: object) -> None:
-        self._room = dict.fromkeys((frames.STDOUT, frames.STDERR), check_limit(limit))
+        self._limit = check_limit(limit)
+        self._last: tuple[bytes | None, int] = (None, 0)  # A piece, and where it was written.
         self._kept = {frames.STDOUT: io.BytesIO(), frames.STDERR: io.BytesIO()}
         self.shared = limit if isinstance(limit, SharedLimit) else None
         self.truncated = False
 
     async def make_room(self, item: bytes | Fields) -> None:
         if self.shared is not None and isinstance(item, bytes):
-            size = min(len(item) - 1, self._room[_channel(item)])
+            size = min(len(item) - 1, self._room(self._kept[_channel(item)].tell()))
             if not await self.shared.take(size):
-                self._room = dict.fromkeys(self._room, 0)
+                self._limit = 0
+
+    def _room(self, used: int) -> int:
+        return max(0, self._limit - used)
 
     def add(self, item: bytes | Fields) -> None:
+        """Adding the same piece again, after an interruption, changes nothing."""
         if not isinstance(item, bytes):
             self.truncated |= "resumes_at" in item
             return
-        channel = _channel(item)
-        room = self._room[channel]
+        kept = self._kept[_channel(item)]
+        if item is not self._last[0]:
+            self._last = item, kept.tell()
+        room = self._room(kept.seek(self._last[1]))
         self.truncated |= len(item) - 1 > room
-        self._room[channel] -= self._kept[channel].write(memoryview(item)[1:][:room])
+        kept.write(memoryview(item)[1:][:room])
 
     def result(self, fields: Fields, cause: str | None) -> Result:
         if fields.get("cause") not in _CAUSES:
@@ -170,15 +176,19 @@ async def run(
     action = action_for(instance, fields, id, data)
     trips = instance.disk.trips if instance.disk else 0
     patience = fields["timeout"] / 1000 + _GRACE if "timeout" in fields and id is None else None
-    with instance.open("exec", fields, action) as stream:
-        try:
-            await _exchange(instance, stream, data, output, patience)
-        except BaseException:
-            # With an id of the caller's, it runs on, and the same call collects it later.
-            if id is None and not instance.connection.failure:
-                instance.tell("end", {"process": action.to_bytes(8)})
-            raise
-        return await conclude(instance, stream, output, trips)
+    stream = None
+    try:
+        stream = instance.open("exec", fields, action)
+        await _exchange(instance, stream, data, output, patience)
+    except BaseException as error:
+        # With an id of the caller's, it runs on, and the same call collects it later.
+        refused = stream is None and isinstance(error, PinfoldError)
+        if id is None and not refused and not instance.connection.failure:
+            instance.tell("end", {"process": action.to_bytes(8)})
+        if stream:
+            stream.cancel()
+        raise
+    return await conclude(instance, stream, output, trips)
 
 
 async def _exchange(
@@ -232,10 +242,9 @@ class AsyncProcess:
         self.info = info
         self._instance = instance
         self._stream: Stream | None = stream
-        self._position = 0
+        self._latest = stream  # It knows how far the output has been read.
         self._reader: object = None
-        self._turn = threading.Lock()  # Only ever tried, so that no event loop blocks on it.
-        self._freed = Bell()
+        self._queue = Queue()
         self._collector: Collector | None = None
         self._missed = False
         self._result: Result | None = None
@@ -261,18 +270,21 @@ class AsyncProcess:
 
     def _attached(self) -> Stream:
         if self._stream is None:
-            fields = {"process": self.id.to_bytes(8), "start": self._position}
-            self._stream = self._instance.open("attach", fields)
+            start = self._latest.position
+            stream = self._instance.open("attach", {"process": self.id.to_bytes(8), "start": start})
+            stream.position = start
+            self._stream = self._latest = stream
         return self._stream
 
-    async def _next(self, stream: Stream, timeout: float | None = None) -> bytes | None:
+    async def _next(
+        self, stream: Stream, timeout: float | None = None, output: Collector | None = None
+    ) -> bytes | None:
         started = time.monotonic()
-        while isinstance(item := await stream.next(timeout), dict):
+        while isinstance(item := await stream.next(timeout, output.add if output else None), dict):
             if "resumes_at" in item:
-                self._position, self._missed = field(item, "resumes_at", int), True
+                stream.position, self._missed = field(item, "resumes_at", int), True
             if timeout is not None and time.monotonic() - started > timeout and not stream.ended:
-                raise TimeoutError
-        self._position += item is not None
+                raise Expired
         return item
 
     async def __aiter__(self) -> AsyncIterator[Output]:
@@ -284,7 +296,7 @@ class AsyncProcess:
                 await stream.result()
         finally:
             self._reader = None
-            self._freed.ring()
+            self._queue.bell.ring()
 
     async def wait(self, timeout: float | None = None, *, max_output: int = MAX_OUTPUT) -> Result:
         """Wait for the end. The result has whatever output nobody has iterated over.
@@ -296,25 +308,26 @@ class AsyncProcess:
         if self._result is not None:
             return self._result
         check_limit(max_output)
-        me = who()
+        ticket = Ticket()
 
         def left() -> float | None:
             return None if deadline is None else deadline - time.monotonic()
 
-        def my_turn() -> bool:
-            # Another thread or task that is reading the output, or waiting, is left to finish.
-            return self._reader in (None, me) and not self._turn.locked()
+        def unread() -> bool:
+            return self._reader in (None, ticket.holder)
 
         try:
-            while not (my_turn() and self._turn.acquire(blocking=False)):
-                if not await self._freed.until(my_turn, left()):
-                    raise TimeoutError
             try:
+                # Another thread or task that is reading the output, or waiting, is left to finish.
+                if not await self._queue.bell.until(unread, left()):
+                    raise Expired
+                if not await self._queue.wait(ticket, left()):
+                    raise Expired
                 self._result = self._result or await self._collect(max_output, left)
             finally:
-                self._turn.release()
-                self._freed.ring()
-        except TimeoutError:
+                ticket.done = True
+                self._queue.bell.ring()
+        except Expired:
             raise StateError(f"process {self.id} is still running", "still_running") from None
         return self._result
 
@@ -322,10 +335,9 @@ class AsyncProcess:
         output = self._collector = self._collector or Collector(max_output)
         while True:
             stream = self._attached()
-            while stream is self._stream and (item := await self._next(stream, left())) is not None:
-                output.add(item)
+            while stream is self._stream and await self._next(stream, left(), output) is not None:
                 if (seconds := left()) is not None and seconds < 0 and not stream.ended:
-                    raise TimeoutError
+                    raise Expired
             if stream is self._stream:  # Otherwise someone detached meanwhile.
                 output.truncated |= self._missed
                 return await conclude(self._instance, stream, output, self._trips)

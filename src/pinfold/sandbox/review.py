@@ -36,6 +36,7 @@ class AsyncReview:
 
     def _diff_file(self) -> str:
         path = f"{self._instance.scratch}/review.diff"
+        self._instance.require_ours()
         with self._instance.lock:
             self._instance.require_open()
             if not os.path.exists(path):
@@ -58,10 +59,11 @@ class AsyncReview:
 
         If the host changed one of the same paths meanwhile, nothing is written.
         """
-        return await offload(self._apply)
+        return await offload(self._apply, interrupted="finish")
 
     def _apply(self) -> list[str]:
         instance = self._instance
+        instance.require_ours()
         with instance.lock:
             self._diff_file()  # It cannot be made afterwards.
             if self._applied:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import TYPE_CHECKING
 
 from pinfold.protocol import frames
 from pinfold.sandbox import processes
-from pinfold.sandbox.connection import Fields, field
+from pinfold.sandbox.connection import FORKED, Fields, field
 from pinfold.sandbox.files import AsyncFiles, change
 from pinfold.sandbox.processes import MAX_OUTPUT, AsyncProcess, Command, Data
 from pinfold.sandbox.values import Change, ProcessInfo, Result
@@ -35,7 +36,7 @@ class Session:
     @property
     def workspace(self) -> str:
         """The workspace's path inside the sandbox."""
-        return self._current.get().layout.workspace
+        return (self._current.instance or self._current.get()).layout.workspace
 
     def _command(self, command: Command | None, *settings: object) -> Fields:
         if command is None:
@@ -150,6 +151,7 @@ class Session:
     def _interpreter(self) -> Interpreter:
         from pinfold.sandbox.notebook.interpreter import Interpreter
 
+        self._current.require_ours()
         with self._current.making:
             self._code = self._code or Interpreter(self._current.get)
             return self._code
@@ -233,8 +235,18 @@ class Current:
         self.instance: Instance | None = None
         self._history: History | None = None
         self.making = threading.Lock()
+        self._process: int | None = None  # The one that started it, if that matters.
+
+    def is_ours(self) -> bool:
+        return self._process in (None, os.getpid())
+
+    def require_ours(self) -> None:
+        """Before any lock, which a thread that a forked child lacks may have held."""
+        if not self.is_ours():
+            raise StateError(FORKED)
 
     def get(self) -> Instance:
+        self.require_ours()
         if self.instance is None:
             message = "the sandbox has not started; await it, or use `async with`"
             raise StateError(message, "sandbox_not_started")
@@ -243,10 +255,12 @@ class Current:
     def set(self, instance: Instance) -> None:
         with self.making:
             self.instance, self._history = instance, None
+            self._process = getattr(instance, "process", None)
 
     def history(self) -> History:
         from pinfold.sandbox.history import History
 
+        self.require_ours()
         with self.making:
             self._history = self._history or History(self.get())
             return self._history

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from typing import TYPE_CHECKING, Any
 
 from pinfold.sandbox.notebook import messages
 from pinfold.sandbox.notebook.kernel import Exchange, GoneError, Kernel, Settings
 from pinfold.sandbox.notebook.values import CellError, CellText, CodeContext, Display, Execution
-from pinfold.sandbox.waiting import Bell, who
+from pinfold.sandbox.waiting import Expired, Queue, Ticket, who
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError, printable
 
 if TYPE_CHECKING:
@@ -48,10 +47,7 @@ class Context:
         self.kernel = kernel
         self._current = current
         self._deleted = False
-        self._turn = threading.Lock()  # Only ever tried, so that no event loop blocks on it.
-        self._holder: object = None
-        self._waiting: set[object] = set()
-        self._bell = Bell()
+        self._queue = Queue()
         self._interrupted = False
         self._used = kernel is not None  # Someone may count on its variables.
         self._lost = False
@@ -64,30 +60,17 @@ class Context:
     @property
     def wanted(self) -> bool:
         """Someone has its turn, or is waiting for it."""
-        return self._turn.locked() or bool(self._waiting)
+        return self._queue.first() is not None
 
-    @contextlib.asynccontextmanager
-    async def _taking_turn(self, timeout: float | None = None) -> AsyncIterator[None]:
-        me = who()
-        deadline = None if timeout is None else time.monotonic() + timeout
-        if self._holder == me:
-            # It would wait for itself, unless asyncio is about to close a stream that it dropped.
-            deadline = time.monotonic() + 1
-        self._waiting.add(me)
-        try:
-            while not self._turn.acquire(blocking=False):
-                left = None if deadline is None else deadline - time.monotonic()
-                if not await self._bell.until(lambda: not self._turn.locked(), left):
-                    raise self._busy()
-        finally:
-            self._waiting.discard(me)
-        self._holder, self._interrupted = me, False
-        try:
-            yield
-        finally:
-            self._holder = None
-            self._turn.release()
-            self._bell.ring()
+    def _is_my_turn(self) -> bool:
+        first = self._queue.first()
+        return first is not None and first.holder == who()
+
+    async def _take_turn(self, ticket: Ticket, timeout: float | None = None) -> None:
+        # It would wait for itself, unless asyncio is about to close a stream that it dropped.
+        if not await self._queue.wait(ticket, 1 if self._is_my_turn() else timeout):
+            raise self._busy()
+        self._interrupted = False
 
     def _busy(self) -> StateError:
         message = f"context {printable(self.settings.id)} is running another cell"
@@ -123,8 +106,13 @@ class Context:
             )
 
     async def start(self) -> None:
-        async with self._taking_turn():
+        ticket = Ticket()
+        try:
+            await self._take_turn(ticket)
             await self._ready()
+        finally:
+            ticket.done = True
+            self._queue.bell.ring()
 
     async def _begin(self, request: dict[str, Any], stack: contextlib.ExitStack) -> Exchange:
         """Hand a cell over. A kernel that turns out to be gone has not run it, and is replaced."""
@@ -136,7 +124,7 @@ class Context:
                 exchange.allow(_GRACE)
                 await exchange.send(request)
                 await exchange.until("queued")
-            except (GoneError, TimeoutError):
+            except (GoneError, Expired):
                 kernel.kill()
                 continue
             try:
@@ -144,7 +132,7 @@ class Context:
                 await exchange.until("begun")
             except GoneError:
                 continue
-            except TimeoutError:
+            except Expired:
                 raise self._busy() from None
             if self._interrupted:  # While the kernel was starting.
                 kernel.tell("interrupt")
@@ -156,8 +144,9 @@ class Context:
     ) -> AsyncGenerator[Event, None]:
         request = {"code": code, "silent": silent, "timeout": timeout, "max_output": limit}
         facts: dict[str, object] = {"timeout": f"{timeout or 0:g}", "limit": limit}
-        transcript, count = messages.Transcript(), None
-        async with self._taking_turn(timeout):
+        transcript, count, ticket = messages.Transcript(), None, Ticket()
+        try:
+            await self._take_turn(ticket, timeout)
             with contextlib.ExitStack() as stack:
                 exchange = await self._begin({"op": "execute", **request}, stack)
                 exchange.allow(timeout and timeout + _GRACE, limit)
@@ -168,12 +157,15 @@ class Context:
                             yield item
                     done = messages.decode(answer[1]) or {}
                     error, count = _outcome(done, transcript.error, facts), done.get("count")
-                except (GoneError, TimeoutError) as end:
+                except (GoneError, Expired) as end:
                     await self._end()
                     gone = end if isinstance(end, GoneError) else GoneError("timeout")
                     error = _death(gone, exchange.last_words, facts)
                     self._lost, self._used = True, False
             lost, self._lost = self._lost, False
+        finally:
+            ticket.done = True
+            self._queue.bell.ring()
         yield Execution(
             outputs=transcript.outputs,
             error=error,
@@ -194,7 +186,7 @@ class Context:
     async def restart(self) -> None:
         self._used = self._lost = False
         await self._end()
-        if self._holder != who():  # Otherwise it is amid a stream, and the next cell starts one.
+        if not self._is_my_turn():  # Otherwise it is amid a stream, and the next cell starts one.
             await self.start()
 
     async def delete(self) -> None:

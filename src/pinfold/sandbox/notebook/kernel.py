@@ -20,6 +20,7 @@ from pinfold.sandbox import processes
 from pinfold.sandbox.connection import Stream, field
 from pinfold.sandbox.notebook import messages
 from pinfold.sandbox.session import running
+from pinfold.sandbox.waiting import Expired
 from pinfold.spec.errors import HostError, InvalidError, PinfoldError, StateError, printable
 
 if TYPE_CHECKING:
@@ -88,19 +89,19 @@ class Kernel:
                 fields["whole"] = True  # Code can change its folder anyway.
             action = instance.connection.new_action()
             kernel = cls(instance, action)
-            stream = instance.open("exec", fields | {"stdio": ["pipe"] * 3}, action)
-            with Exchange(kernel, stream) as exchange:
-                try:
+            try:
+                stream = instance.open("exec", fields | {"stdio": ["pipe"] * 3}, action)
+                with Exchange(kernel, stream) as exchange:
                     await exchange.describe(settings)
-                    return kernel
-                except GoneError as gone:
-                    if exchange.last_words or gone.exit_code not in NO_SUCH_PYTHON:
-                        raise exchange.not_started(settings.language, gone) from None
-                    if gone.exit_code == NO_SUCH_PYTHON[0]:
-                        break
-                except BaseException:
-                    kernel.kill()
-                    raise
+                return kernel
+            except GoneError as gone:
+                if exchange.last_words or gone.exit_code not in NO_SUCH_PYTHON:
+                    raise exchange.not_started(settings.language, gone) from None
+                if gone.exit_code == NO_SUCH_PYTHON[0]:
+                    break
+            except BaseException:
+                kernel.kill()
+                raise
         raise lacking(instance)
 
     @classmethod
@@ -143,7 +144,7 @@ def _line(request: dict[str, Any]) -> bytes:
 
 
 class Exchange:
-    """One request and its answers. Waiting raises TimeoutError, past what `allow` gave."""
+    """One request and its answers. Waiting raises `Expired`, past what `allow` gave."""
 
     def __init__(self, kernel: Kernel, stream: Stream) -> None:
         self.tag = os.urandom(4).hex()
@@ -182,7 +183,7 @@ class Exchange:
             kept = {"cwd": settings.cwd, "env": settings.env}
             await self.send({"op": "describe", "settings": kept})
             self._kernel.about = messages.decode(await self.until("ready")) or {}
-        except TimeoutError:
+        except Expired:
             self._kernel.kill()
             raise GoneError("timeout") from None
 
@@ -211,7 +212,7 @@ class Exchange:
             if not late and await stream.bell.until(ready, left):
                 return
             if not self._kernel.instance.was_paused_since(self._since):
-                raise TimeoutError
+                raise Expired
             self._since = time.monotonic()
 
     async def _fill(self) -> None:
