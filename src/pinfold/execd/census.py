@@ -73,14 +73,16 @@ def send(pid: int, number: int) -> None:
 
 
 def kill_tree(process: Process) -> None:
-    deadline = time.monotonic() + _PATIENCE
     if process.running:
         # One call stops the whole group, however fast it forks, and leaves its parentage to read.
         send(-process.group, _signal.SIGSTOP)
-    while (tree := _tree(process)) and time.monotonic() < deadline:
+    patience, then = float(_PATIENCE), time.monotonic()
+    while (tree := _tree(process)) and patience > 0:
         for task in tree:
             send(task.pid, _signal.SIGKILL)
         time.sleep(0.001)
+        # No round counts for more than a second, since the sandbox may have been frozen in it.
+        patience, then = patience - min(time.monotonic() - then, 1), time.monotonic()
 
 
 def end(context: Context, stream: Stream, fields: Fields) -> None:

@@ -9,6 +9,7 @@ from pinfold.execd.ledger import Ledger
 from pinfold.execd.limits import Limits
 from pinfold.execd.loop import Loop
 from pinfold.execd.root import Root
+from pinfold.execd.timeouts import SharedClock
 from pinfold.kernel import paths, process
 from pinfold.protocol import Refusal
 
@@ -31,6 +32,7 @@ class Context:
             if f"{found.st_dev}:{found.st_ino}" != identity:
                 raise Refusal("bad_mount", f"{path} was replaced while the sandbox was starting")
         self.loop = loop
+        self.clock = SharedClock()
         self.oom_score = oom_score
         self.image: bool = setup["image"]
         self.env: dict[str, str] = setup["env"]

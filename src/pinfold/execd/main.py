@@ -34,6 +34,7 @@ _OPS = {
     "end": ("census", "end", True),
     "stop_all": ("census", "stop_all", True),
     "continue_all": ("census", "continue_all", True),
+    "stop_clock": ("timeouts", "stop_clock", False),
     "disk": ("limits", "disk", True),
     "usage": ("census", "usage", False),
     "stat": ("files", "describe", False),

@@ -35,6 +35,7 @@ class Process:
         self.terminal: Terminal | None = None
         self.cause: str | None = None  # Set by whoever ends it.
         self.running = True
+        self._deadline = 0.0
 
     def launch(self, fields: Fields, passed: list[int]) -> None:
         # Nothing may fail once the command has started, or its id would be free to run it again.
@@ -49,6 +50,9 @@ class Process:
             with marked, user:  # The user must own the pipes, to open them as /dev/stdout.
                 command.enter_folder()
                 stdio = self._connect(fields, passed, theirs)
+                if fields.get("clock"):
+                    command.env["PINFOLD_CLOCK_FD"] = str(len(stdio))
+                    stdio.append(self._context.clock.fileno())
                 self.pid = command.start(stdio, self.terminal)
         finally:
             for fd in theirs:
@@ -57,6 +61,7 @@ class Process:
         self.group = (self.terminal and self.terminal.group) or self.pid
         self._context.children[self.pid] = self
         if seconds:
+            self._deadline = self._context.clock.now() + seconds
             self._context.loop.later(seconds, self._time_out)
 
     def _connect(self, fields: Fields, passed: list[int], theirs: list[int]) -> list[int]:
@@ -92,8 +97,10 @@ class Process:
     def _time_out(self) -> None:
         from pinfold.execd.census import kill_tree
 
+        if (left := self._deadline - self._context.clock.now()) > 0:  # The clock was stopped.
+            return self._context.loop.later(max(left, 0.01), self._time_out)
         self.cause = "timeout"
-        kill_tree(self)
+        return kill_tree(self)
 
     def release(self, code: int, number: int | None) -> None:
         """Let go of everything, and give the readers the result."""

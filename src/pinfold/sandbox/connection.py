@@ -13,11 +13,13 @@ import select
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from pinfold.protocol import frames
-from pinfold.sandbox.waiting import Bell, Expired
+from pinfold.protocol.clock import Clock
+from pinfold.sandbox.waiting import Bell, Expired, drive
 from pinfold.spec import errors
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError, afresh, printable
 
@@ -32,6 +34,7 @@ _MAX_EVENT_VALUES = 20_000  # A full page of a listing has fewer.
 _MAX_RESULT_VALUES = 100_000  # As has the answer to the largest diff.
 _MAX_STREAMS = 65_536
 _FRAMES_AT_A_TIME = 8
+_CLOCK_PATIENCE = 5  # For execd to stop its clock. One that is stuck must not prevent a snapshot.
 # Of what execd has not yet read: past the first, data waits; past the second, requests are refused.
 _CONGESTED, _MAX_BACKLOG = 4 << 20, 128 << 20
 _UNREAD_OPS = ("reset", "end", "signal", "resize", "disk", "stop_all", "continue_all")
@@ -245,6 +248,7 @@ class Connection:
         self.lock = threading.RLock()
         self.streams: dict[int, Stream] = {}
         self.failure: PinfoldError | None = None
+        self.clock = Clock()
         with self.lock:
             self._reader.add(sock.fileno(), self)
             if taken_over:
@@ -285,6 +289,17 @@ class Connection:
     async def call(self, op: str, fields: Fields, action: int = 0) -> Fields:
         with self.open(op, fields, action) as stream:
             return await stream.result()
+
+    @contextmanager
+    def clock_stopped(self) -> Iterator[None]:
+        """No timeout runs meanwhile, here or in the sandbox. Freeze it only within this."""
+        try:
+            self.clock.stop()
+            with self.open("stop_clock", {}) as told:
+                drive(told.bell.until(lambda: told.has_item() or told.ended, _CLOCK_PATIENCE))
+                yield
+        finally:
+            self.clock.start()
 
     def send(self, pieces: list[bytes | memoryview], fds: Sequence[int] = ()) -> None:
         """Never blocks. `fds` must stay open until the request is answered."""

@@ -242,9 +242,10 @@ class Instance:
     @contextmanager
     def still(self) -> Iterator[None]:
         """Nothing in the sandbox runs meanwhile. Requests that come wait."""
-        with self.lock:
+        with self.lock, ExitStack() as stack:
             self.require_running()
             if not self.paused:
+                stack.enter_context(self.connection.clock_stopped())
                 self._freeze_or_thaw()
             try:
                 yield

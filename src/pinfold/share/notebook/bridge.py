@@ -32,6 +32,17 @@ _CHANNELS = ("shell", "iopub", "stdin", "control", "hb")
 _ASK = "kernel_info_request"
 _DELIMITER = b"<IDS|MSG>"
 _GRACE = 3.0  # For a cell to obey an interrupt, before its kernel is killed.
+_CLOCK = os.environ.pop("PINFOLD_CLOCK_FD", None)
+
+
+def _now() -> float:
+    """By execd's clock, which stands still while the sandbox is frozen for a fork or a snapshot."""
+    while _CLOCK:
+        state, moment = os.pread(int(_CLOCK), 48, 0), time.monotonic()
+        if state == os.pread(int(_CLOCK), 48, 0):
+            lost, stopped = map(float, state.split())
+            return min(moment, stopped) - lost
+    return time.monotonic()
 
 
 class Kernel:
@@ -139,7 +150,7 @@ class Cell:
         self.tag: str = request["tag"]
         self.id = id
         self.room: int = request["max_output"]
-        self.deadline = time.monotonic() + (request["timeout"] or float("inf"))
+        self.deadline = _now() + (request["timeout"] or float("inf"))
         self.started = False
         self.wants_interrupt = False
         self.stopped: str | None = None  # Why it was interrupted.
@@ -158,7 +169,7 @@ class Cell:
         """Interrupt it until it ends, and kill the kernel if it will not."""
         if self.kill_at == float("inf"):
             self.stopped, self.deadline = why, float("inf")
-            self.interrupt_at = time.monotonic()
+            self.interrupt_at = _now()
             self.kill_at = self.interrupt_at + _GRACE
 
 
@@ -272,7 +283,7 @@ class Bridge:
 
     def _tend(self) -> float:
         """Do what is due, and give the seconds until more will be."""
-        now, kernel, cell = time.monotonic(), self._kernel, self._cell
+        now, kernel, cell = _now(), self._kernel, self._cell
         if not (self._heard and "info" in self._about):
             # What a kernel publishes before the subscription reaches it is lost, so ask until an
             # answer has come on both channels.
@@ -346,17 +357,17 @@ class Bridge:
                 cell.started = True
                 if _decode(content).get("execution_state") == "idle":
                     # An interrupt at the wrong moment keeps ipykernel from ever replying.
-                    cell.idle, cell.give_up_at = True, time.monotonic() + 1
+                    cell.idle, cell.give_up_at = True, _now() + 1
                     if not self._kernel.in_python:  # Deno may publish a value after going idle.
                         cell.barrier = self._kernel.send(self._kernel.shell, _ASK, {})
         elif cell and cell.barrier and cause == cell.barrier:
             if kind == "status" and _decode(content).get("execution_state") == "idle":
-                cell.give_up_at = time.monotonic() + (0.03 if cell.reply else 1)
+                cell.give_up_at = _now() + (0.03 if cell.reply else 1)
         elif isinstance(cause, str) and cause in self._asked:
             self._heard |= channel is self._kernel.iopub
             if kind == "kernel_info_reply":
                 self._about["info"] = _decode(content).get("language_info")
-                self._ask_at = min(self._ask_at, time.monotonic() + 0.05)
+                self._ask_at = min(self._ask_at, _now() + 0.05)
 
     def _pass_on(self, cell: Cell, kind: str, content: bytes) -> None:
         if cell.room < 0:
