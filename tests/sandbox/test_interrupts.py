@@ -36,7 +36,8 @@ def calls(tmp_path_factory):
 def test_an_exception_at_any_step_reaches_the_caller_and_breaks_nothing(calls, name):
     """The fault lane tries every step of every call."""
     calls.around(name, lambda call: call())
-    assert sweep(calls, name, raise_here, itertools.count(4, 29))
+    stride = 1 if name in ("pause", "resume") else 29
+    assert sweep(calls, name, raise_here, itertools.count(4, stride))
     sweep(calls, name, signal_meanwhile, itertools.count(1, 37))
 
 
