@@ -29,7 +29,7 @@ def save(request):
 def nobody(busybox):
     """A sandbox of nobody's, whose commands can also be root's."""
     with Sandbox(image=busybox, user="65534:65534") as box:
-        need(instance(box).layout.setup["switches_users"], "there are no subordinate ids")
+        need(instance(box).layout.owner != (0, 0), "there are no subordinate ids")
         yield box
 
 

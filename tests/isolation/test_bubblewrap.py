@@ -5,6 +5,7 @@ import pytest
 from pinfold import Sandbox
 from pinfold.isolation import bubblewrap
 from pinfold.isolation.ids import _swapped
+from pinfold.isolation.keeper_client import Keeper
 from pinfold.isolation.mount import Mount
 
 # What `bwrap --help` lists in version 0.6, the one in Ubuntu 22.04, less what has no use here.
@@ -17,10 +18,14 @@ OLDEST = """
 
 
 @pytest.mark.parametrize("root", ["host", "image"])
-def test_only_options_that_the_oldest_supported_bubblewrap_has_are_used(root, busybox, tmp_path):
+def test_only_options_that_the_oldest_supported_bubblewrap_has_are_used(
+    root, busybox, tmp_path, monkeypatch
+):
     subprocess.run(["git", "init", "-q", "--template=", tmp_path], check=True)
-    with Sandbox(tmp_path, image=busybox if root == "image" else None) as box:
-        plan = box._twin._current.get().layout.plan
+    asked, ask = [], Keeper.ask
+    monkeypatch.setattr(Keeper, "ask", lambda *args: asked.append(args[1]) or ask(*args))
+    Sandbox(tmp_path, image=busybox if root == "image" else None).close()
+    [plan] = [request[1] for request in asked if request[0] == "launch"]
     words = bubblewrap.mounting(plan, [Mount(*row) for row in plan["mounts"]], lambda _: 3)
     words += bubblewrap.confining(plan) + bubblewrap.for_fork(3, 4, 5) + bubblewrap.for_template("")
     options = {word for word in words if word.startswith("--")}

@@ -1,5 +1,6 @@
 """A server's sandboxes outlive it. Each server here is a real process, and is really killed."""
 
+import fcntl
 import os
 import subprocess
 import sys
@@ -102,6 +103,50 @@ def test_pause_policy_and_secrets_survive_without_touching_the_disk(state):
     )
     assert said == ["True allow b.test allow a.test canary-token-value", "{('denied.test', False)}"]
     eventually(lambda: not list(state.glob("run/*")))
+
+
+def test_a_manifest_that_is_damaged_or_too_new_costs_only_its_own_sandbox(state):
+    serve(
+        state,
+        """
+        from pinfold.sandbox import manifest
+        encode = manifest.encode
+        for key, old, new in (
+            ("cut", b"}}", b""),
+            ("newer", b'"format": 1', b'"format": 99'),
+            ("imageless", b'"base": {"image": null', b'"base": {"image": "gone"'),
+            ("sound", b"", b""),
+        ):
+            manifest.encode = lambda value: encode(value).replace(old, new)
+            await (await HostedSandbox(tools=False)).keep(key)
+        """,
+    )
+    said = serve(
+        state,
+        """
+        import warnings
+        with warnings.catch_warnings(record=True) as caught:
+            kept = await hosted.recover()
+        print(*kept, (await kept["sound"][0].run("true")).ok)
+        print(*sorted(str(warning.message) for warning in caught), sep="\\n")
+        """,
+    )
+    assert said[0] == "sound True"
+    assert said[1] == "the sandbox cut cannot be taken over: its manifest is damaged"
+    assert said[2].startswith("the sandbox imageless cannot be taken over: ")
+    assert said[3].endswith("taken over: its manifest has format 99, and this Pinfold reads 1")
+    eventually(lambda: len(sandboxes(state)) == 1)
+
+
+def test_the_staged_python_of_a_kept_sandbox_stays_locked_without_a_server(state):
+    serve(state, "await (await HostedSandbox(tools=False)).keep('one')")
+    [staged] = state.glob("runtime/*")
+    fd = os.open(staged, os.O_RDONLY)
+    with pytest.raises(BlockingIOError):
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    python(state, STOP)
+    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    os.close(fd)
 
 
 def test_a_second_server_is_refused(state):

@@ -1,8 +1,8 @@
 """Make the upgrade fixtures with today's code: `.venv/bin/python -m tests.upgrade.make KIND N`.
 
 `state 2`, as root, writes state-2.tar.gz and state-2.json. `evals 2` fills evals-2/, which starts
-as a copy of the last one's config, questions and agent. Do that when test_versions.py says so.
-A fixture that was released is never made again.
+as a copy of the last one's config, questions and agent. `running 2`, as root, writes running-2/.
+Do that when test_versions.py says so. A fixture that was released is never made again.
 """
 
 import io
@@ -17,7 +17,10 @@ import tempfile
 from pathlib import Path
 
 from pinfold import Sandbox
+from pinfold.isolation import wire
 from pinfold.isolation.keeper_client import ids
+from pinfold.isolation.lasting import every
+from tests.rigs.images import busybox_rootfs
 from tests.rigs.registry import PASSWORD, USER, real_registry
 from tests.rigs.server import Server
 from tests.support import eventually
@@ -157,6 +160,52 @@ def make_state(number):
     (HERE / f"state-{number}.json").write_text(json.dumps(made, indent=1) + "\n")
 
 
+def make_running(number):
+    """What the keeper holds for a real server's sandbox, and the index in its scratch folder."""
+    (target := HERE / f"running-{number}").mkdir()
+    with tempfile.TemporaryDirectory(prefix="pinfold-fixture-") as temporary:
+        os.environ["PINFOLD_HOME"] = home = f"{temporary}/home"
+        pinfold("image", "import", busybox_rootfs(), "tiny:1")
+        server = Server(Path(temporary), [], None, None, None)
+        server.start()
+        try:
+            id = _busy_sandbox(server)
+            server.kill(signal.SIGTERM)
+            for keeper in every(home):
+                (data, scratch, *_), _ = wire.result(keeper.ask(("take_over", id)))
+            shutil.copy(f"{scratch}/root.index", target)
+        finally:
+            pinfold("serve", "--stop")
+    manifest = json.loads(data)
+    manifest["server"]["authority"] = "a certificate and its key"  # No key is committed.
+    (target / "manifest.json").write_text(json.dumps(manifest, indent=1) + "\n")
+
+
+def _busy_sandbox(server):
+    rules = [{"action": "deny", "target": "10.0.0.0/8"}, {"action": "allow", "target": "a.test"}]
+    id = server.create(
+        image={"uri": "tiny:1"},
+        env={"MODE": "fixture"},
+        resourceLimits={"cpu": "500m", "memory": "256Mi", "ephemeral-storage": "1Gi"},
+        volumes=[{"name": "data", "pvc": {"claimName": "data"}, "mountPath": "/mnt/data"}],
+        networkPolicy={"defaultAction": "deny", "egress": rules},
+        credentialProxy={"enabled": True},
+    )
+    credential = {"name": "token", "source": {"type": "inline", "value": "not-a-real-token"}}
+    binding = {
+        "name": "api",
+        "match": {"hosts": ["a.test"], "paths": ["/v1/*"]},
+        "auth": {"type": "bearer", "credential": "token"},
+    }
+    vault = {"credentials": [credential], "bindings": [binding]}
+    server.http.post(
+        f"/v1/sandboxes/{id}/proxy/18080/credential-vault", json=vault
+    ).raise_for_status()
+    server.http.post(f"/v1/sandboxes/{id}/pause").raise_for_status()
+    eventually(lambda: server.http.get(f"/v1/sandboxes/{id}").json()["status"]["state"] == "Paused")
+    return id
+
+
 def make_evals(number):
     os.chdir(HERE / f"evals-{number}")
     assert not os.path.exists("recorded"), "it has a recording"
@@ -172,4 +221,6 @@ def make_evals(number):
 
 
 if __name__ == "__main__":
-    {"state": make_state, "evals": make_evals}[sys.argv[1]](int(sys.argv[2]))
+    {"state": make_state, "evals": make_evals, "running": make_running}[sys.argv[1]](
+        int(sys.argv[2])
+    )

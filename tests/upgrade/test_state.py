@@ -4,13 +4,11 @@ import hashlib
 import json
 import os
 import sqlite3
-import subprocess
-import sys
 from contextlib import closing, contextmanager
 
 import pytest
 
-from pinfold import HostError, ImageError, PinfoldWarning, Sandbox, Snapshot, __version__
+from pinfold import HostError, ImageError, PinfoldWarning, Sandbox, Snapshot
 from pinfold.isolation.keeper_client import ids, owner
 from pinfold.service.store import Store
 from pinfold.trees.remove import remove_tree
@@ -179,35 +177,3 @@ def test_a_newer_database_is_refused_by_name(made, tmp_path):
             Store(f"sqlite:///{path}")
         assert caught.value.code == "state_unusable"
         assert list(db.iterdump()) == before
-
-
-AS_A_SERVER = """
-import asyncio, sys, pinfold
-pinfold.__version__ = sys.argv[1]
-from pinfold.sandbox import hosted
-
-async def keep():
-    box = await hosted.HostedSandbox().__aenter__()
-    await box.keep("one")
-
-if sys.argv[2] == "stop":
-    print(hosted.stop())
-else:
-    hosted.begin()
-    asyncio.run(keep()) if sys.argv[2] == "keep" else print(*asyncio.run(hosted.recover()))
-"""
-
-
-def test_another_release_cannot_take_running_sandboxes_over_but_can_end_them(tmp_path):
-    def server(version, step):
-        command = [sys.executable, "-c", AS_A_SERVER, version, step]
-        env = os.environ | {"PINFOLD_HOME": str(tmp_path)}
-        done = subprocess.run(command, env=env, capture_output=True, text=True)
-        return done.stdout + done.stderr
-
-    try:
-        assert server(__version__, "keep") == ""
-        assert f"by Pinfold {__version__}, and this is 99" in server("99", "recover")
-        assert server(__version__, "recover") == "one\n"
-    finally:
-        assert server("99", "stop") == "True\n"

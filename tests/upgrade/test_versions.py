@@ -2,6 +2,7 @@
 
 import ast
 import json
+import marshal
 import re
 import sqlite3
 import tarfile
@@ -31,8 +32,8 @@ EVALS = {
 MIGRATIONS = "service/migrations/versions"
 WITHOUT_FIXTURE = {
     "build/builder.py": "it is hashed into the cache's keys, so another version only misses",
-    "trees/index.py": "an index lasts as long as its sandbox, which no other version takes over",
-    "service/live.py": "a note is in the keeper's memory, and no other version takes that over",
+    "isolation/wire.py": "a keeper of another version is refused",
+    "protocol/__init__.py": "a keeper of another version is refused",
 }
 
 
@@ -67,6 +68,11 @@ def in_fixtures(scratch):
     for folder in HERE.glob("evals-*"):
         for module, (file, keys) in EVALS.items():
             yield module, dig((folder / file).read_text(), keys)
+    for folder in HERE.glob("running-*"):
+        manifest = json.loads((folder / "manifest.json").read_text())
+        yield "sandbox/manifest.py", manifest["format"]
+        yield "service/live.py", dig(manifest["server"]["note"], ["format"])
+        yield "trees/index.py", marshal.loads((folder / "root.index").read_bytes())[0]
     for archive in HERE.glob("state-*.tar.gz"):
         with tarfile.open(archive) as tar:
             for module, (pattern, keys) in STATE.items():

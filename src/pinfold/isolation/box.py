@@ -16,12 +16,12 @@ if TYPE_CHECKING:
     from pinfold.isolation.keeper import Keeper
 
 
-def _put_aside(note: bytes) -> int:
-    """On the heap, a thousand notes would slow each of the keeper's forks."""
+def _put_aside(manifest: bytes) -> int:
+    """On the heap, a thousand manifests would slow each of the keeper's forks."""
     fd = process.memfd_create()
     os.set_inheritable(fd, False)
     with open(fd, "wb", closefd=False) as file:
-        file.write(note)
+        file.write(manifest)
     return fd
 
 
@@ -36,11 +36,13 @@ class Box:
     def __init__(self, keeper: Keeper, lease: _socket.socket, plan: Any, execd_fd: int) -> None:
         self._keeper, self._lease = keeper, lease
         self._init: int | None = None
+        self._pid: int | None = None
         self._remove = self._removing = self._answer_stop = False
         self._said = b""
-        self._kept: list[int] = []  # A file with the caller's note, execd's socket, and any others.
+        self._kept: list[int] = []  # A file with the manifest, execd's socket, and any others.
         self.key: str | None = None
         self.scratch: str = plan["scratch"]
+        keeper.hold(plan["runtime"])
         namespaces = launcher.Namespaces(plan, keeper.ids)
         # Before the cgroup exists, or a keeper killed in between would leave it to nobody.
         cleanup.record(plan, keeper.cgroup_parent().locate(plan["name"]).state())
@@ -82,15 +84,15 @@ class Box:
         self._keeper.unwatch(self._info)
         os.close(self._info)
         self._info = -1
-        pid = None
         if more:
             pid = int(self._said.split(b":")[1].split(b",")[0].split()[0])
             try:
                 self._init = process.pidfd_open(pid)
                 self._keeper.watch(self._init, self._init_ended)
+                self._pid = pid
             except OSError:
-                pid = None
-        self._tell(pid)
+                pass
+        self._tell(self._pid)
         self._settle()
 
     def _read_lease(self) -> None:
@@ -116,8 +118,9 @@ class Box:
 
     def hand_over(self, lease: _socket.socket) -> None:
         """Give a kept sandbox, with execd's socket, to a new caller."""
-        note = os.pread(self._kept[0], os.fstat(self._kept[0]).st_size, 0)
-        wire.send(lease, ("ok", note), self._kept[1:2])
+        manifest = os.pread(self._kept[0], os.fstat(self._kept[0]).st_size, 0)
+        facts = manifest, self.scratch, self._pid, self._cgroup.state()
+        wire.send(lease, ("ok", facts), self._kept[1:2])
         self._drop_lease()
         self._lease = lease
         self._keeper.watch(lease.fileno(), self._read_lease)
@@ -178,4 +181,4 @@ class Box:
     def _gone(self) -> None:
         self._let_go()
         wire.hang_up(self._lease)
-        self._keeper.boxes.remove(self)
+        self._keeper.forget(self)

@@ -84,7 +84,7 @@ class Gvisor(Runtime):
         self._runsc, self._release = find()
         self._expected: list[tuple[str, str]] = []
         self._cgroup: Cgroup | None = None
-        self._depth = 1  # How far below bubblewrap's PID 1 gVisor's kernel is.
+        self.state = {"depth": 1}  # How far below bubblewrap's PID 1 gVisor's kernel is.
 
     def account(self) -> tuple[str, int, int]:
         # runsc serves files only as id 0 of its namespace, and that one id is the caller.
@@ -118,7 +118,7 @@ class Gvisor(Runtime):
         if setup["guard"]:
             own = GUEST_ROOT if plan["image"] and plan["trees"]["root"]["layers"] else ""
             runsc = [*plan["command"], "warden", own, *runsc]
-            self._depth += 1
+            self.state["depth"] += 1
         plan["command"], plan["forkable"] = runsc, False
         plan["capabilities"] = [f"CAP_{name}" for name in _RUNSC_CAPABILITIES.split()]
         plan["seccomp"] = f"{os.path.dirname(plan['seccomp'])}/seccomp-userns"
@@ -173,7 +173,7 @@ class Gvisor(Runtime):
             except (OSError, IndexError):
                 pass  # It has just ended.
         found = [pid]
-        for _ in range(self._depth):
+        for _ in range(self.state["depth"]):
             found = [child for child, parent in parents.items() if parent in found]
         return found
 

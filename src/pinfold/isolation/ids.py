@@ -10,6 +10,7 @@
 from __future__ import annotations
 
 import os
+import sys
 
 from pinfold.kernel.mounts import (
     CLONE_NEWNS,
@@ -149,6 +150,7 @@ def become_root(userns: int) -> None:
             os.setgroups([])
         except PermissionError:
             pass  # Only inside a namespace that forbids it, where they are not the host root's.
+    sys.dont_write_bytecode = True  # It would belong to ids that are not the user's.
     setns(userns, CLONE_NEWUSER)
     os.setresgid(0, 0, 0)
     os.setresuid(0, 0, 0)

@@ -8,19 +8,19 @@ When its caller ends, however it ends, the keeper ends every sandbox and removes
 If the keeper itself is killed, the sandboxes die with it, and the next keeper sweeps up.
 
 A server's keeper is *lasting*: it listens for the next server, and ends only when it has neither a
-server nor a sandbox that it was told to keep.
+server nor a sandbox that it was told to keep. See lasting.py.
 """
 
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import _socket
+import fcntl
 import gc
 import os
 import select
 import sys
 
-from pinfold import __version__
 from pinfold.isolation import cgroups, cleanup, launcher, wire
 from pinfold.isolation.box import Box
 from pinfold.isolation.ids import Ids, become_root
@@ -37,7 +37,7 @@ _LOCK_FD = 4
 
 
 class Keeper:
-    def __init__(self, folder: str, caller: int, lasting: bool) -> None:
+    def __init__(self, folder: str, caller: int, label: str) -> None:
         self.folder = folder
         self.caller = caller
         self.ids = Ids()
@@ -49,16 +49,23 @@ class Keeper:
         self._readers: dict[int, Callable[[], None]] = {}
         self._children: dict[int, Callable[[], None]] = {}
         self._jobs: set[int] = set()
-        self._lasting = lasting
+        self._held: set[str] = set()
+        self._label = label  # Only a lasting keeper has one.
         self._given = _socket.socket(fileno=_CONTROL_FD)  # To the caller, or listening for one.
         self._given.setblocking(True)
-        self._control: _socket.socket | None = None if lasting else self._given
+        self._control: _socket.socket | None = None if label else self._given
         self._ending = False
 
     def cgroup_parent(self) -> cgroups.Parent:
         if self._parent is None:
             self._parent = cgroups.find_parent(self.caller)
         return self._parent
+
+    def hold(self, python: str) -> None:
+        """Keep a staged Python from being pruned. A sandbox may outlast its caller by weeks."""
+        if python not in self._held:
+            fcntl.flock(os.open(python, os.O_RDONLY), fcntl.LOCK_SH)
+            self._held.add(python)
 
     def watch(self, fd: int, reader: Callable[[], None]) -> None:
         self._readers[fd] = reader
@@ -95,8 +102,8 @@ class Keeper:
         for number in (_signal.SIGCHLD, _signal.SIGTERM):
             _signal.signal(number, lambda *_: None)
         self.watch(wake, lambda: self._signalled(os.read(wake, 65536)))
-        self.watch(_CONTROL_FD, self._welcome if self._lasting else self._accept)
-        if not self._lasting:
+        self.watch(_CONTROL_FD, self._welcome if self._label else self._accept)
+        if not self._label:
             self._watch_caller()
         if abandoned := cleanup.claim_abandoned(os.path.dirname(self.folder)):
             self.fork(lambda: cleanup.sweep(abandoned, self.ids), None, lambda: None)
@@ -122,7 +129,7 @@ class Keeper:
         if strays := names - {box.scratch for box in self.boxes}:
             self.fork(lambda: cleanup.remove_each(strays, self.ids), None, lambda: None)
         try:
-            wire.send(sock, (__version__, self.folder, os.getpid()))
+            wire.send(sock, (self._label, self.folder, os.getpid()))
         except ConnectionError:
             pass
 
@@ -133,6 +140,11 @@ class Keeper:
             self._control = None
         for pid in self._jobs:
             os.kill(pid, _signal.SIGKILL)
+
+    def forget(self, box: Box) -> None:
+        self.boxes.remove(box)
+        if not (self.boxes or self._control):
+            self._end()
 
     def _watch_caller(self) -> None:
         # The socket alone would not do: a process that the caller forked may hold it open.
@@ -201,11 +213,12 @@ class Keeper:
         userns = self.ids.for_owner() if role == "owner" else None
 
         def work() -> None:
-            if userns is not None:
-                become_root(userns)
             process.prctl(process.PR_SET_PDEATHSIG, _signal.SIGKILL)
             sys.path += search
-            __import__(module)
+            __import__(module)  # While its bytecode can still be stored.
+            if userns is not None:
+                become_root(userns)
+                process.prctl(process.PR_SET_PDEATHSIG, _signal.SIGKILL)  # New ids clear it.
             value = getattr(sys.modules[module], name)(*args)
             value, fds = value if userns is None else (value, ())
             wire.send(sock, ("ok", value), fds)
@@ -236,9 +249,8 @@ def main() -> None:
         os._exit(0)
     holder.close()
     os.chdir("/")
-    sys.dont_write_bytecode = True  # A job imports under ids that are not the user's.
     process.prctl(process.PR_SET_NAME, b"pinfold-keeper")
     process.prctl(process.PR_SET_CHILD_SUBREAPER, 1)
     gc.freeze()  # Or a collection in a child would copy every page that it visits.
-    Keeper(sys.argv[2], int(sys.argv[3]), sys.argv[4] == "lasting").serve()
+    Keeper(sys.argv[2], int(sys.argv[3]), sys.argv[4]).serve()
     os._exit(0)

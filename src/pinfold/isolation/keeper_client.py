@@ -9,7 +9,6 @@ import fcntl
 import os
 import sys
 
-from pinfold import __version__
 from pinfold.isolation import wire
 from pinfold.isolation.home import state_dir
 from pinfold.isolation.ids import Ids
@@ -32,13 +31,15 @@ _PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__fi
 
 
 class Keeper:
-    """A running keeper, and the folder that it removes when it ends."""
+    """A running keeper, and the folder that it removes when it ends. A lasting one has a label."""
 
-    def __init__(self, control: _socket.socket, folder: str, pid: int) -> None:
+    def __init__(self, control: _socket.socket, folder: str, pid: int, label: str = "") -> None:
         control.setblocking(True)
         self._control = control
-        self.folder = folder
-        self.pid = pid
+        self.folder, self.pid, self.label = folder, pid, label
+
+    def close(self) -> None:
+        wire.hang_up(self._control)
 
     def alive(self) -> bool:
         try:
@@ -74,30 +75,33 @@ class Keeper:
         return ours
 
 
-def _spawn(state: str, sock: _socket.socket, manner: str) -> tuple[str, int]:
-    """Start a keeper on `sock`, which is closed here. Gives its folder and its process id.
+def new_folder(state: str) -> str:
+    return f"{state}/run/{os.urandom(6).hex()}"
 
-    The folder is made second, so that there is always someone to remove it. Its lock follows on a
-    socket of its own.
+
+def spawn(folder: str, sock: _socket.socket, packages: str, label: str) -> int:
+    """Start a keeper on `sock`, which is closed here, from the code in `packages`. Gives its id.
+
+    Its `folder` is made second, so that there is always someone to remove it. The folder's lock
+    follows on a socket of its own.
     """
-    folder = os.path.join(state, "run", os.urandom(6).hex())
     ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_STREAM)
     pid = 0
     try:
         os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
-        pid = _execute(sock, theirs, [_PACKAGES, folder, str(os.getpid()), manner])
+        pid = _execute(sock, theirs, [packages, folder, str(os.getpid()), label])
         _claim_folder(folder, ours)
     except OSError as error:
         if pid:
             os.kill(pid, _signal.SIGKILL)
             os.waitpid(pid, 0)
         raise HostError(
-            f"cannot write in {state}/run: {error.strerror}", "state_unusable"
+            f"cannot write in {os.path.dirname(folder)}: {error.strerror}", "state_unusable"
         ) from None
     finally:
         for end in (sock, ours, theirs):
             end.close()
-    return folder, pid
+    return pid
 
 
 def _execute(sock: _socket.socket, holder: _socket.socket, arguments: list[str]) -> int:
@@ -128,62 +132,18 @@ def _execute(sock: _socket.socket, holder: _socket.socket, arguments: list[str])
 
 
 def _start_embedded(state: str) -> Keeper:
+    folder = new_folder(state)
     with no_fork:
         ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_STREAM)
-        return Keeper(ours, *_spawn(state, theirs, "embedded"))
+        return Keeper(ours, folder, spawn(folder, theirs, _PACKAGES, ""))
 
 
-def find_lasting(state: str, start: bool) -> tuple[Keeper, str] | None:
-    """The keeper that outlives servers, and the version of Pinfold that it is."""
-    folder = os.open(state, os.O_PATH)
-    address = f"/proc/self/fd/{folder}/keeper.sock"  # A socket's path has only 107 bytes.
-    try:
-        if found := _greet(address):
-            return found
-        if os.path.lexists(address):
-            os.unlink(address)
-        if not start:
-            return None
-        listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
-        listener.bind(address)
-        listener.listen(4)
-        _spawn(state, listener, "lasting")
-        if found := _greet(address):
-            return found
-        raise HostError("the keeper ended as it started", "launch_failed")
-    finally:
-        os.close(folder)
-
-
-def _greet(address: str) -> tuple[Keeper, str] | None:
-    sock = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
-    sock.setblocking(True)
-    try:
-        sock.connect(address)
-        (version, folder, pid), _ = wire.receive(sock)
-    except (OSError, EOFError):
-        sock.close()
-        return None
-    return Keeper(sock, folder, pid), version
-
-
-def use_lasting(state: str) -> None:
-    """From now on this process has the lasting keeper. Only one process may at a time."""
+def use(state: str, start: Callable[[str], Keeper]) -> None:
+    """From now on, `start` gives this process its keeper."""
     with _starting:
-        _lasting.add(state)
+        _starters[state] = start
         _keepers.pop(state, None)
     keeper()
-
-
-def _start_lasting(state: str) -> Keeper:
-    found, version = find_lasting(state, start=True) or (None, "")
-    if found is None or version != __version__:
-        raise HostError(
-            f"the sandboxes here were started by Pinfold {version}, and this is {__version__}. "
-            "Serve them with that version, or end them with `pinfold serve --stop`.",
-            "keeper_outdated",
-        )
-    return found
 
 
 def _claim_folder(folder: str, holder: _socket.socket) -> None:
@@ -203,7 +163,7 @@ def _claim_folder(folder: str, holder: _socket.socket) -> None:
 
 
 _keepers: dict[str, Keeper] = {}
-_lasting: set[str] = set()
+_starters: dict[str, Callable[[str], Keeper]] = {}
 _starting = _thread.allocate_lock()
 _ids: Ids | None = None
 
@@ -211,7 +171,7 @@ _ids: Ids | None = None
 def _forget() -> None:
     global _starting, _ids
     _keepers.clear()
-    _lasting.clear()
+    _starters.clear()
     _starting, _ids = _thread.allocate_lock(), None
 
 
@@ -222,7 +182,7 @@ def keeper() -> Keeper:
     state = state_dir()
     with _starting:
         if state not in _keepers or not _keepers[state].alive():
-            _keepers[state] = (_start_lasting if state in _lasting else _start_embedded)(state)
+            _keepers[state] = _starters.get(state, _start_embedded)(state)
         return _keepers[state]
 
 

@@ -92,8 +92,26 @@ class Extras(NamedTuple):
     home: str | None = None  # On the host's root, one new folder as both home and workspace.
 
 
-class Layout:
-    """`plan` is for the keeper and `setup` for execd. The rest says where things are."""
+class Layout(NamedTuple):
+    """Where things are in a sandbox, for as long as it runs. docs/state.md describes each."""
+
+    workspace: str
+    source: str | None
+    home: str
+    cwd: str
+    env: dict[str, str]
+    account: tuple[int, int, list[int], str]
+    owner: tuple[int, int]
+    id_swap: tuple[int, int]
+    image: bool
+    staged: bool
+    trees: dict[str, Tree]
+    writable: list[str]
+    protected: list[str]
+
+
+class Planner:
+    """`plan` is for the keeper, `setup` for execd, and `layout` for the caller."""
 
     def __init__(
         self, spec: Spec, origin: Origin, extras: Extras, ids: Ids, scratch: str, shift: bool
@@ -114,7 +132,7 @@ class Layout:
         self.workspace = place.dest
         steers = self.source or (self.workspace if "workspace" in self.trees else None)
         self._shares = Shares(spec, steers, place, self._state)
-        self.notices, self.protected = self._shares.notices, self._shares.protected
+        self.notices = self._shares.notices
         self.env = {"PATH": SYSTEM_PATH, "HOME": self._shares.home or self.account[3]}
         self._shares.mounts += [self._volume(*bind) for bind in extras.binds]
         shared = [m for m in self._shares.mounts if m.kind != "tree" or m.tree != "root"]
@@ -132,6 +150,21 @@ class Layout:
         self.plan = self._plan(scratch, extras)
         self.setup = self._setup()
         self.runs_on.adapt(spec, self.plan, self.setup)
+        self.layout = Layout(
+            workspace=self.workspace,
+            source=self.source,
+            home=self.home,
+            cwd=self.setup["cwd"],
+            env=self.env,
+            account=self.account,
+            owner=self.owner,
+            id_swap=origin.swap,
+            image=self._image,
+            staged=self.plan["staged"],
+            trees=self.trees,
+            writable=self.host_folders(),
+            protected=self._shares.protected,
+        )
 
     def _place_workspace(self, extras: Extras) -> Mount:
         spec, origin = self._spec, self._origin

@@ -13,6 +13,10 @@ from _blake2 import blake2s
 
 from pinfold.isolation.mount import RUNTIME_PATH
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
 ENVIRONMENT = {
     "PYTHONHOME": RUNTIME_PATH,
     "PYTHONPATH": f"{RUNTIME_PATH}/py",
@@ -42,6 +46,13 @@ def shared_files() -> list[str]:
     return sorted(f"{top}/{name}"[len(SOURCE) + 1 :] for top, _, names in walk for name in names)
 
 
+def stamp(files: Iterable[str]) -> str:
+    """A name that changes when this interpreter or any of `files` does."""
+    stats = map(os.stat, [sys.executable, *files])
+    facts = [sys.version, [(s.st_ino, s.st_size, s.st_mtime_ns) for s in stats]]
+    return blake2s(repr(facts).encode(), digest_size=8).hexdigest()
+
+
 def runtime_dir(state: str) -> str:
     """The staged runtime for this interpreter and this version of Pinfold."""
     if state in _ready and os.path.isdir(_ready[state]):
@@ -57,9 +68,7 @@ def runtime_dir(state: str) -> str:
             "isolation/statx_shim.py",
         )
     ]
-    stats = map(os.stat, [sys.executable, *inputs])
-    stamp = [sys.version, [(s.st_ino, s.st_size, s.st_mtime_ns) for s in stats]]
-    path = f"{state}/runtime/{blake2s(repr(stamp).encode(), digest_size=8).hexdigest()}"
+    path = f"{state}/runtime/{stamp(inputs)}"
     if not os.path.isdir(path):
         from pinfold.isolation.staging import stage
 

@@ -19,6 +19,9 @@ class Runtime:
 
     may_be_host_root = True  # Where root's ids cannot be shifted, and with a warning.
 
+    def __init__(self) -> None:
+        self.state: dict[str, Any] = {}  # What a manifest keeps for it.
+
     def account(self) -> tuple[str, int, int]:
         """The name and ids of the user in a host root."""
         return host_root.account()

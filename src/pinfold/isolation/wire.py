@@ -1,7 +1,11 @@
 """Messages between a caller and its own keeper.
 
-Both ends are the same user and the same code, which is why `marshal` will do. Nothing that a
-sandbox can write to is ever read here.
+Both ends are the same user, which is why `marshal` will do. Nothing that a sandbox can write to is
+ever read here.
+
+They are also the same code, except when a server takes sandboxes over from a retired keeper.
+`VERSION` covers what passes then: the framing, errors, the requests "kept" and "take_over", and a
+lease's "keep", "stop" and "remove". The greeting and SIGTERM are the same in every release.
 """
 
 from __future__ import annotations
@@ -18,11 +22,12 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
     from typing import Any
 
+VERSION = 1
 _MAX_FDS = 250
 
 
 def send(sock: _socket.socket, message: Any, fds: Sequence[int] = ()) -> None:
-    body = marshal.dumps(message)
+    body = marshal.dumps(message, 4)  # Every Python that we support reads it.
     data = words(8, len(body)) + body
     rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, words(4, *fds))] if fds else []
     sent = sock.sendmsg([data], rights, _socket.MSG_NOSIGNAL)

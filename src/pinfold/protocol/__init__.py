@@ -1,5 +1,9 @@
 """The frames that the host and execd exchange. No I/O. See docs/protocol.md."""
 
+# Raise it when a host can no longer use the execd, or the scripts in `share`, of the release
+# before. A server takes running sandboxes over only from a release with the same number.
+VERSION = 1
+
 
 class Refusal(Exception):
     """execd's answer to a request that it did not carry out. `code` is a public error code."""

@@ -45,7 +45,7 @@ class DiskLimit:
     def __init__(self, instance: Instance, limit: int, baseline: int | None) -> None:
         self._instance = weakref.ref(instance)
         self._limit = limit
-        self._paths = own_folders(instance) + instance.layout.host_folders()
+        self._paths = own_folders(instance) + instance.layout.writable
         self._disks = {os.stat(path).st_dev: path for path in self._paths}
         self._lock = threading.Lock()
         self._free = self._free_now({})

@@ -28,25 +28,25 @@ class _Tree:
     """One of the two trees that a snapshot holds: the root, or a workspace that is not in it."""
 
     def __init__(self, instance: Instance, name: str) -> None:
-        layout, record = instance.layout, instance.start.record
+        layout = instance.layout
         own = layout.trees.get(name)
         self.name = name
         self.place = "/" if name == "root" else layout.workspace
         self.live = f"{instance.scratch}/{name}" if own else str(layout.source)
         self.lowers = [*filter(None, [own["review"]]), *own["layers"]] if own else []
         self.index = instance.index(name if own else "source")
-        inherits = record and own and not own["review"]
-        self.inherited: list[str] = record["trees"].get(name, []) if record and inherits else []
+        inherits = own and not own["review"]
+        self.inherited = instance.start.base.layers.get(name, []) if inherits else []
         self.last: str | None = None  # The layer of the last capture.
         self.view: dict[str, Any] = {"overlay": bool(self.lowers)}
         if own:
             made = {p for path in instance.scaffold[name] for p in _with_parents(path)}
             self.view["scaffold"] = (self.index, sorted(made))
-        if name == "root" and layout.plan["image"]:
-            self.ids = {"swap": layout.plan["swap"]}
+        if name == "root" and layout.image:
+            self.ids = {"swap": layout.id_swap}
         else:
             # Whoever owns them now, they will be the restored sandbox's user's.
-            self.ids = {} if own and layout.plan["image"] else {"owner": layout.owner}
+            self.ids = {} if own and layout.image else {"owner": layout.owner}
 
     def as_seen(self, path: str, kind: str) -> str | None:
         """The sandbox has always had its /tmp, /etc/hosts and so on, though no stored layer has."""
@@ -71,7 +71,7 @@ class History:
             _Tree(instance, name) for name in ["root", "workspace"][: 2 if separate else 1]
         ]
         lease = instance.start.lease
-        self._image = lease.image.id if lease else None
+        self._image = instance.start.base.image
         self._image_layers = lease.layers if lease else []
 
     def _require_capturable(self) -> None:
@@ -101,10 +101,10 @@ class History:
                     options |= tree.view | tree.ids | self._previous(tree)
                     owner(jobs.capture, tree.live, layers.draft(drafts, layer), options)
             stacks = {tree.name: self._keep(tree, fresh[tree.name], drafts) for tree in self._trees}
-            record = {
+            record: Record = {
                 "ids": ids().key,
                 "image": self._image,
-                "user": instance.start.user,
+                "user": instance.start.base.user,
                 "home": instance.layout.home,
                 "workspace": instance.layout.workspace,
                 "source": instance.layout.source,
@@ -202,7 +202,7 @@ class History:
             return tree.lowers
         below = self._image_layers if tree.name == "root" else []
         stored = below + origin.stack(since, self._instance.state, tree.name)
-        return [self._instance.start.in_use.get(layer, layer) for layer in stored]
+        return [self._instance.start.base.copies.get(layer, layer) for layer in stored]
 
     def check_rollback(self, record: Record) -> None:
         self._require_capturable()

@@ -7,21 +7,23 @@ import os
 import select
 import signal
 from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, Self
 
-from pinfold.isolation import keeper_client, wire
+from pinfold.isolation import keeper_client, lasting, wire
 from pinfold.isolation.home import state_dir
 from pinfold.isolation.plan import Extras
 from pinfold.kernel import process
 from pinfold.sandbox.connection import Fields
 from pinfold.sandbox.core import AsyncSandbox
-from pinfold.sandbox.instance import Instance
+from pinfold.sandbox.instance import Instance, warn
+from pinfold.sandbox.manifest import Hosting
 from pinfold.sandbox.network import Networking
 from pinfold.sandbox.pool import AsyncPool
 from pinfold.sandbox.processes import AsyncProcess, Command
 from pinfold.sandbox.snapshots import Snapshot, record_of
 from pinfold.sandbox.waiting import offload
-from pinfold.spec.errors import PinfoldError, StateError
+from pinfold.spec.errors import PinfoldError, StateError, printable
 from pinfold.spec.sandbox import Spec
 
 if TYPE_CHECKING:
@@ -50,22 +52,22 @@ def begin() -> None:
     """Make this process the state directory's one server, for as long as it lives."""
     state = state_dir()
     _lock(state)
-    keeper_client.use_lasting(state)
+    keeper_client.use(state, lasting.find_or_start)
 
 
 def stop() -> bool:
-    """End the lasting keeper and its sandboxes, once no server runs. False if there is none."""
+    """End the lasting keepers and their sandboxes, once no server runs. False if there is none."""
     state = state_dir()
     lock = _lock(state)
     try:
-        if (found := keeper_client.find_lasting(state, start=False)) is None:
-            return False
-        # Any version of the keeper ends this way. While we are connected, the id is still its own.
-        with open(process.pidfd_open(found[0].pid), "rb") as keeper:
-            process.pidfd_send_signal(keeper.fileno(), signal.SIGTERM)
-            select.select([keeper], [], [])
-        os.unlink(f"{state}/keeper.sock")
-        return True
+        found = None
+        for found in lasting.every(state):
+            # Any version of it ends this way. While we are connected, the id is still its own.
+            with open(process.pidfd_open(found.pid), "rb") as keeper:
+                process.pidfd_send_signal(keeper.fileno(), signal.SIGTERM)
+                select.select([keeper], [], [])
+        lasting.forget_ended(state)
+        return found is not None
     finally:
         os.close(lock)
 
@@ -115,7 +117,7 @@ class HostedSandbox(AsyncSandbox):
     @property
     def setup(self) -> dict[str, Any]:
         """What a command gets unless it asks otherwise: `cwd`, `env` and `account`."""
-        return self.instance.layout.setup
+        return self.instance.layout._asdict()
 
     @property
     def gateway(self) -> Gateway | None:
@@ -162,10 +164,11 @@ class HostedSandbox(AsyncSandbox):
             if self._kept:
                 key, note = self._kept
                 spec = self._networking.as_now(self._spec) if self._networking else self._spec
-                gateway = self.gateway
-                authority = gateway and (gateway.saved_authority, gateway.vault_revision)
-                more = (spec, self._extras, self._intercept, authority, note)
-                self.instance.keep(key, more)
+                gateway, extras = self.gateway, self._extras or Extras()
+                authority = (gateway and gateway.saved_authority) or b""
+                revision = gateway.vault_revision if gateway else 0
+                more = extras.binds, extras.home, self._intercept, authority, revision, note
+                self.instance.keep(key, spec, Hosting(*more))
 
     async def pause(self) -> None:
         await super().pause()
@@ -192,20 +195,20 @@ class HostedSandbox(AsyncSandbox):
         return policy
 
     @classmethod
-    def _take_over(cls, key: str) -> tuple[Self, bytes]:
-        instance, (spec, extras, intercept, authority, note) = Instance.take_over(key)
-        box = object.__new__(cls)
+    def _take_over(cls, holder: keeper_client.Keeper, key: str) -> tuple[Self, bytes]:
+        instance, hosting = Instance.take_over(holder, key)
+        box, spec, note = object.__new__(cls), instance.spec, hosting.note
         box._adopt(spec)
-        box._extras, box._intercept, box._kept = extras, intercept, (key, note)
+        box._extras = Extras(binds=hosting.binds, hosted=True, home=hosting.home)
+        box._intercept, box._kept = hosting.intercept, (key, note)
         box._current.set(instance)
-        if authority and box.alive:
+        if spec.network and spec.network.policy and box.alive:
             try:
-                box._networking = (
-                    Networking(spec, True, authority[0]) if authority[0] else Networking(spec)
-                )
-                box._networking.gateway._revision = authority[1]
+                authority = hosting.authority or None
+                box._networking = Networking(spec, bool(authority), authority)
+                box._networking.gateway._revision = hosting.vault_revision
                 box._networking.attach(instance)
-            except (PinfoldError, OSError) as error:
+            except (PinfoldError, OSError, ValueError) as error:
                 reason = f"its network could not be restored: {error}"
                 instance.connection.close(StateError(reason, "sandbox_lost"))
         return box, note
@@ -223,12 +226,22 @@ class HostedPool(AsyncPool):
 async def recover() -> dict[str, tuple[HostedSandbox, bytes]]:
     """What earlier servers kept, with each one's note. Close those that are no longer `alive`."""
 
-    def take_all() -> dict[str, tuple[HostedSandbox, bytes]]:
-        sock = keeper_client.keeper().ask(("kept",))
-        try:
-            keys = wire.result(sock)[0]
-        finally:
-            sock.close()
-        return {key: HostedSandbox._take_over(key) for key in keys}
+    found = {}
 
-    return await offload(take_all)
+    def take_from(holder: keeper_client.Keeper) -> None:
+        with closing(holder.ask(("kept",))) as sock:
+            keys = wire.result(sock)[0]
+        for key in keys:
+            try:
+                found[key] = HostedSandbox._take_over(holder, key)
+            except Exception as error:  # Whatever is wrong with one must not cost the others.
+                warn([f"the sandbox {printable(key)} cannot be taken over: {error}"])
+
+    def take_all() -> None:
+        take_from(keeper_client.keeper())
+        for holder in lasting.retired(state_dir()):
+            with suppress(StateError):  # It has just been killed, and its sandboxes with it.
+                take_from(holder)
+
+    await offload(take_all)
+    return found

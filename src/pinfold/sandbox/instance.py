@@ -11,16 +11,17 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from pinfold.isolation import wire
 from pinfold.isolation.cgroups.group import Cgroup
-from pinfold.isolation.keeper_client import ids, keeper, owner
-from pinfold.isolation.plan import Extras, Layout
+from pinfold.isolation.keeper_client import Keeper, ids, keeper, owner
+from pinfold.isolation.plan import Extras, Origin, Planner
+from pinfold.isolation.runtimes import runtime_for
 from pinfold.kernel.atfork import no_fork
 from pinfold.sandbox import scratch as scratches
 from pinfold.sandbox.connection import FORKED, Connection, Fields, Stream
-from pinfold.sandbox.origin import Record, Start, image_store
+from pinfold.sandbox.origin import ONE_ID, Record, Start, acquire
 from pinfold.sandbox.waiting import drive, offload
 from pinfold.spec import cancellation
 from pinfold.spec.errors import (
@@ -37,11 +38,11 @@ from pinfold.trees.index import write_index
 if TYPE_CHECKING:
     from pinfold.images.model import Progress
     from pinfold.sandbox.disk import DiskLimit
+    from pinfold.sandbox.manifest import Hosting
 
 T = TypeVar("T")
 
 _PATIENCE = 120
-_SAVED = ("spec", "scratch", "layout", "scaffold", "cgroup", "pid", "paused")
 _SIGCONT, _SIGSTOP = 18, 19
 _NOT_SHIFTED = (
     "{reason} The sandbox therefore runs as the host's root, though without any capability."
@@ -89,14 +90,15 @@ class Instance:
             failing.callback(scratches.discard, scratch)
             # A writable volume asks the same of an image's ids as any other writable folder.
             writes = (*spec.rw, *(source for source, _, writable in extras.binds if writable))
-            self.start = Start(spec._replace(rw=writes), record, self.state, scratch, progress)
+            asked = spec._replace(rw=writes)
+            self.start, origin = acquire(asked, record, self.state, scratch, progress)
             failing.callback(self.start.close)
             try:
-                notices = self._boot(extras, scratch)
+                notices = self._boot(origin, extras, scratch)
             except OSError as error:
                 raise HostError(f"cannot start a sandbox: {error}", "launch_failed") from None
             failing.callback(self.close)
-            warn(notices + self.start.notices + self.layout.notices)
+            warn(notices + [ONE_ID] * (self.layout.image and ids().count == 1))
             failing.pop_all()
 
     def _begin(self, spec: Spec, scratch: str) -> None:
@@ -111,23 +113,23 @@ class Instance:
         self.process = os.getpid()
         self._lease: _socket.socket | None = None
 
-    def _boot(self, extras: Extras, scratch: str) -> list[str]:
+    def _boot(self, origin: Origin, extras: Extras, scratch: str) -> list[str]:
         shift = ids().real_root and self.spec.filesystem != "host"
         try:
-            self._launch(extras, scratch, shift)
+            return self._launch(origin, extras, scratch, shift)
         except HostError as error:
             if error.code != "no_staging":
                 raise
             # These never run as the host's root.
-            if self.start.origin.root or extras.hosted or not self.layout.runs_on.may_be_host_root:
+            if origin.root or extras.hosted or not self._runtime.may_be_host_root:
                 raise HostError(str(error), "launch_failed") from None
-            self._launch(extras, scratches.new(), shift=False)
-            return [_NOT_SHIFTED.format(reason=error)]
-        return []
+            notices = self._launch(origin, extras, scratches.new(), shift=False)
+            return [_NOT_SHIFTED.format(reason=error), *notices]
 
-    def _launch(self, extras: Extras, scratch: str, shift: bool) -> None:
+    def _launch(self, origin: Origin, extras: Extras, scratch: str, shift: bool) -> list[str]:
         self.scratch = scratch
-        self.layout = Layout(self.spec, self.start.origin, extras, ids(), scratch, shift)
+        planner = Planner(self.spec, origin, extras, ids(), scratch, shift)
+        self.layout, self._runtime = planner.layout, planner.runs_on
         for name in self.layout.trees:
             os.mkdir(f"{scratch}/{name}", 0o755)
         cancellation.check()
@@ -137,12 +139,12 @@ class Instance:
             try:
                 for end in (ours, theirs):
                     end.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, 1 << 20)
-                self._lease = ask(("launch", self.layout.plan), [theirs.fileno()])
+                self._lease = ask(("launch", planner.plan), [theirs.fileno()])
             finally:
                 theirs.close()
-        self.connection = Connection(ours, partial(_why_gone, scratch, self.layout.runs_on.cause))
+        self.connection = Connection(ours, partial(_why_gone, scratch, self._runtime.cause))
         try:
-            self._greet(self._lease)
+            self._greet(self._lease, planner.setup)
         except BaseException as error:
             self._end()
             unexplained = ("sandbox_lost", "launch_failed", *["no_staging"] * (not shift))
@@ -151,22 +153,23 @@ class Instance:
 
                 raise explain_failure(str(error)) from None
             raise
+        return planner.notices
 
-    def _greet(self, lease: _socket.socket) -> None:
+    def _greet(self, lease: _socket.socket, setup: Fields) -> None:
         if (report := wire.result(lease)[0]) is None:  # The keeper's word that there is no PID 1.
             raise StateError("the process that was starting it was killed", "sandbox_lost")
         self.scaffold, cgroup = report
         self.cgroup = Cgroup.from_state(cgroup)
         with ExitStack() as opened:
-            counters = self.layout.runs_on.counters(self.cgroup)
+            counters = self._runtime.counters(self.cgroup)
             fds = [opened.enter_context(open(path, "rb", 0)).fileno() for path in counters.values()]
-            setup = self.layout.setup | {"counters": list(counters)}
+            setup = setup | {"counters": list(counters)}
             greeting = self.connection.open("setup", setup, fds=fds)
             self._take_baselines()  # While execd starts.
             _await_greeting(greeting, lease)
             drive(greeting.result())
         self.pid: int = wire.result(lease)[0]
-        self.layout.runs_on.confirm(self.pid)
+        self._runtime.confirm(self.pid)
 
     def _take_baselines(self) -> None:
         for name in self.layout.trees:
@@ -190,7 +193,7 @@ class Instance:
 
     def job(self, function: Callable[..., T], *args: object) -> T:
         """Read the sandbox's trees, as their owner if that is not simply us."""
-        return owner(function, *args) if self.layout.plan["staged"] else function(*args)
+        return owner(function, *args) if self.layout.staged else function(*args)
 
     def open(self, op: str, fields: Fields, action: int = 0, fds: Sequence[int] = ()) -> Stream:
         if self.paused:
@@ -278,7 +281,7 @@ class Instance:
             self.tell("continue_all", {})
 
     def _signal_execd(self, number: int) -> None:
-        for pid in self.layout.runs_on.execd_pids(self.pid):
+        for pid in self._runtime.execd_pids(self.pid):
             os.kill(pid, number)
 
     def stop(self, reason: str) -> None:
@@ -297,46 +300,47 @@ class Instance:
             pass  # Reading the answer reports it.
         wire.result(self._lease)
 
-    def keep(self, key: str, more: object) -> None:
-        """Have a lasting keeper hold on to this, and to `more`, for `take_over`."""
-        import copy
-        import pickle
+    def keep(self, key: str, spec: Spec, hosting: Hosting) -> None:
+        """Have a lasting keeper hold on to this for `take_over`. `spec` is its settings by now."""
+        from pinfold.sandbox.manifest import Manifest, Run, encode
 
         with self.lock:
             self.require_running()
-            start, image = copy.copy(self.start), self.start.lease
-            start.lease = None
-            saved = {name: getattr(self, name) for name in _SAVED} | {"start": start}
             disk = self.disk.baseline if self.disk else None
-            blob = pickle.dumps((saved, image and image.image.id, disk, more))
-            fds = [self.connection.fileno(), *([image.fileno()] if image else [])]
-            self._ask_keeper(("keep", key, blob), fds)
+            run = Run(self.paused, self.scaffold, disk, self._runtime.state)
+            manifest = encode(Manifest(spec, self.layout, self.start.base, run, hosting))
+            image = [self.start.lease.fileno()] if self.start.lease else []
+            self._ask_keeper(("keep", key, manifest), [self.connection.fileno(), *image])
 
     @classmethod
-    def take_over(cls, key: str) -> tuple[Instance, Any]:
-        """A sandbox that an earlier process had kept, and the `more` that it gave."""
-        import pickle
+    def take_over(cls, holder: Keeper, key: str) -> tuple[Instance, Hosting]:
+        """A sandbox that an earlier process had kept. One that cannot be used is removed."""
+        from pinfold.sandbox.manifest import decode
 
-        lease = keeper().ask(("take_over", key))
-        blob, fds = wire.result(lease)
-        # It was this user's own process that wrote it, and only the keeper's memory has held it.
-        saved, image, disk, more = pickle.loads(blob)
-        self = cls.__new__(cls)
-        self._begin(saved["spec"], saved["scratch"])
-        vars(self).update(saved)
-        self._lease = lease
-        explain = partial(_why_gone, self.scratch, self.layout.runs_on.cause)
-        self.connection = Connection(_socket.socket(fileno=fds[0]), explain, taken_over=True)
-        if image:
-            self.start.lease = image_store(self.state).acquire(image, pull=False)
+        lease = holder.ask(("take_over", key))
+        (manifest, scratch, pid, cgroup), fds = wire.result(lease)
+        sock, self = _socket.socket(fileno=fds[0]), cls.__new__(cls)
+        try:
+            spec, self.layout, base, run, hosting = decode(manifest)
+            self._begin(spec, scratch)
+            self.start, self._runtime = Start.again(base, self.state), runtime_for(spec)
+        except Exception:
+            sock.close()
+            wire.send(lease, ("remove",))
+            lease.close()
+            raise
+        self._lease, self.pid, self.cgroup = lease, pid, Cgroup.from_state(cgroup)
+        self.paused, self.scaffold, disk, self._runtime.state = run
+        explain = partial(_why_gone, scratch, self._runtime.cause)
+        self.connection = Connection(sock, explain, taken_over=True)
         try:
             if not self.paused:
                 self._thaw()  # That process may have been killed in the middle of a snapshot.
             if disk is not None:
                 self._limit_disk(disk)
-        except (PinfoldError, OSError) as error:
+        except Exception as error:
             self.connection.close(StateError(str(error), "sandbox_lost"))
-        return self, more
+        return self, hosting
 
     def close(self, reason: str = "the sandbox is closed") -> None:
         """Return once every process and temporary file is gone."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 from pinfold.isolation import layers
 from pinfold.isolation.keeper_client import ids, owner
@@ -18,13 +18,40 @@ if TYPE_CHECKING:
     from pinfold.images.model import Lease, Progress
     from pinfold.images.store import ImageStore
 
-# A snapshot as it is stored. docs/state.md describes it.
-Record = dict[str, Any]
-
 ONE_ID = (
     "you have no subordinate ids, so one user owns every file in the image, and chown, useradd, su "
     "and package managers will fail there. `pinfold doctor` gives the fix."
 )
+
+
+class Record(TypedDict):
+    """A sandbox's files at one moment. docs/state.md describes the keys."""
+
+    ids: str
+    image: str | None
+    user: str | None
+    home: str | None
+    workspace: str
+    source: str | None
+    trees: dict[str, list[str]]
+
+
+class Stored(Record):
+    """A snapshot's `snapshot.json`."""
+
+    format: int
+    id: str
+    name: str | None
+    created: float
+
+
+class Base(NamedTuple):
+    """What a running sandbox's files lie on. docs/state.md describes each."""
+
+    image: str | None
+    user: str | None
+    layers: dict[str, list[str]]
+    copies: dict[str, str]
 
 
 def image_store(state: str) -> ImageStore:
@@ -34,72 +61,67 @@ def image_store(state: str) -> ImageStore:
 
 
 class Start:
-    """Keeps the image and the layers that one sandbox needs. `scratch` holds the pins."""
+    """Keeps a sandbox's image in the store. Its scratch folder pins the layers of its snapshot."""
 
-    def __init__(
-        self, spec: Spec, record: Record | None, state: str, scratch: str, progress: Progress | None
-    ) -> None:
-        self.record = record
-        self.user = spec.user or (record and record["user"]) or None
-        self.notices: list[str] = []
-        self.lease: Lease | None = None
-        self.in_use: dict[str, str] = {}  # For each stored layer, the copy of it that is mounted.
-        self.origin = Origin()
-        if record:
-            self._restore(spec, record, state, scratch)
-        if ref := spec.image or (record and record["image"]):
-            self.lease = image_store(state).acquire(ref, progress)
-            try:
-                self._use_image(spec, self.lease, scratch)
-            except BaseException:
-                self.close()
-                raise
-        elif self.user:
-            raise InvalidError("user needs an image; a sandbox on the host's root has one user")
+    def __init__(self, base: Base, lease: Lease | None) -> None:
+        self.base, self.lease = base, lease
+
+    @classmethod
+    def again(cls, base: Base, state: str) -> Start:
+        return cls(base, image_store(state).acquire(base.image, pull=False) if base.image else None)
 
     def close(self) -> None:
         if self.lease:
             self.lease.close()
 
-    def _restore(self, spec: Spec, record: Record, state: str, scratch: str) -> None:
+
+def acquire(
+    spec: Spec, record: Record | None, state: str, scratch: str, progress: Progress | None
+) -> tuple[Start, Origin]:
+    user = spec.user or (record["user"] if record else None)
+    base, origin = Base(None, user, record["trees"] if record else {}, {}), Origin()
+    if record:
         if spec.image or spec.filesystem == "host":
             raise InvalidError("a snapshot brings its own root, so it takes no image or filesystem")
         pin(record, state, scratch)
-        self.origin = Origin(
-            root=stack(record, state, "root"),
-            workspace_layers=stack(record, state, "workspace"),
-            workspace=record["workspace"],
-            home=record["home"],
-        )
+        root, workspace = (stack(record, state, tree) for tree in ("root", "workspace"))
+        origin = Origin(root, workspace, record["workspace"], record["home"])
+    if not (ref := spec.image or (record["image"] if record else None)):
+        if user:
+            raise InvalidError("user needs an image; a sandbox on the host's root has one user")
+        return Start(base, None), origin
+    lease = image_store(state).acquire(ref, progress)
+    try:
+        origin = _on_image(origin, spec, base, lease, scratch)
+    except BaseException:
+        lease.close()
+        raise
+    return Start(base._replace(image=lease.image.id), lease), origin
 
-    def _use_image(self, spec: Spec, lease: Lease, scratch: str) -> None:
-        config = lease.image.config
-        root = [*lease.layers, *self.origin.root]
-        user = self.user or config.user
-        try:
-            account = _account(user, tuple(root))
-        except Refusal as error:
-            raise InvalidError(printable(error.message), error.code) from None
-        swap = (0, 0)
-        if ids().count == 1:
-            self.notices.append(ONE_ID)
-        elif not ids().real_root and (spec.workspace or spec.rw or spec.home):
-            swap = account[:2]
-        if swap != (0, 0):
-            # Only root can shift a mount's ids. For the image's user to be the caller, whose files
-            # those are, the image's own files need the two exchanged.
-            self.in_use = {layer: _swapped(layer, swap, scratch) for layer in root}
-            root = list(self.in_use.values())
-        workdir = os.path.normpath("/" + config.workdir.lstrip("/"))
-        self.origin = self.origin._replace(
-            root=root, account=account, env=config.env, workdir=workdir.rstrip("/"), swap=swap
-        )
+
+def _on_image(origin: Origin, spec: Spec, base: Base, lease: Lease, scratch: str) -> Origin:
+    """Fills `base.copies`."""
+    config = lease.image.config
+    root = [*lease.layers, *origin.root]
+    try:
+        account = _account(base.user or config.user, tuple(root))
+    except Refusal as error:
+        raise InvalidError(printable(error.message), error.code) from None
+    shares = ids().count > 1 and not ids().real_root and (spec.workspace or spec.rw or spec.home)
+    if (swap := account[:2] if shares else (0, 0)) != (0, 0):
+        # Only root can shift a mount's ids. For the image's user to be the caller, whose files
+        # those are, the image's own files need the two exchanged.
+        base.copies.update({layer: _swapped(layer, swap, scratch) for layer in root})
+        root = list(base.copies.values())
+    workdir = os.path.normpath("/" + config.workdir.lstrip("/")).rstrip("/")
+    return origin._replace(root=root, account=account, env=config.env, workdir=workdir, swap=swap)
 
 
 def bare(image: str, workspace: str) -> Record:
     """The record of an image that nothing has changed, with its workspace at a given place."""
-    unset = dict.fromkeys(("user", "home", "source"))
-    return {"ids": ids().key, "image": image, "workspace": workspace, "trees": {}, **unset}
+    return Record(
+        ids=ids().key, image=image, user=None, home=None, workspace=workspace, source=None, trees={}
+    )
 
 
 def stack(record: Record, state: str, tree: str) -> list[str]:

@@ -30,7 +30,7 @@ if sys.platform == "linux":  # Elsewhere, `pinfold.Snapshot` can still be import
 
 if TYPE_CHECKING:
     from pinfold.sandbox.history import History
-    from pinfold.sandbox.origin import Record
+    from pinfold.sandbox.origin import Record, Stored
 
 FORMAT = 1
 _ID = r"[0-9a-f]{16}"
@@ -149,12 +149,12 @@ def take(history: History, state: str, name: object) -> Snapshot:
     with scratch.temporary() as draft:
         with _storing():
             record = history.capture(draft, durable=True)
-        record |= {"format": FORMAT, "id": os.urandom(8).hex(), "name": name}
-        publish(record | {"created": time.time()}, state, draft)
-    return Snapshot(record["id"])
+        id, now = os.urandom(8).hex(), time.time()
+        publish({**record, "format": FORMAT, "id": id, "name": name, "created": now}, state, draft)
+    return Snapshot(id)
 
 
-def publish(record: Record, state: str, draft: str) -> None:
+def publish(record: Stored, state: str, draft: str) -> None:
     """Make a snapshot of the folder `draft`, which pins its layers. The caller leases its image."""
     id = record["id"]
     with _storing():
@@ -184,11 +184,11 @@ def _sync(folder: str) -> None:
         os.close(fd)
 
 
-def _load(state: str, id: str) -> Record | None:
+def _load(state: str, id: str) -> Stored | None:
     path = f"{state}/snapshots/{id}/snapshot.json"
     try:
         with open(path, "rb") as file:
-            record: Record = json.load(file)
+            record: Stored = json.load(file)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError) as error:
@@ -201,9 +201,9 @@ def _load(state: str, id: str) -> Record | None:
     return record
 
 
-def _records(state: str) -> list[Record]:
+def _records(state: str) -> list[Stored]:
     ids = os.listdir(f"{state}/snapshots") if os.path.isdir(f"{state}/snapshots") else []
-    records: list[Record] = []
+    records: list[Stored] = []
     for id in ids:
         try:
             records += filter(None, [_load(state, id)])

@@ -50,7 +50,7 @@ class GoneError(Exception):
 
 def _on_this_host(instance: Instance) -> bool:
     """Whether it has this machine's root, and so this Python. A remote one has no `start`."""
-    return hasattr(instance, "start") and instance.start.origin.account is None
+    return hasattr(instance, "start") and not instance.layout.image
 
 
 def pythons(instance: Instance) -> list[str]:

@@ -12,6 +12,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
+from typing import cast
 from weakref import WeakValueDictionary
 
 from pinfold.images import reference
@@ -44,9 +45,9 @@ class Courier:
         return f"{self._repository}:{kind}-{self._digest('tag', of)[:40]}"
 
     async def send(self, snapshot: stored.Snapshot) -> Parcel:
-        return await offload(partial(self._send, stored.record_of(snapshot)))
+        return await offload(partial(self._send, cast(origin.Stored, stored.record_of(snapshot))))
 
-    def _send(self, record: origin.Record) -> Parcel:
+    def _send(self, record: origin.Stored) -> Parcel:
         id, base, sent = record["id"], record["image"], {}
         with scratch.temporary() as holder:
             origin.pin(record, self._state, holder)
@@ -97,9 +98,8 @@ class Courier:
                     owner(jobs.merge, folders, layers.draft(draft, layer), False)
                     layers.publish(self._state, draft, layer)
                 layers.make_durable(self._state, [layer for (layer,) in trees.values()])
-                stored.publish(
-                    {**parcel.facts, "ids": ids().key, "trees": trees}, self._state, draft
-                )
+                record = {**parcel.facts, "ids": ids().key, "trees": trees}
+                stored.publish(cast(origin.Stored, record), self._state, draft)
         except ImageError as error:
             if error.code == "disk_full":
                 raise
