@@ -26,6 +26,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--runtime", choices=RUNTIMES, default=RUNTIMES[0], help="what sandboxes run on by default"
     )
+    parser.addoption("--targets", help="what tests/contract runs on: all, or some by name")
 
 
 def pytest_configure(config):

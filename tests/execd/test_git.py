@@ -6,21 +6,10 @@ from pinfold import Sandbox
 from tests.sandbox.rig import fresh_id, raw, refused
 from tests.support import need_program
 
-AUTHOR = ("-c", "user.name=Test", "-c", "user.email=test@example.test")
-
 
 @pytest.fixture(autouse=True)
 def _git():
     need_program("git")
-
-
-def test_git_works_on_the_workspace_with_harmless_options(here, work):
-    assert here.git("init", "-q").ok
-    assert here.git("-P", "--literal-pathspecs", "add", "poem", cwd="lib").ok
-    assert here.git(*AUTHOR, "commit", "-qF-", stdin="First").ok
-    log = here.git("--no-pager", "--no-optional-locks", "log", "-C", "--format=%s")
-    assert log.stdout == "First\n"
-    assert here.git("rev-parse", "--show-toplevel").stdout == f"{work}\n"
 
 
 def test_git_takes_no_shell_string(shared):

@@ -38,8 +38,6 @@ _BY_REASON = {
         "cli/test_streams.py::test_a_reader_that_leaves_ends_the_command_with_sigpipe",
     ],
     "Debian 12's runsc has no /dev/tty and no Ctrl-D; test_runtime.py checks the rest": [
-        "sandbox/test_processes.py::test_a_terminal_has_a_size_that_can_change_and_takes_typing",
-        "sandbox/test_processes.py::test_ctrl_c_interrupts_and_ctrl_d_ends_input",
         "cli/test_terminal.py::test_the_command_has_a_terminal_like_the_callers",
         "cli/test_terminal.py::test_typing_is_echoed_once_and_can_be_edited_and_ended",
     ],

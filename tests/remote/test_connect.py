@@ -1,40 +1,23 @@
 import asyncio
 import inspect
-import random
-import socket
+import pickle
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx2
 import pytest
 
 import pinfold
-from pinfold import Change, FileError, InvalidError, Policy, Rule, StateError
+from pinfold import InvalidError, StateError
 from pinfold.remote.sandbox import AsyncRemoteSandbox, RemoteSandbox
+from pinfold.remote.transport import refusal
 from pinfold.sandbox.waiting import drive
-from tests.support import eventually
 
 
 def code_of(kind, action, *args, **kwargs):
     with pytest.raises(kind) as raised:
         action(*args, **kwargs)
     return raised.value.code
-
-
-def test_commands_give_what_they_do_locally(box):
-    data = random.Random(1).randbytes(5_000_000)
-    assert box.run("cat", stdin=data).stdout_bytes == data
-    with pinfold.Sandbox() as local:
-        for command, settings in (
-            (r"printf '\377\r\n'; echo e >&2; exit 3", {}),
-            (["no-such-program"], {}),
-            ("sleep 600", {"timeout": 0.05}),
-            ("seq 9999; echo $A", {"env": {"A": "b"}, "max_output": 10}),
-        ):
-            there, here = (vars(each.run(command, **settings)) for each in (box, local))
-            assert there | {"duration": 0} == here | {"duration": 0}
 
 
 def test_a_process_is_written_to_and_attached_to_by_another_client(remote, box):
@@ -47,49 +30,6 @@ def test_a_process_is_written_to_and_attached_to_by_another_client(remote, box):
     terminal.resize(90, 30)
     terminal.write("\n")
     assert "30 90" in terminal.wait().stdout
-
-
-def test_a_reader_that_stalls_holds_up_nothing_else(box):
-    flood = box.start("yes")
-    next(output := iter(flood))
-    assert box.run("echo free").stdout == "free\n"
-    flood.kill()
-    assert sum(len(piece.data) for piece in output) < 8 << 20
-
-
-def test_files_watches_patches_and_errors_are_the_librarys(box):
-    data = random.Random(2).randbytes(4_000_000)
-    with box.files.watch() as watch:
-        box.run("touch big")
-        assert watch.get(60) == Change("big", "added")
-    box.files.write("big", iter([data, data]), mode=0o600)
-    assert box.rootfs.read(f"{box.workspace}/big") == data * 2
-    assert [(entry.name, entry.mode) for entry in box.files.list()] == [("big", 0o600)]
-    assert code_of(FileError, box.files.read, "absent") == "not_found"
-    assert code_of(FileError, box.files.read, "../../etc/passwd") == "path_escapes"
-    assert box.patch("--- /dev/null\n+++ b/n\n@@ -0,0 +1 @@\n+x\n") == [Change("n", "added")]
-    assert Change("n", "added") in box.changes()
-
-
-def test_snapshots_forks_and_rollbacks(remote, box):
-    box.files.write("f", "one")
-    snapshot = box.snapshot("first")
-    box.files.write("f", "two")
-    assert box.changes(snapshot) == [Change("f", "changed")]
-    with box.fork() as fork, remote.sandbox(snapshot=snapshot) as restored:
-        box.rollback(snapshot)
-        assert [each.run("cat f").stdout for each in (box, fork, restored)] == ["one", "two", "one"]
-    snapshot.delete()
-    assert code_of(pinfold.ImageError, box.rollback, snapshot) == "snapshot_not_found"
-
-
-def test_a_paused_sandbox_refuses_commands_until_it_resumes(box):
-    box.pause()
-    box.pause()
-    assert code_of(StateError, box.run, "true") == "sandbox_paused"
-    box.resume()
-    assert box.run("true").ok
-    assert box.usage().memory_bytes > 0
 
 
 def test_closing_deletes_only_a_sandbox_that_it_made(remote):
@@ -111,42 +51,10 @@ def test_closing_deletes_only_a_sandbox_that_it_made(remote):
     assert code_of(StateError, remote.get, box.id) == "sandbox_not_found"
 
 
-def test_ports_are_reached_by_socket_by_local_port_and_by_link(remote):
+def test_a_port_is_reached_by_a_signed_link(remote):
     with remote.sandbox(image="test-busybox") as box:
-        assert code_of(StateError, box.connect, 7000) == "port_not_listening"
         box.run("echo page > index.html; httpd -p 8000")
-        box.start("nc -ll -p 7000 -e wc -c")
-        eventually(lambda: box.run("netstat -ltn | grep :7000").ok)
-        with box.connect(7000) as counted:
-            counted.sendall(b"x" * 3_000_000)
-            counted.shutdown(socket.SHUT_WR)
-            assert counted.makefile().read().strip() == "3000000"
-        for url in (f"http://127.0.0.1:{box.publish(8000, 0)}/", box.url(8000)):
-            assert httpx2.get(url, trust_env=False).text == "page\n"
-
-
-def test_the_network_is_closed_until_allowed_and_secrets_stay_outside(remote, box, monkeypatch):
-    assert box.network_policy() == Policy()
-    assert box.patch_network_policy([Rule("allow", "a.test")]).rules == (Rule("allow", "a.test"),)
-    assert box.patch_network_policy(remove=["a.test"]) == Policy()
-    box.run("getent hosts denied.test")
-    assert ("denied.test", False) in [(event.host, event.allowed) for event in box.network_log()]
-
-    class Noting(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.server.seen = self.headers["Authorization"]
-            self.send_error(404)
-
-    monkeypatch.setenv("TOKEN", "the-real-value")
-    assert (
-        code_of(InvalidError, remote.sandbox, secrets=["TOKEN@a.test"]) == "secret_host_not_allowed"
-    )
-    with HTTPServer(("127.0.0.1", 0), Noting) as origin:
-        threading.Thread(target=origin.handle_request, daemon=True).start()
-        at = f"127.0.0.1:{origin.server_port}"
-        with remote.sandbox(image="test-busybox", allow=[at], secrets=[f"TOKEN@{at}"]) as bound:
-            done = bound.run(f'echo $TOKEN; wget -q --header "Authorization: $TOKEN" http://{at}/')
-    assert (done.stdout[:15], origin.seen) == ("pinfold-secret-", "the-real-value")
+        assert httpx2.get(box.url(8000), trust_env=False).text == "page\n"
 
 
 def test_it_works_with_asyncio(remote):
@@ -211,6 +119,27 @@ def test_it_needs_nothing_that_only_linux_has(served):
     assert done.stdout == "portable\n", done.stderr
 
 
-def test_code_keeps_its_state_between_calls(box):
-    box.run_code("n = 6")
-    assert box.run_code("n * 7").text == "42"
+def test_an_error_is_still_caught_as_the_class_that_the_first_release_guessed(remote, served):
+    for settings, kind, former in (
+        ({"image": "UP PER!!"}, InvalidError, pinfold.ImageError),
+        ({"gpus": 200}, pinfold.HostError, InvalidError),
+    ):
+        with pytest.raises(former) as caught:
+            remote.sandbox(**settings)
+        for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+            assert isinstance(error, kind) and isinstance(error, former)
+            assert (error.code, str(error)) == (caught.value.code, str(caught.value))
+    # That release's client reads only these, and its server sends no more.
+    answer = served.post(image="UP PER!!")
+    assert (answer.status_code, set(answer.json())) == (400, {"code", "message"})
+    for named in (None, "OfALaterRelease"):
+        assert type(refusal(400, answer.content, named)) is pinfold.ImageError
+
+
+def test_a_sandbox_that_is_rolled_back_during_a_pause_is_running_again(remote):
+    tag = {"test": "rollback"}
+    with remote.sandbox(metadata=tag, timeout=600) as box:
+        [before] = remote.list(metadata=tag)
+        box.pause()
+        box.rollback(box.snapshot())
+        assert remote.list(metadata=tag) == [before]

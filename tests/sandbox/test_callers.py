@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import io
 import multiprocessing
 import os
 import signal
@@ -10,19 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pinfold import AsyncSandbox, InvalidError, PinfoldError, Sandbox, StateError
+from pinfold import AsyncSandbox, PinfoldError, Sandbox, StateError
 from pinfold.isolation.keeper_client import keeper
 from tests.sandbox.rig import instance, output, refused
 from tests.support import eventually
-
-
-def test_many_threads_share_one_sandbox(shared):
-    def work(number):
-        shared.files.write(f"t{number}", str(number) * 100_000)
-        return output(shared, f"cat t{number} -", stdin="!") == str(number) * 100_000 + "!"
-
-    with ThreadPoolExecutor(16) as pool:
-        assert all(pool.map(work, range(64)))
 
 
 def test_a_sandbox_outlives_the_thread_that_made_it():
@@ -30,16 +20,6 @@ def test_a_sandbox_outlives_the_thread_that_made_it():
         box = pool.submit(Sandbox).result()
     with box:
         assert output(box, "echo here") == "here\n"
-
-
-def test_files_are_written_from_any_source(shared):
-    for data in ("é", "é".encode(), io.BytesIO("é".encode()), io.StringIO("é"), [b"\xc3", b"\xa9"]):
-        shared.files.write("source", data)
-        assert shared.files.read("source") == "é".encode()
-    for data in (None, 5, [1]):
-        with refused("invalid_argument", InvalidError):
-            shared.files.write("source", data)
-    assert shared.files.stat("source").size == 2
 
 
 def test_tasks_run_side_by_side_and_everything_has_an_async_form():

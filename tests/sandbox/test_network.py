@@ -271,5 +271,3 @@ def test_a_sandbox_with_no_network_has_no_gateway_and_imports_none(shared):
     assert [name for name in loaded if "egress" in name or "network" in name] == []
     assert not {"asyncio", "ssl", "h11"} & set(loaded)
     assert "proxy" not in output(shared, ["env"]).lower()
-    with refused("no_gateway"):
-        shared.network_log()

@@ -187,3 +187,9 @@ def test_an_unreadable_snapshot_is_named_and_hides_no_other(box, pinfold_home, d
         Snapshot(damaged.id)
     assert caught.value.code == "snapshot_corrupt"
     damaged.delete()
+
+
+def test_a_name_that_the_first_release_refused_is_still_caught_as_invalid():
+    with pytest.raises(InvalidError) as caught:
+        Snapshot("../no such")
+    assert isinstance(caught.value, ImageError)

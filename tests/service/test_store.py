@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from pinfold import HostError, InvalidError, StateError
+from pinfold import HostError, StateError
 from pinfold.service.cluster import reports
 from pinfold.service.cluster.ledger import Ledger
 from pinfold.service.database import parse_url
@@ -79,7 +79,7 @@ def test_records_are_found_by_any_text_and_purged_when_old(store):
         assert (found.id, found.metadata) == ("recent", odd)
         assert await rows.page("t", Query(["\0"], handle="\0", page=10**30)) == ([], 0)
         for id in ("old", "theirs", "\0"):
-            with pytest.raises(InvalidError):
+            with pytest.raises(StateError):
                 await rows.get("t", id)
 
     asyncio.run(scenario())

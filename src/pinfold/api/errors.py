@@ -1,4 +1,4 @@
-"""Errors as HTTP: a status, and a body of `code` and `message`."""
+"""Errors as HTTP: a status, a body of `code` and `message`, and a header with the class."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
-from pinfold.spec.errors import HostError, PinfoldError, StateError, printable
+from pinfold.spec.errors import CLASS_HEADER, HostError, PinfoldError, StateError, printable
 
 log = logging.getLogger("pinfold.api")
 
@@ -88,9 +88,14 @@ def _problems(errors: Sequence[Any]) -> str:
     return printable("; ".join(lines))
 
 
+def class_header(error: BaseException) -> dict[str, str]:
+    """In a header, since OpenSandbox's specification allows no more fields in the body."""
+    return {CLASS_HEADER: type(error).__name__} if isinstance(error, PinfoldError) else {}
+
+
 def response(error: BaseException) -> JSONResponse:
     status, code, message = describe(error)
-    headers = dict(getattr(error, "headers", None) or {})
+    headers = dict(getattr(error, "headers", None) or {}) | class_header(error)
     if status in (429, 503):
         headers["Retry-After"] = _RETRY_SECONDS
     message = message.encode("utf-8", "backslashreplace").decode()

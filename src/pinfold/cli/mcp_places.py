@@ -205,8 +205,6 @@ class Remote(Opened):
         arguments = read.sandbox_arguments(self._settings)
         names = ["secrets" if n == "secret" else n.replace("-", "_") for n in _FOR_NEW.split()]
         order = {name: arguments[name] for name in names if name in arguments}
-        if "gpus" in order and not (order["gpus"].isascii() and order["gpus"].isdigit()):
-            raise InvalidError("on a server, gpus is a count")
         return self._server.sandbox(**order, timeout=lease, metadata={"client": "mcp"})
 
     async def _open(self) -> None:

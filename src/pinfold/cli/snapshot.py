@@ -7,6 +7,7 @@ import click
 from pinfold.cli.flags import json_flag
 from pinfold.cli.listing import show_json, show_table, when
 from pinfold.cli.progress import working
+from pinfold.spec.errors import printable
 
 
 @click.group()
@@ -41,7 +42,8 @@ def ls(as_json: bool) -> None:
         )
         return
     table = [
-        (s.id, when(s.created), s.image[7:19] if s.image else "host", s.name or "") for s in found
+        (s.id, when(s.created), s.image[7:19] if s.image else "host", printable(s.name or ""))
+        for s in found
     ]
     show_table(("ID", "CREATED", "IMAGE", "NAME"), table)
 

@@ -9,7 +9,8 @@ import threading
 from typing import TYPE_CHECKING
 
 from pinfold.egress import netns
-from pinfold.spec.errors import InvalidError, StateError
+from pinfold.spec.errors import StateError
+from pinfold.spec.sandbox import check_port
 
 if TYPE_CHECKING:
     from pinfold.egress.netns import Enter
@@ -18,11 +19,6 @@ if TYPE_CHECKING:
 # Entering the namespace costs a fork, so each visit brings back sockets for later.
 BATCH = 8
 CONNECT_SECONDS = 30
-
-
-def _check(port: int, lowest: int = 1) -> None:
-    if type(port) is not int or not lowest <= port < 65536:
-        raise InvalidError(f"a port is a number from {lowest} to 65535", "port_invalid")
 
 
 class Inbound:
@@ -62,7 +58,7 @@ class Inbound:
 
     def connect(self, port: int, timeout: float = CONNECT_SECONDS) -> socket.socket:
         """A blocking socket, connected to whatever listens on that port inside."""
-        _check(port)
+        check_port(port)
         # A server that binds "localhost" may have taken either address.
         for family, address in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
             sock = None
@@ -84,9 +80,9 @@ class Inbound:
         """Relay `host_port` (the same number by default, any free one for 0), and return it."""
         from pinfold.egress.publish import Published  # `connect` alone needs no asyncio.
 
-        _check(port)
+        check_port(port)
         host_port = port if host_port is None else host_port
-        _check(host_port, 0)
+        check_port(host_port, 0)
         with self._lock:
             self._require_open()
             if self._pid is None and host_port == port:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import functools
 import itertools
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Concatenate, Literal, ParamSpec, Self
@@ -26,10 +25,11 @@ from pinfold.sandbox.waiting import offload
 from pinfold.spec.errors import InvalidError, PinfoldError
 from pinfold.spec.limits import Quantity
 from pinfold.spec.network import Network, Policy
-from pinfold.spec.sandbox import check_env, check_text
-from pinfold.spec.secrets import Vault, parse_secrets
+from pinfold.spec.sandbox import RUNTIMES, check_text, make_spec
+from pinfold.spec.secrets import Vault
 
 P = ParamSpec("P")
+_NOT_IN_SPEC = ("self", "snapshot", "pool", "entrypoint", "timeout", "metadata")
 
 
 class SandboxInfo(_Value):
@@ -60,7 +60,7 @@ class AsyncServer:
         cpus: Quantity | None = None,
         pids: Quantity | None = None,
         disk: Quantity | None = None,
-        gpus: int | None = None,
+        gpus: str | int | Sequence[int] | None = None,
         network: Literal["deny", "allowlist", "open"] | Policy | None = None,
         allow: Iterable[str] = (),
         allow_subdomains: Iterable[str] = (),
@@ -71,36 +71,43 @@ class AsyncServer:
         metadata: Mapping[str, str] | None = None,
     ) -> AsyncRemoteSandbox:
         """A new sandbox, which `close` deletes. docs/remote.md describes the settings."""
-        vault = parse_secrets(secrets, os.environ)
-        chosen = Network.parse(network, allow=allow, allow_subdomains=allow_subdomains, deny=deny)
+        settings = {name: value for name, value in locals().items() if name not in _NOT_IN_SPEC}
+        spec = make_spec(**settings, runtime=RUNTIMES[0])
+        vault, chosen = spec.vault or Vault(), spec.network or Network()
         if chosen.mode == "host":
             raise InvalidError("a server does not share its network", "network_mode_invalid")
-        stored = None if snapshot is None else snapshot_id(snapshot)
-        order = orders.origin_json(image, stored, pool, entrypoint) | {
-            "env": check_env(env) | dict(vault.variables) or None,
+        order = orders.origin_json(image, snapshot is not None, pool, entrypoint) | {
+            "env": spec.env | dict(vault.variables) or None,
             "timeout": timeout,
             "metadata": metadata and dict(metadata),
             "secureAccess": True,
         }
-        if (limits := orders.limits_json(memory, cpus, pids, disk, gpus)) or not pool:
+        if (limits := orders.limits_json(spec.limits, spec.gpus)) or not pool:
             order["resourceLimits"] = limits
         if chosen.policy or network or not pool:  # A pool has a policy of its own.
             order["networkPolicy"] = orders.policy_json(chosen.policy or Policy())
         if vault.bindings:
             order["credentialProxy"] = {"enabled": True}
-        return AsyncRemoteSandbox(self._transport, lambda: self._create(order, vault), owned=True)
+        create = functools.partial(self._create, order, snapshot, vault, chosen.policy or Policy())
+        return AsyncRemoteSandbox(self._transport, create, owned=True)
 
-    async def _create(self, order: dict[str, Any], vault: Vault) -> str:
-        given = {name: value for name, value in order.items() if value is not None}
-        id: str = (await self._transport.call("POST", "/sandboxes", given))["id"]
-        if vault.bindings:
-            path = f"{path_of('sandboxes', id)}/proxy/18080/credential-vault"
-            try:
-                await self._transport.call("POST", path, orders.vault_json(vault))
-            except BaseException:
-                with suppress(PinfoldError):
-                    await self.kill(id)
-                raise
+    async def _create(
+        self, order: dict[str, Any], snapshot: object, vault: Vault, policy: Policy
+    ) -> str:
+        call, given = self._transport.call, {k: v for k, v in order.items() if v is not None}
+        if snapshot is not None:
+            given["snapshotId"] = await snapshot_id(self._transport, snapshot)
+        id: str = (await call("POST", "/sandboxes", given))["id"]
+        path = path_of("sandboxes", id)
+        try:
+            if trusted := len(policy.trusted):
+                await call("PUT", f"{path}/networkpolicy", given["networkPolicy"], trusted=trusted)
+            if vault.bindings:
+                await call("POST", f"{path}/proxy/18080/credential-vault", orders.vault_json(vault))
+        except BaseException:
+            with suppress(PinfoldError):
+                await self.kill(id)
+            raise
         return id
 
     def get(self, id: str) -> AsyncRemoteSandbox:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pinfold.spec.errors import InvalidError
-from pinfold.spec.limits import parse_limits
+from pinfold.spec.limits import Gpus, Limits
 from pinfold.spec.network import Policy, Rule
 from pinfold.spec.secrets import Binding, Vault
 
@@ -28,11 +28,12 @@ def policy_json(policy: Policy) -> Json:
 
 def policy_from(status: Json) -> Policy:
     rules = tuple(Rule(rule["action"], rule["target"]) for rule in status["policy"]["egress"])
-    return Policy(rules, status["policy"]["defaultAction"])
+    trusted = status.get("trusted", 0)
+    return Policy(rules[trusted:], status["policy"]["defaultAction"], rules[:trusted])
 
 
 def origin_json(
-    image: str | None, snapshot: str | None, pool: str | None, entrypoint: Sequence[str] | None
+    image: str | None, snapshot: bool, pool: str | None, entrypoint: Sequence[str] | None
 ) -> Json:
     if sum(map(bool, (image, snapshot, pool))) > 1:
         raise InvalidError("give only one of image, snapshot and pool")
@@ -42,18 +43,17 @@ def origin_json(
     if pool:
         return {"extensions": {"poolRef": pool}, **given}
     if snapshot:
-        return {"snapshotId": snapshot, **given}
+        return given
     return {"image": {"uri": image or "host"}, "entrypoint": _IDLE, **given}
 
 
-def limits_json(memory: Any, cpus: Any, pids: Any, disk: Any, gpus: int | None) -> dict[str, str]:
-    limits = parse_limits(memory, cpus, pids, disk)
+def limits_json(limits: Limits, gpus: Gpus | None) -> dict[str, str]:
     found = {
         "memory": limits.memory,
         "cpu": limits.cpus and f"{round(limits.cpus * 1000)}m",
         "pids": limits.pids,
         "ephemeral-storage": limits.disk,
-        "gpu": gpus,
+        "gpu": f"device={','.join(map(str, gpus))}" if isinstance(gpus, tuple) else gpus,
     }
     return {name: str(value) for name, value in found.items() if value}
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 import socket
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 from urllib.parse import quote
 
@@ -20,8 +22,22 @@ from pinfold.sandbox.processes import Command
 from pinfold.sandbox.values import Change, Usage
 from pinfold.sandbox.waiting import drive, offload
 from pinfold.spec.errors import ImageError, InvalidError, PinfoldError, StateError, printable
-from pinfold.spec.network import NetworkEvent, NetworkLog, Policy, Rule
-from pinfold.spec.sandbox import check_int, check_text, make_spec
+from pinfold.spec.network import (
+    NetworkEvent,
+    NetworkLog,
+    Policy,
+    Rule,
+    checked_rules,
+    checked_targets,
+)
+from pinfold.spec.sandbox import (
+    check_flag,
+    check_int,
+    check_port,
+    check_snapshot_ref,
+    check_text,
+    make_spec,
+)
 
 if TYPE_CHECKING:
     import asyncio
@@ -33,21 +49,39 @@ def path_of(kind: str, id: object) -> str:
 
 
 class RemoteSnapshot:
-    """A snapshot that the server keeps. Its `id` will do wherever it does."""
+    """A snapshot that the server keeps. Its `id` or its `name` will do wherever it does."""
 
-    def __init__(self, transport: Transport, id: str, name: str | None) -> None:
+    def __init__(self, transport: Transport, row: dict[str, Any]) -> None:
         self._transport = transport
-        self.id, self.name = id, name
+        self.id: str = row["id"]
+        self.name: str | None = row.get("name")
+        self.created = datetime.fromisoformat(row["createdAt"]).timestamp()
 
     def __repr__(self) -> str:
         return f"<snapshot {self.id} on {self._transport.url}>"
 
     def delete(self) -> None:
-        self._transport.request("DELETE", path_of("snapshots", self.id))
+        _delete(self._transport, path_of("snapshots", self.id))
 
 
-def snapshot_id(snapshot: object) -> str:
-    return snapshot.id if isinstance(snapshot, RemoteSnapshot) else check_text("snapshot", snapshot)
+def _delete(transport: Transport, path: str) -> None:
+    try:
+        transport.request("DELETE", path)
+    except PinfoldError as error:
+        if not error.code.endswith("not_found"):
+            raise
+
+
+async def snapshot_id(transport: Transport, snapshot: object) -> str:
+    """As with a local snapshot, an id comes before a name, and a name means the newest."""
+    if isinstance(snapshot, RemoteSnapshot):
+        return snapshot.id
+    ref = check_snapshot_ref(snapshot)
+    if re.fullmatch("[0-9a-f]{20}", ref):
+        with suppress(ImageError):
+            return str((await transport.call("GET", f"/snapshots/{ref}"))["id"])
+    named = await transport.call("GET", "/snapshots", name=ref, state="Ready", pageSize=1)
+    return str(named["items"][0]["id"]) if named["items"] else ref
 
 
 class AsyncRemoteSandbox(AsyncSandbox):
@@ -60,6 +94,7 @@ class AsyncRemoteSandbox(AsyncSandbox):
         self._transport, self._obtain, self._owned = transport, obtain, owned
         self._published: list[tunnel.Published] = []
         self._about: dict[str, Any] = {}
+        self._last: dict[str, Any] = {}  # What can still be read once it is deleted.
         self.id = ""
 
     def __repr__(self) -> str:
@@ -85,9 +120,14 @@ class AsyncRemoteSandbox(AsyncSandbox):
         return path_of("sandboxes", self.id) + below
 
     async def _call(self, method: str, below: str, body: object = None, **query: object) -> Any:
+        if self._closed and method == "GET" and below in self._last:
+            return self._last[below]
+        return await self._transport.call(method, self._open_path(below), body, **query)
+
+    def _open_path(self, below: str) -> str:
         if self._closed:
             raise StateError("the sandbox is closed")
-        return await self._transport.call(method, self._path(below), body, **query)
+        return self._path(below)
 
     def _close(self) -> None:
         with self._lock:
@@ -97,11 +137,10 @@ class AsyncRemoteSandbox(AsyncSandbox):
             if self._current.instance:
                 self._current.instance.close()
             if self._owned and self.id:
-                try:
-                    self._transport.request("DELETE", self._path(""))
-                except StateError as error:
-                    if not error.code.endswith("not_found"):
-                        raise
+                for below in ("/networkpolicy", "/pinfold/network-log"):
+                    with suppress(PinfoldError):
+                        self._last[below] = drive(self._transport.call("GET", self._path(below)))
+                _delete(self._transport, self._path(""))
                 self._owned = False
 
     async def detach(self) -> None:
@@ -117,19 +156,19 @@ class AsyncRemoteSandbox(AsyncSandbox):
     def _command(self, command: Command | None, *settings: object) -> Fields:
         if command is None and not (command := self._about["command"]):
             raise InvalidError("give a command; only an image's ENTRYPOINT or CMD can stand in")
-        return super()._command(command, *settings) | {"whole": True}
+        return super()._command(command, *settings)
 
-    def _dial(self, port: int) -> Any:
-        return self._transport.websocket(self._path(f"/pinfold/ports/{port}"))
+    def _dialler(self, port: int) -> Callable[[], Any]:
+        path = self._open_path(f"/pinfold/ports/{check_port(port)}")
+        return partial(self._transport.websocket, path)
 
     async def connect(self, port: int) -> socket.socket:
-        check_int("port", port, 1, 65535)
-        return await offload(lambda: tunnel.as_socket(self._dial(port)), socket.socket.close)
+        dial = self._dialler(port)
+        return await offload(lambda: tunnel.as_socket(dial()), socket.socket.close)
 
     async def publish(self, port: int, host_port: int | None = None) -> int:
-        check_int("port", port, 1, 65535)
-        chosen = port if host_port is None else check_int("host_port", host_port, 0, 65535)
-        self._published.append(published := tunnel.Published(lambda: self._dial(port), chosen))
+        dial, chosen = self._dialler(port), port if host_port is None else check_port(host_port, 0)
+        self._published.append(published := tunnel.Published(dial, chosen))
         return published.port
 
     async def url(self, port: int, lifetime: int = 3600) -> str:
@@ -145,14 +184,13 @@ class AsyncRemoteSandbox(AsyncSandbox):
     async def patch_network_policy(
         self, rules: Iterable[Rule] = (), *, remove: Iterable[str] = ()
     ) -> Policy:
-        if isinstance(remove, str):
-            raise InvalidError("remove is a list of strings", "network_policy_invalid")
-        body = {"rules": orders.rules_json(Policy(tuple(rules)).rules), "remove": list(remove)}
+        first, gone = orders.rules_json(checked_rules(rules)), list(checked_targets(remove))
+        body = {"rules": first, "remove": gone}
         return orders.policy_from(await self._call("PATCH", "/pinfold/network-policy", body))
 
     async def replace_network_policy(self, policy: Policy) -> Policy:
-        body = orders.policy_json(policy)
-        return orders.policy_from(await self._call("PUT", "/networkpolicy", body))
+        body, trusted = orders.policy_json(policy), len(policy.trusted) or None
+        return orders.policy_from(await self._call("PUT", "/networkpolicy", body, trusted=trusted))
 
     async def network_log(self) -> NetworkLog:
         found = await self._call("GET", "/pinfold/network-log")
@@ -216,7 +254,8 @@ class AsyncRemoteSandbox(AsyncSandbox):
         await self._become("Running", "/resume")
 
     async def changes(self, since: object = None) -> list[Change]:
-        found = await self._call("GET", "/pinfold/changes", since=since and snapshot_id(since))
+        id = None if since is None else await snapshot_id(self._transport, since)
+        found = await self._call("GET", "/pinfold/changes", since=id)
         return [Change(change["path"], change["kind"]) for change in found["changes"]]
 
     async def review(self) -> NoReturn:
@@ -225,14 +264,15 @@ class AsyncRemoteSandbox(AsyncSandbox):
         )
 
     async def snapshot(self, name: str | None = None) -> RemoteSnapshot:  # type: ignore[override]
-        made = await self._call("POST", "/snapshots", {} if name is None else {"name": name})
+        body = {} if name is None else {"name": check_snapshot_ref(name)}
+        made = await self._call("POST", "/snapshots", body, pausedOk=True)
         status = await self._settle(path_of("snapshots", made["id"]), ("Creating",))
         if status["state"] != "Ready":
             raise ImageError(printable(str(status.get("message"))), "snapshot_failed")
-        return RemoteSnapshot(self._transport, made["id"], name)
+        return RemoteSnapshot(self._transport, made)
 
     async def fork(self, *, share_workspace: bool = False) -> Self:
-        if share_workspace:
+        if check_flag("share_workspace", share_workspace):
             raise InvalidError("only a workspace that is a folder of the host can be shared")
 
         async def obtain() -> str:
@@ -241,7 +281,8 @@ class AsyncRemoteSandbox(AsyncSandbox):
         return await type(self)(self._transport, obtain, owned=True).__aenter__()
 
     async def rollback(self, snapshot: object) -> None:
-        await self._call("POST", "/pinfold/rollback", {"snapshotId": snapshot_id(snapshot)})
+        id = await snapshot_id(self._transport, snapshot)
+        await self._call("POST", "/pinfold/rollback", {"snapshotId": id})
 
 
 def _wrap(twin: AsyncRemoteSandbox) -> RemoteSandbox:
@@ -251,9 +292,10 @@ def _wrap(twin: AsyncRemoteSandbox) -> RemoteSandbox:
 class RemoteSandbox(Sandbox):
     """A sandbox on a server, with the methods of `Sandbox`."""
 
+    id: str
+
     def __init__(self, twin: AsyncRemoteSandbox) -> None:
         self._adopt(drive(twin.__aenter__()))
-        self.id = twin.id
 
     def __repr__(self) -> str:
         return repr(self._twin)

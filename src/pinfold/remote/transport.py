@@ -17,7 +17,7 @@ from websockets.typing import Subprotocol
 from pinfold.protocol import frames
 from pinfold.sandbox.waiting import offload
 from pinfold.spec import errors
-from pinfold.spec.errors import InvalidError, PinfoldError, StateError, printable
+from pinfold.spec.errors import CLASS_HEADER, InvalidError, PinfoldError, StateError, printable
 
 _USUAL_URL = "http://127.0.0.1:8080"
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
@@ -36,21 +36,23 @@ def _local(name: str) -> str | None:
     return next((line for line in lines if line and not line.startswith("#")), None)
 
 
-def refusal(status: int, body: bytes | bytearray) -> PinfoldError:
+def refusal(status: int, body: bytes | bytearray, named: str | None = None) -> PinfoldError:
     try:
         plain = re.fullmatch(r"(?P<code>[A-Z_]+): (?P<message>.*)\n", body.decode())
         found = plain or json.loads(body)  # The vault's routes answer in text.
         code, message = str(found["code"]).lower(), str(found["message"])
     except (ValueError, TypeError, KeyError):
         return StateError(f"the server answered {status}, and not as Pinfold does", "server_error")
-    kind: type[PinfoldError] = StateError
+    # The first release named no class. Its client guessed this one, which programs still catch.
+    former: type[PinfoldError] = StateError
     if code.startswith(("image_", "snapshot_", "registry_")):
-        kind = errors.ImageError
+        former = errors.ImageError
     elif status in (400, 401, 403, 413, 422):
-        kind = InvalidError
+        former = InvalidError
     elif status >= 500 and not code.startswith(("port_", "sandbox_")):
-        kind = PinfoldError
-    return kind(printable(message), printable(code, 80))
+        former = PinfoldError
+    kind = next((k for k in PinfoldError.__subclasses__() if k.__name__ == named), former)
+    return errors.both(kind, former, printable(message), printable(code, 80))
 
 
 class Transport:
@@ -104,7 +106,7 @@ class Transport:
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             raise self.unreachable(error) from None
         if reply.status_code >= 300:
-            raise refusal(reply.status_code, reply.content)
+            raise refusal(reply.status_code, reply.content, reply.headers.get(CLASS_HEADER))
         return reply.content
 
     async def call(self, method: str, path: str, body: object = None, **query: Any) -> Any:
@@ -129,7 +131,8 @@ class Transport:
                 max_size=2 * frames.MAX_MESSAGE,
             )
         except InvalidStatus as error:
-            raise refusal(error.response.status_code, error.response.body) from None
+            reply = error.response
+            raise refusal(reply.status_code, reply.body, reply.headers.get(CLASS_HEADER)) from None
         except (OSError, WebSocketException) as error:
             raise self.unreachable(error) from None
 

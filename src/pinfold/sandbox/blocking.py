@@ -177,6 +177,7 @@ class Sandbox:
 
     def _adopt(self, twin: AsyncSandbox) -> None:
         self._twin = twin
+        self.id = twin.id
         self.files = Files(twin.files)
         self.rootfs = Files(twin.rootfs)
 

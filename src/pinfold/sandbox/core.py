@@ -5,6 +5,7 @@ What needs Linux is imported where it is used, since `pinfold.connect` extends t
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -19,6 +20,7 @@ from pinfold.spec.sandbox import Spec, StrPath, check_flag, make_spec, require_l
 if TYPE_CHECKING:
     import socket
 
+    from pinfold.egress.gateway import Gateway
     from pinfold.images.model import Progress
     from pinfold.isolation.plan import Extras
     from pinfold.sandbox.network import Networking
@@ -74,6 +76,7 @@ class AsyncSandbox(Session):
         self._adopt(make_spec(**settings))
 
     def _adopt(self, spec: Spec) -> None:
+        self.id = os.urandom(10).hex()
         self._spec = spec
         self._programs: tuple[str, ...] = ()
         self._extras: Extras | None = None
@@ -158,10 +161,16 @@ class AsyncSandbox(Session):
         self._current.require_ours()
         with self._lock:
             if self._networking is None:
-                self._current.get().require_running()
+                instance = self._current.get()
                 self._networking = self._new_networking()
-                self._networking.attach(self._current.get())
+                self._networking.attach(instance)
+                if instance.connection.failure:
+                    self._networking.close()
             return self._networking
+
+    def _gateway(self) -> Gateway:
+        with self._lock:
+            return self._network().opened(self._current.get())
 
     async def connect(self, port: int) -> socket.socket:
         """A blocking socket, connected to that port of the sandbox's loopback."""
@@ -177,7 +186,7 @@ class AsyncSandbox(Session):
         return await offload(lambda: self._network().inbound.publish(port, host_port))
 
     async def network_policy(self) -> Policy:
-        return await offload(lambda: self._network().gateway.policy)
+        return await offload(lambda: self._network().policy)
 
     async def patch_network_policy(
         self, rules: Iterable[Rule] = (), *, remove: Iterable[str] = ()
@@ -186,18 +195,21 @@ class AsyncSandbox(Session):
 
         On return, connections that are no longer allowed have been closed.
         """
-        return await offload(lambda: self._network().gateway.patch_policy(rules, remove=remove))
+        from pinfold.spec.network import checked_rules, checked_targets
+
+        rules, remove = checked_rules(rules), checked_targets(remove)
+        return await offload(lambda: self._gateway().patch_policy(rules, remove=remove))
 
     async def replace_network_policy(self, policy: Policy) -> Policy:
         from pinfold.spec.network import Policy
 
         if not isinstance(policy, Policy):
             raise InvalidError("the policy must be a pinfold.Policy", "network_policy_invalid")
-        return await offload(lambda: self._network().gateway.replace_policy(policy))
+        return await offload(lambda: self._gateway().replace_policy(policy))
 
     async def network_log(self) -> NetworkLog:
         """Each verdict of the gateway so far. It can still be read after `close`."""
-        return await offload(lambda: self._network().gateway.log())
+        return await offload(lambda: self._network().log())
 
     async def usage(self) -> Usage:
         """What the sandbox uses now."""

@@ -14,13 +14,12 @@ from pinfold.isolation import keeper_client, lasting, wire
 from pinfold.isolation.home import state_dir
 from pinfold.isolation.plan import Extras
 from pinfold.kernel import process
-from pinfold.sandbox.connection import Fields
 from pinfold.sandbox.core import AsyncSandbox
 from pinfold.sandbox.instance import Instance, warn
 from pinfold.sandbox.manifest import Hosting
 from pinfold.sandbox.network import Networking
 from pinfold.sandbox.pool import AsyncPool
-from pinfold.sandbox.processes import AsyncProcess, Command
+from pinfold.sandbox.processes import AsyncProcess
 from pinfold.sandbox.snapshots import Snapshot, record_of
 from pinfold.sandbox.waiting import offload
 from pinfold.spec.errors import PinfoldError, StateError, printable
@@ -101,9 +100,6 @@ class HostedSandbox(AsyncSandbox):
 
     def _new_networking(self) -> Networking:
         return Networking(self._spec, self._intercept)
-
-    def _command(self, command: Command | None, *settings: object) -> Fields:
-        return super()._command(command, *settings) | {"whole": True}
 
     @property
     def instance(self) -> Instance:

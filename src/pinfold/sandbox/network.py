@@ -9,6 +9,7 @@ from pinfold.isolation.keeper_client import enter
 from pinfold.isolation.plan import Extras
 from pinfold.sandbox.instance import Instance, warn
 from pinfold.spec.errors import StateError
+from pinfold.spec.network import Network, NetworkLog, Policy
 from pinfold.spec.sandbox import Spec
 
 if TYPE_CHECKING:
@@ -46,10 +47,27 @@ class Networking:
     def gateway(self) -> Gateway:
         if self._gateway is None:
             raise StateError(
-                'this sandbox has no gateway; start it with allow=[…] or network="open"',
+                "a sandbox on the host's network has no gateway, and so no policy and no log",
                 "no_gateway",
             )
         return self._gateway
+
+    @property
+    def policy(self) -> Policy:
+        return self.gateway.policy if self._gateway or self._on_host else Policy()
+
+    def log(self) -> NetworkLog:
+        return self.gateway.log() if self._gateway or self._on_host else NetworkLog()
+
+    def opened(self, instance: Instance) -> Gateway:
+        """A sandbox with no network gets its gateway when its policy is first changed."""
+        if self._gateway is None and not self._on_host:
+            from pinfold.egress.gateway import Gateway
+
+            instance.require_running()
+            self._gateway = Gateway(Policy())
+            self.attach(instance)
+        return self.gateway
 
     def add_to(self, extras: Extras) -> Extras:
         if self._gateway is None:
@@ -67,8 +85,6 @@ class Networking:
         """`spec` with the policy and the vault that are in force, for a fork."""
         if self._gateway is None:
             return spec
-        from pinfold.spec.network import Network
-
         return spec._replace(network=Network.parse(self._gateway.policy), vault=self._gateway.vault)
 
     def close(self) -> None:

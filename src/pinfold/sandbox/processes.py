@@ -48,6 +48,7 @@ def command_fields(
         raise InvalidError("a command is a string for the shell, or a list of at least one string")
     if cwd is not None:
         fields["cwd"] = check_path("cwd", cwd)
+        fields["whole"] = True  # An absolute one may be anywhere: the command can `cd` anyway.
     if env is not None:
         fields["env"] = dict(sorted(check_env(env).items()))
     if (seconds := check_timeout(timeout)) is not None:

@@ -20,9 +20,17 @@ from pinfold.spec.errors import (
     ImageError,
     InvalidError,
     PinfoldWarning,
+    both,
     printable,
 )
-from pinfold.spec.sandbox import StrPath, check_path, check_text, require_linux, shown
+from pinfold.spec.sandbox import (
+    StrPath,
+    check_path,
+    check_snapshot_ref,
+    check_text,
+    require_linux,
+    shown,
+)
 
 if sys.platform == "linux":  # Elsewhere, `pinfold.Snapshot` can still be imported.
     from pinfold.isolation.keeper_client import owner
@@ -34,7 +42,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 _ID = r"[0-9a-f]{16}"
-_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}"
+_FIRST_NAMES = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}"  # All that the first release allowed.
 
 
 class Snapshot:
@@ -45,16 +53,13 @@ class Snapshot:
 
     def __init__(self, ref: str) -> None:
         require_linux("a snapshot on this machine")
-        if not isinstance(ref, str) or not re.fullmatch(_NAME, ref):
-            raise InvalidError(f"{shown(ref)} is not a snapshot's id or name")
-        self._state = state_dir()
-        if re.fullmatch(_ID, ref):
-            found = _load(self._state, ref)
-        else:
-            found = next((r for r in _records(self._state) if r["name"] == ref), None)
+        self._state, ref = state_dir(), check_snapshot_ref(ref)
+        found = _load(self._state, ref) if re.fullmatch(_ID, ref) else None
+        found = found or next((r for r in _records(self._state) if r["name"] == ref), None)
         if found is None:
-            message = f"there is no snapshot '{ref}'; `pinfold snapshot ls` lists them"
-            raise ImageError(message, "snapshot_not_found")
+            message = f"there is no snapshot {shown(ref)}; `pinfold snapshot ls` lists them"
+            former = ImageError if re.fullmatch(_FIRST_NAMES, ref) else InvalidError
+            raise both(ImageError, former, message, "snapshot_not_found")
         self._record = found
         self.id: str = found["id"]
         self.name: str | None = found["name"]
@@ -140,12 +145,7 @@ def record_of(snapshot: object) -> Record:
 
 
 def take(history: History, state: str, name: object) -> Snapshot:
-    if name is not None and not (
-        isinstance(name, str) and re.fullmatch(_NAME, name) and not re.fullmatch(_ID, name)
-    ):
-        raise InvalidError(
-            f"{shown(name)} cannot name a snapshot: use up to 128 letters, digits, _ . and -"
-        )
+    name = None if name is None else check_snapshot_ref(name)
     with scratch.temporary() as draft:
         with _storing():
             record = history.capture(draft, durable=True)

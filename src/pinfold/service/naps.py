@@ -112,12 +112,17 @@ async def rouse(service: Service, tenant: str, id: str, seconds: int) -> Live:
     return live
 
 
+def expiry_once_running(live: Live, seconds: int | None = None) -> float | None:
+    """After a nap it lives for `seconds`, or else for its first timeout."""
+    timeout = live.record.order.timeout
+    return _after(timeout and (seconds or timeout)) if is_napping(live) else live.record.expires
+
+
 async def resume(live: Live, seconds: int | None = None) -> None:
-    """For one who holds it. After a nap it lives for `seconds`, or else for its first timeout."""
-    before, timeout = live.record, live.record.order.timeout
-    expires = _after(timeout and (seconds or timeout)) if is_napping(live) else before.expires
+    """For one who holds it."""
+    before = live.record
     try:
-        await live.move(State.RESUMING, expires=expires)
+        await live.move(State.RESUMING, expires=expiry_once_running(live, seconds))
         await live.box.resume()
     except BaseException:
         await live.move(State.PAUSED, before.reason, expires=before.expires)

@@ -19,7 +19,7 @@ MAX_STREAMS = 256
 # What the library's commands and files need. The other requests are the host's own.
 _OPS = {"exec", "attach", "processes", "input", "resize", "signal", "end", "patch", "watch"}
 _OPS |= {"stat", "list", "read", "write", "mkdir", "move", "remove", "chmod", "chown"}
-_GROWING = ("exec", "write", "mkdir", "patch")
+_GROWING = ("exec", "attach", "write", "mkdir", "patch")
 
 Send = Callable[[bytes], Awaitable[None]]
 
@@ -32,6 +32,7 @@ class _Request:
         self._instance, self.stream = instance, stream
         self._input: asyncio.Queue[bytes | None] = asyncio.Queue()
         self._waiting = 0
+        self._trips = instance.disk.trips if instance.disk else 0
         self._credit = frames.WINDOW
         self._credited = asyncio.Event()
         self._feeder: asyncio.Task[None] | None = None
@@ -83,6 +84,8 @@ class _Request:
             result = await self.stream.result()
             if self._op in _GROWING:
                 await self._instance.check_disk()
+            if "cause" in result and (disk := self._instance.disk) and disk.trips > self._trips:
+                result["cause"] = "disk_full"  # It may have finished between two checks.
             return result
         finally:
             self.stream.cancel()

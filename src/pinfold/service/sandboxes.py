@@ -259,10 +259,11 @@ class Sandboxes:
 
         await self._unended(tenant, id)
         stored = await self._service.node.stored_snapshot(tenant, snapshot)
-        async with self.holding(tenant, id, State.RUNNING) as live:
+        async with self.holding(tenant, id, State.RUNNING, State.PAUSED) as live:
             await live.box.changes(since=stored)  # Refuses a snapshot of another root, harmlessly.
             await live.tasks.cancel()
-            await live.move(State.PENDING, "rolling_back", f"to the snapshot {snapshot}")
+            why = "rolling_back", f"to the snapshot {snapshot}"
+            await live.move(State.PENDING, *why, expires=naps.expiry_once_running(live))
             await live.detach_all()
             live.notes.clear()
             if not live.ending:

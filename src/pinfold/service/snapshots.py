@@ -67,10 +67,12 @@ class Snapshots:
             if used + (await service.store.templates.page(tenant, query))[1] >= quota:
                 raise capacity.over_quota("max_snapshots", quota)
 
-    async def take(self, tenant: str, sandbox: str, name: str | None = None) -> SnapshotRecord:
+    async def take(
+        self, tenant: str, sandbox: str, name: str | None = None, paused_ok: bool = False
+    ) -> SnapshotRecord:
         """Returns when it is Ready or Failed, or as Creating if that takes long."""
-        holding = self._service.sandboxes.holding(tenant, sandbox, State.RUNNING)
-        async with holding as live, self.counting:
+        states = (State.RUNNING, State.PAUSED) if paused_ok else (State.RUNNING,)
+        async with self._service.sandboxes.holding(tenant, sandbox, *states) as live, self.counting:
             await self.require_room(tenant)
             now = time.time()
             record = SnapshotRecord(

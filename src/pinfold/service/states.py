@@ -23,7 +23,7 @@ NEXT: dict[State, set[State]] = {
     # A rollback goes back to Pending.
     State.RUNNING: {State.PAUSING, State.PENDING, State.STOPPING, State.FAILED},
     State.PAUSING: {State.PAUSED, State.RUNNING, State.STOPPING, State.FAILED},
-    State.PAUSED: {State.RESUMING, State.STOPPING, State.FAILED},
+    State.PAUSED: {State.RESUMING, State.PENDING, State.STOPPING, State.FAILED},
     State.RESUMING: {State.RUNNING, State.PAUSED, State.STOPPING, State.FAILED},
     State.STOPPING: {State.TERMINATED, State.FAILED},
     State.TERMINATED: set(),

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 
 from pinfold.service.database import Database, take_turn
 from pinfold.service.model import PoolRecord, Record, SnapshotRecord, Stored, TemplateRecord
-from pinfold.spec.errors import InvalidError, printable
+from pinfold.spec.errors import ImageError, InvalidError, PinfoldError, StateError, printable
 
 R = TypeVar("R", bound=Stored)
 
@@ -143,10 +143,11 @@ class Rows(Generic[R]):
         self._update = self._replace.where(table.c.ended.is_(None))
         self._by_id = sa.select(table.c.document).where(table.c.id == sa.bindparam("row"))
 
-    def missing(self, id: str) -> InvalidError:
+    def missing(self, id: str) -> PinfoldError:
         """Another tenant's gets the same answer as one that never was."""
         message = f"there is no {self._noun} '{printable(id, 100)}'"
-        return InvalidError(message, f"{self._noun}_not_found")
+        kind = {"sandbox": StateError, "snapshot": ImageError}.get(self._noun, InvalidError)
+        return kind(message, f"{self._noun}_not_found")
 
     def _row(self, record: R) -> dict[str, object]:
         row = {name: getattr(record, name) for name in self._columns}

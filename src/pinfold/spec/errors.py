@@ -54,6 +54,23 @@ class PinfoldWarning(UserWarning):
     """Something will work less well than usual, or a sandbox did something worth knowing."""
 
 
+CLASS_HEADER = "Pinfold-Error-Class"
+_BOTH: dict[tuple[type, type], type[PinfoldError]] = {}
+
+
+def both(
+    kind: type[PinfoldError], former: type[PinfoldError], message: str, code: str
+) -> PinfoldError:
+    """An error of `kind`, which is still caught as the `former` class that was released for it."""
+    if issubclass(former, kind):
+        return former(message, code)
+    if not issubclass(kind, former):
+        key = kind, former
+        body = {"__module__": __name__, "__reduce__": lambda e: (both, (*key, str(e), e.code))}
+        kind = _BOTH.setdefault(key, type(kind.__name__, key, body))
+    return kind(message, code)
+
+
 def afresh(error: PinfoldError) -> PinfoldError:
     """A copy of a kept failure. Raising the same one for each caller would pile up tracebacks."""
     return type(error)(str(error), error.code)

@@ -10,7 +10,7 @@ import ipaddress
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from pinfold.spec.errors import InvalidError, printable
 
@@ -155,20 +155,31 @@ class Policy:
             raise InvalidError(f"a policy has at most {MAX_RULES} rules", "network_policy_invalid")
 
 
+def checked_rules(rules: object) -> tuple[Rule, ...]:
+    return Policy(tuple(rules) if isinstance(rules, Iterable) else (None,)).rules  # type: ignore[arg-type]
+
+
+def checked_targets(targets: Iterable[str]) -> set[str]:
+    return {Rule("deny", target).target for target in _entries("remove", targets)}
+
+
 def patched(policy: Policy, rules: Iterable[Rule] = (), remove: Iterable[str] = ()) -> Policy:
     """Put `rules` first, in place of any with the same target or with one in `remove`.
 
     Among `rules`, the first for a target wins.
     """
-    gone = {Rule("deny", target).target for target in _entries("remove", remove)}
+    gone = checked_targets(remove)
     merged: dict[str, Rule] = {}
-    for rule in (*rules, *(rule for rule in policy.rules if rule.target not in gone)):
+    for rule in (
+        *checked_rules(rules),
+        *(rule for rule in policy.rules if rule.target not in gone),
+    ):
         merged.setdefault(rule.target, rule)
     return replace(policy, rules=tuple(merged.values()))
 
 
 def _entries(name: str, values: Iterable[str]) -> list[str]:
-    entries = list(values)
+    entries: list[Any] = list(values) if isinstance(values, Iterable) else [None]
     if isinstance(values, str) or not all(isinstance(entry, str) for entry in entries):
         raise InvalidError(f"{name} is a list of strings", "network_policy_invalid")
     return [entry.strip() for entry in entries]

@@ -128,9 +128,6 @@ def _network(settings: dict[str, Any]) -> Network | None:
         return None
     from pinfold.spec.network import Network
 
-    for name, value in given.items():
-        if name != "network" and not isinstance(value, Iterable):
-            raise InvalidError(f"{name} is a list of strings", "network_policy_invalid")
     return Network.parse(**given)
 
 
@@ -202,6 +199,16 @@ def check_path(name: str, value: object) -> str:
     if _size(path) > 4095:
         raise InvalidError(f"{name} is longer than the 4095 bytes that a path may have")
     return path
+
+
+def check_snapshot_ref(value: object) -> str:
+    return check_text("a snapshot's id or name", value)
+
+
+def check_port(value: object, least: int = 1) -> int:
+    if type(value) is not int or not least <= value < 65536:
+        raise InvalidError(f"a port is a number from {least} to 65535", "port_invalid")
+    return value
 
 
 def check_int(name: str, value: object, least: int, most: int) -> int:

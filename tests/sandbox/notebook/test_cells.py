@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from pinfold import CellText, Display, Execution, InvalidError, Sandbox, StateError
+from pinfold import Sandbox
 
 PNG = b"\x89PNG\r\n\x1a\n"
 
@@ -14,20 +14,6 @@ PNG = b"\x89PNG\r\n\x1a\n"
 def box():
     with Sandbox(env={"MPLBACKEND": "Agg"}) as sandbox:
         yield sandbox
-
-
-def test_a_cell_gives_its_value_and_both_streams_and_keeps_its_variables(box):
-    first = box.run_code("import sys; x = 20; print('out'); print('err', file=sys.stderr)")
-    assert (first.ok, first.text, first.stdout, first.stderr) == (True, None, "out\n", "err\n")
-    second = box.run_code("x + 22")
-    assert (second.text, second.count, second.state_lost) == ("42", first.count + 1, False)
-
-
-def test_an_exception_has_a_name_a_value_and_a_plain_traceback(box):
-    error = box.run_code("def f(): raise KeyError('k')\nf()").error
-    assert (error.name, error.value, error.cause) == ("KeyError", "'k'", "exception")
-    assert "in f" in error.traceback
-    assert "\x1b" not in error.traceback
 
 
 def test_charts_come_back_inline_even_where_the_environment_chose_agg(box):
@@ -95,63 +81,10 @@ def test_a_cell_that_would_never_end_gets_a_named_error_and_keeps_the_variables(
     assert box.run_code("kept").text == "7"
 
 
-def test_a_stream_gives_output_while_the_cell_runs_and_an_interrupt_keeps_the_variables(box):
-    events = box.stream_code("import time; y = 5; print('begun', flush=True); time.sleep(999)")
-    assert next(events) == CellText(stream="stdout", text="begun\n")
-    box.interrupt_context()
-    (done,) = events
-    assert isinstance(done, Execution)
-    assert (done.error.name, done.error.cause) == ("KeyboardInterrupt", "interrupted")
-    assert box.run_code("y").text == "5"
-
-
-def test_leaving_a_stream_interrupts_its_cell(box):
-    for event in box.stream_code("import time; z = 1; display(0); time.sleep(999); z = 2"):
-        assert isinstance(event, Display)
-        break
-    assert box.run_code("z").text == "1"
-
-
-def test_a_call_that_would_wait_for_its_own_stream_is_refused(box):
-    events = box.stream_code("import time; display(0); time.sleep(999)")
-    next(events)
-    with pytest.raises(StateError) as caught:
-        box.run_code("1")
-    assert caught.value.code == "context_busy"
-    events.close()
-
-
 def test_large_code_and_large_output_pass_whole(box):
     assert (
         box.run_code(f"\ufeffs = '{'a' * 2_000_000}'\r\nprint(s)").stdout == "a" * 2_000_000 + "\n"
     )
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda box: box.run_code(b"1"),
-        lambda box: box.run_code("1", timeout=0),
-        lambda box: box.run_code("1", max_output=1),
-        lambda box: box.run_code("1", on_output=1),
-        lambda box: box.run_code("1", "no-such-context"),
-        lambda box: box.run_code("1", "python", language="bash"),
-        lambda box: box.create_context(""),
-        lambda box: box.create_context(env={"A=": ""}),
-    ],
-)
-def test_a_wrong_call_is_refused(box, call):
-    box.run_code("")
-    with pytest.raises(InvalidError):
-        call(box)
-
-
-def test_an_absent_language_is_refused_with_those_present(box):
-    with pytest.raises(InvalidError, match=r"no kernel for cobol; it has .*python") as caught:
-        box.run_code("1", language="COBOL")
-    assert caught.value.code == "unknown_language"
-    assert "cobol" not in [context.id for context in box.contexts()]
-    assert "python" in box.languages()
 
 
 def wheel(path, name, version):

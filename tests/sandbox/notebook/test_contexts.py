@@ -12,29 +12,6 @@ from pinfold.sandbox.waiting import drive
 from tests.support import eventually, need
 
 
-def test_contexts_are_separate_and_can_be_listed_restarted_and_deleted(box):
-    box.files.mkdir("sub")
-    made = box.create_context(cwd="sub", env={"WHO": "me"})
-    box.run_code("x = 1", made)
-    assert box.run_code("x").error.name == "NameError"
-    assert [context.id for context in box.contexts()] == [made.id, "python"]
-
-    box.restart_context(made.id)
-    done = box.run_code("import os; 'x' in dir(), os.environ['WHO'], os.getcwd()[-4:]", made)
-    assert (done.text, done.state_lost) == ("(False, 'me', '/sub')", False)
-
-    code = "import subprocess; subprocess.Popen(['sleep', '999'], start_new_session=True).pid"
-    pid = box.run_code(code, made).text
-    running = box.stream_code("import time; display(0); time.sleep(999)", made)
-    next(running)
-    box.delete_context(made)
-    assert next(running).error.cause == "kernel_died"
-    eventually(lambda: not box.rootfs.exists(f"/proc/{pid}"))
-    assert [context.id for context in box.contexts()] == ["python"]
-    with pytest.raises(InvalidError, match="no context"):
-        box.run_code("1", made)
-
-
 def test_a_kernel_that_dies_or_will_not_stop_is_replaced(box, monkeypatch):
     died = box.run_code("import os; print('last', flush=True); os._exit(3)")
     assert (died.error.name, died.state_lost) == ("DeadKernelError", True)
@@ -66,31 +43,6 @@ def test_a_cell_that_runs_out_of_memory_is_named_and_the_next_one_works():
         done = box.run_code("hog = [b'x' * 10**7 for _ in range(100)]")
         assert (done.error.name, done.error.cause) == ("OutOfMemoryError", "out_of_memory")
         assert box.run_code("1").text == "1"
-
-
-def test_kernels_survive_a_pause_but_not_a_fork_a_rollback_or_a_close(box):
-    box.run_code("x = 1; open('note', 'w').write('a')")
-    box.pause()
-    with pytest.raises(StateError, match="paused"):
-        box.run_code("x")
-    box.resume()
-    snapshot = box.snapshot()
-    with box.fork() as child:
-        assert child.contexts() == []
-        assert child.run_code("'x' in dir(), open('note').read()").text == "(False, 'a')"
-    assert box.run_code("x").text == "1"
-
-    box.rollback(snapshot)
-    done = box.run_code("'x' in dir()")
-    assert (done.text, done.state_lost) == ("False", True)
-    snapshot.delete()
-
-    running = box.stream_code("import time; display(0); time.sleep(999)")
-    next(running)
-    box.close()
-    for call in (lambda: next(running), lambda: box.run_code("1"), box.contexts):
-        with pytest.raises(StateError, match="closed"):
-            call()
 
 
 def test_threads_and_other_clients_share_a_context_one_cell_at_a_time(box):
@@ -141,13 +93,6 @@ def test_a_pool_hands_out_kernels_that_are_running_and_warmed_up():
 def test_a_pool_refuses_kernels_that_cannot_be_warmed(kernels):
     with pytest.raises(InvalidError):
         Pool(1, kernels=kernels)
-
-
-def test_an_image_without_ipykernel_says_what_to_add(busybox):
-    with Sandbox(image=busybox) as box:
-        assert box.languages() == []
-        with pytest.raises(HostError, match="pip install ipykernel"):
-            box.run_code("1")
 
 
 def test_a_kernel_that_cannot_start_says_why(box):

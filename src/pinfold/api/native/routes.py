@@ -151,7 +151,7 @@ async def gauges(request: Request, tenant: TenantOf, sandbox_id: SandboxId) -> d
 
 
 @router.get("/usage")
-async def usage(live: Reached) -> dict[str, Any]:
+async def usage(live: ReachedEvenPaused) -> dict[str, Any]:
     used = await live.box.usage()
     return {
         "cpuSeconds": used.cpu_seconds,

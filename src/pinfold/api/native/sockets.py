@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
-from pinfold.api.access import Reached, ReachedEvenPaused
+from pinfold.api.access import ReachedEvenPaused
 from pinfold.protocol import frames
 from pinfold.protocol.frames import SUBPROTOCOL
 from pinfold.service.ports import Crowd
@@ -44,7 +44,7 @@ async def link(socket: WebSocket, live: ReachedEvenPaused) -> None:
 
 
 @router.websocket("/ports/{port}")
-async def tunnel(socket: WebSocket, live: Reached, port: int) -> None:
+async def tunnel(socket: WebSocket, live: ReachedEvenPaused, port: int) -> None:
     """Binary messages are the connection's bytes. An empty one ends that direction."""
     with live.attached(Crowd, Crowd), await live.box.connect(port) as inner:
         await _carry(socket, inner)

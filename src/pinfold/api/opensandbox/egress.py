@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Body, Request, Response
+from fastapi import APIRouter, Body, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
@@ -13,7 +13,7 @@ from starlette.responses import PlainTextResponse
 
 from pinfold.api.access import EGRESS_PORT, ReachedEvenPaused
 from pinfold.api.auth import service_of
-from pinfold.api.errors import describe
+from pinfold.api.errors import class_header, describe
 from pinfold.api.opensandbox.schema import NetworkPolicy, NetworkRule
 from pinfold.api.streaming import INERT
 from pinfold.spec.errors import PinfoldError
@@ -34,7 +34,7 @@ class SidecarRoute(APIRoute):
                     raise
                 status, code, message = describe(error)
                 text = f"{code}: {message}\n".encode(errors="backslashreplace")
-                return PlainTextResponse(text, status, INERT)
+                return PlainTextResponse(text, status, INERT | class_header(error))
 
         return handle
 
@@ -49,12 +49,15 @@ def checked_rules(request: Request, given: list[NetworkRule]) -> tuple[Rule, ...
 
 
 def status_of(policy: Policy) -> dict[str, Any]:
-    rules = [{"action": rule.action, "target": rule.target} for rule in policy.rules]
+    rules = [
+        {"action": rule.action, "target": rule.target} for rule in policy.trusted + policy.rules
+    ]
     return {
         "status": "ok",
         "mode": "enforcing" if rules else f"{policy.default}_all",
         "enforcementMode": "gateway",
         "policy": {"defaultAction": policy.default, "egress": rules},
+        **({"trusted": len(policy.trusted)} if policy.trusted else {}),
     }
 
 
@@ -66,9 +69,14 @@ async def get_policy(live: ReachedEvenPaused) -> dict[str, Any]:
 @router.put("")
 @router.post("", include_in_schema=False)
 async def replace_policy(
-    request: Request, live: ReachedEvenPaused, body: NetworkPolicy
+    request: Request,
+    live: ReachedEvenPaused,
+    body: NetworkPolicy,
+    trusted: Annotated[int, Query(ge=0, include_in_schema=False)] = 0,
 ) -> dict[str, Any]:
-    policy = Policy(checked_rules(request, body.egress or []), body.default_action or "deny")
+    """With `trusted`, which is Pinfold's own, that many leading rules stay ahead of any patch."""
+    rules = checked_rules(request, body.egress or [])
+    policy = Policy(rules[trusted:], body.default_action or "deny", rules[:trusted])
     return status_of(await live.box.replace_network_policy(policy))
 
 

@@ -44,8 +44,11 @@ async def create_snapshot(
     tenant: TenantOf,
     sandbox_id: str,
     body: schema.CreateSnapshotRequest | None = None,
+    paused_ok: Annotated[bool, fastapi.Query(alias="pausedOk", include_in_schema=False)] = False,
 ) -> Response:
-    record = await service.snapshots.take(tenant, sandbox_id, body.name if body else None)
+    """The specification refuses a paused sandbox. With `pausedOk`, the library asks for it."""
+    name = body.name if body else None
+    record = await service.snapshots.take(tenant, sandbox_id, name, paused_ok)
     return views.answer(_view(record), 202, f"{request.base_url}v1/snapshots/{record.id}")
 
 

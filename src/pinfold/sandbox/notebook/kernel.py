@@ -242,12 +242,14 @@ class Exchange:
 
     async def _why_gone(self) -> GoneError:
         killed = self._kernel.killed
-        self._kernel.kill()  # If it was the bridge that died, the kernel is still there.
         try:
             result = await self._stream.result()
         except StateError as error:
             if error.code != "no_such_process":
-                raise
+                raise  # The kernel may be sound: a server refuses in this way during a pause.
+            result = None
+        self._kernel.kill()  # If it was the bridge that died, the kernel is still there.
+        if result is None:
             return GoneError("exited")
         cause, code = field(result, "cause", str), field(result, "exit_code", int)
         if cause == "out_of_memory" and code != _KILLED:

@@ -1,0 +1,71 @@
+"""What the contract is run on: each backend and runtime, through the blocking API and asyncio's."""
+
+from contextlib import contextmanager
+
+import pytest
+
+import pinfold
+from tests.contract.awaited import Loop
+from tests.rigs.images import busybox_rootfs
+from tests.rigs.server import serving
+from tests.support import need_program
+
+# The only reasons for which a test of the contract may be skipped.
+LACKS = {
+    "local": (),
+    "remote": ("host directories", "the host's network"),
+    "gvisor": ("Ctrl-D and /dev/tty on a terminal", "GPUs"),
+}
+TARGETS = [name + style for name in LACKS for style in ("", "-async")]
+BUSYBOX = "test-busybox"
+
+
+def chosen(config):
+    """By default, each API is run on one backend, which covers all the code that differs."""
+    given = config.getoption("targets")
+    if given is None:
+        return ["gvisor"] if config.getoption("runtime") == "gvisor" else ["local-async", "remote"]
+    names = TARGETS if given == "all" else given.split(",")
+    if unknown := set(names) - set(TARGETS):
+        raise pytest.UsageError(f"--targets takes all, or some of {TARGETS}, not {unknown}")
+    return names
+
+
+class Target:
+    """`sandbox(**settings)` gives a started sandbox, which is called as a blocking one is."""
+
+    def __init__(self, name, sandbox):
+        self.name, self.sandbox = name, sandbox
+
+    def needs(self, capability):
+        assert any(capability in lacked for lacked in LACKS.values()), capability
+        if capability in LACKS[self.name]:
+            pytest.skip(f"{self.name} lacks a capability: {capability}")
+
+
+@contextmanager
+def server_in(folder):
+    flags, images = ("--allow-network", "127.0.0.1/32"), {BUSYBOX: busybox_rootfs()}
+    env = {"PINFOLD_RUNTIME": "bubblewrap"}
+    with (
+        serving(folder, *flags, images=images, env=env) as served,
+        pinfold.connect(served.url, served.key) as server,
+    ):
+        yield server
+
+
+@contextmanager
+def opened(spelling, get_server):
+    name, _, style = spelling.partition("-")
+    if name == "remote":
+        blocking, asynchronous, fixed = get_server().sandbox, get_server().aio.sandbox, {}
+    else:
+        blocking, asynchronous = pinfold.Sandbox, pinfold.AsyncSandbox
+        fixed = {"runtime": "gvisor" if name == "gvisor" else "bubblewrap"}
+    if name == "gvisor":
+        need_program("runsc")
+    if not style:
+        yield Target(name, lambda **settings: blocking(**fixed, **settings))
+        return
+    with Loop() as loop:
+        yield Target(name, lambda **settings: loop.call(asynchronous, **fixed, **settings))
