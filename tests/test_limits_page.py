@@ -46,7 +46,7 @@ WHERE = {
     "evals.record.adapter": "BYTES -",  # eval-formats.md
     "evals.record.sandboxed": "CHANGES Changed files; DESTINATIONS Network destinations",
     "execd.edits": "DEPTH Depth of",
-    "execd.ledger": "RECORDS Results kept; BYTES Results kept; RUNS Separate runs",
+    "execd.idempotency": "RECORDS Results kept; BYTES Results kept; RUNS Separate runs",
     "execd.link": "STREAMS Open requests in",
     "execd.patch.model": "FILES Its lines; LINES Its lines; FILE_BYTES A file that it; "
     "PATH_BYTES A path in it; PATH_NAMES A path in it",

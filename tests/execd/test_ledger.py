@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pinfold import AsyncSandbox
-from pinfold.execd import ledger
+from pinfold.execd import idempotency
 from tests.sandbox.rig import output, refused
 from tests.support import eventually
 
@@ -56,15 +56,15 @@ def test_a_replay_says_when_it_lacks_the_start_of_the_output(box):
 
 @given(st.lists(st.integers(1, 60)))
 def test_spent_ids_are_exactly_those_added(actions):
-    spent = ledger.Spent()
+    spent = idempotency.Spent()
     for action in actions:
         spent.add(action)
     assert {n for n in range(62) if n in spent} == set(actions)
 
 
 def test_a_full_set_of_spent_ids_forgets_none(monkeypatch):
-    monkeypatch.setattr(ledger, "MAX_RUNS", 100)
-    spent, actions = ledger.Spent(), [n * n for n in range(1, 1000)]
+    monkeypatch.setattr(idempotency, "MAX_RUNS", 100)
+    spent, actions = idempotency.Spent(), [n * n for n in range(1, 1000)]
     for action in actions:
         spent.add(action)
     assert all(action in spent for action in actions)

@@ -2,72 +2,52 @@
 
 from __future__ import annotations
 
-import errno
 import os
 
-from pinfold.execd.ledger import Ledger
-from pinfold.execd.limits import Limits
-from pinfold.execd.loop import Loop
 from pinfold.execd.root import Root
-from pinfold.execd.timeouts import SharedClock
-from pinfold.kernel import paths, process
+from pinfold.kernel import process
 from pinfold.protocol import Refusal
+from pinfold.protocol.clock import Clock
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from pinfold.execd.processes import Process
-    from pinfold.execd.terminal import Terminal
+    from pinfold.execd.loop import Loop
+    from pinfold.execd.platform import Platform
+    from pinfold.protocol import ops
     from pinfold.protocol.accounts import Account
-    from pinfold.protocol.frames import Fields
 
 _OVERFLOW_ID = 65534
 
 
 class Context:
-    def __init__(self, loop: Loop, setup: Fields, fds: list[int], oom_score: int | None) -> None:
+    def __init__(self, loop: Loop, setup: ops.Setup, platform: Platform) -> None:
         for path, identity in setup["expected"]:
             found = os.stat(path)
             if f"{found.st_dev}:{found.st_ino}" != identity:
                 raise Refusal("bad_mount", f"{path} was replaced while the sandbox was starting")
-        self.loop = loop
-        self.clock = SharedClock()
-        self.oom_score = oom_score
-        self.image: bool = setup["image"]
-        self.env: dict[str, str] = setup["env"]
-        self.home_declared: bool = setup["home_declared"]
-        self.account: Account = tuple(setup["account"])
-        self.whole = Root("/", True, self._shows)
-        self.workspace = Root(os.path.realpath(setup["workspace"]), False, self._shows)
-        self._shared: list[str] = setup["shared"]
-        self.cwd: str = setup["cwd"]
+        self.loop, self.platform, self.clock = loop, platform, SharedClock()
+        self.image, self.env, self.cwd = setup["image"], setup["env"], setup["cwd"]
+        self.home_declared, self._shared = setup["home_declared"], setup["shared"]
+        self.account, self.switches_users = setup["account"], setup["switches_users"]
+        self.whole = Root("/", True, self._shows, platform.openat)
+        workspace = os.path.realpath(setup["workspace"])
+        self.workspace = Root(workspace, False, self._shows, platform.openat)
         if not os.path.isdir(self.cwd):
             raise Refusal("invalid_argument", f"cwd {self.cwd} is not a folder in the sandbox")
-        self.processes: dict[int, Process] = {}  # By action, for as long as the ledger has them.
-        self.children: dict[int, Process] = {}  # By pid, while they run.
-        self.ledger = Ledger(lambda action: self.processes.pop(action, None))
         self.held: set[int] = set()  # Processes that were already stopped when all were.
         self.check_setuid: Callable[[int], None] | None = None  # The guard's, if there is one.
-        self.terminal_kind: type[Terminal] | None = None  # If not the usual one.
-        self.under_gvisor = "gvisor" in setup
-        self.switches_users: bool = setup["switches_users"]
-        counters = dict(zip(setup["counters"], map(os.dup, fds), strict=True))
-        self.limits = Limits(self, counters, setup["largest_file"])
         if self.switches_users:
             os.setgroups([])
-        if self.under_gvisor:
-            from pinfold.execd import gvisor
 
-            gvisor.adapt(self, setup)
-
-    def root(self, fields: Fields) -> Root:
+    def root(self, fields: ops.Scope) -> Root:
         return self.whole if fields.get("whole") else self.workspace
 
     def _shows(self, fd: int) -> bool:
-        """A file of the host's may have ids that are unmapped here. gVisor hides its ACL."""
+        """A file of the host's may have ids that are unmapped here, or a hidden ACL."""
         info = os.fstat(fd)
-        if not self.under_gvisor and _OVERFLOW_ID not in (info.st_uid, info.st_gid):
+        if self.platform.shows_attributes and _OVERFLOW_ID not in (info.st_uid, info.st_gid):
             return True
         path = os.readlink(f"/proc/self/fd/{fd}") + "/"
         return not any(path.startswith(top.rstrip("/") + "/") for top in self._shared)
@@ -76,10 +56,7 @@ class Context:
         """execd must never use os.chmod with these bits: under the guard it would await itself."""
         if mode & 0o6000 and self.check_setuid:
             self.check_setuid(fd)
-        paths.chmod(fd, mode)
-        # gVisor may report success for a chmod that the host refused.
-        if self.under_gvisor and (os.fstat(fd).st_mode ^ mode) & 0o6777:
-            raise OSError(errno.EPERM, os.strerror(errno.EPERM))
+        self.platform.chmod(fd, mode)
 
     def account_of(self, user: str) -> Account:
         from pinfold.protocol import accounts
@@ -87,15 +64,32 @@ class Context:
         passwd, group = (_read(f"/etc/{name}", accounts.MAX_FILE) for name in ("passwd", "group"))
         return accounts.resolve(user, passwd, group)
 
-    def user(self, fields: Fields) -> User:
+    def user(self, fields: ops.Scope) -> User:
         """Who a request acts as."""
-        if fields.get("user") is None:
+        if (name := fields.get("user")) is None:
             return User(self.account, self.switches_users)
-        account = self.account_of(fields["user"])
-        if not self.switches_users and account[:2] != self.account[:2]:
+        account = self.account_of(name)
+        if not self.switches_users and [*account[:2]] != [*self.account[:2]]:
             why = "without subordinate ids" if self.image else "without an image"
             raise Refusal("unknown_user", f"a sandbox {why} has only uid {self.account[0]}")
         return User(account, self.switches_users)
+
+
+class SharedClock(Clock):
+    """A command with timeouts of its own, such as a notebook's bridge, reads it from a file."""
+
+    _file = -1
+
+    def fileno(self) -> int:
+        if self._file < 0:
+            self._file = process.memfd_create()
+            os.set_inheritable(self._file, False)
+            self.publish()
+        return self._file
+
+    def publish(self) -> None:
+        if self._file >= 0:
+            os.pwrite(self._file, b"%24.6f%24.6f" % self.state, 0)
 
 
 class User:

@@ -9,15 +9,15 @@ import stat
 from pinfold.execd import existing
 from pinfold.execd.files import Naming, base_name, entry, require_file
 from pinfold.execd.root import Root, staged_name
-from pinfold.kernel.paths import RENAME_NOREPLACE, RESOLVE_BENEATH, openat2, renameat2
+from pinfold.kernel.paths import RENAME_NOREPLACE, RESOLVE_BENEATH, rename
 from pinfold.kernel.rewrite import overwrite, sync
 from pinfold.protocol import Refusal, frames
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pinfold.execd.context import Context
-    from pinfold.execd.link import Stream
-    from pinfold.protocol.frames import Fields
+    from pinfold.execd.link import Responder
+    from pinfold.protocol import ops
 
 _WRITEBACK_EVERY = 8 << 20
 _MAX_DEPTH = 4096
@@ -43,10 +43,12 @@ def _sync_made(root: Root, made: list[str]) -> None:
             os.close(folder)
 
 
-class _Write:
+class Write:
     """New content gathers in a file of its own, so nothing changes until all of it has come."""
 
-    def __init__(self, context: Context, stream: Stream, fields: Fields) -> None:
+    def __init__(
+        self, context: Context, stream: Responder[ops.Described], fields: ops.Create
+    ) -> None:
         self._stream, self._path, self._mode = stream, fields["path"], fields["mode"]
         self._root, self._user = context.root(fields), context.user(fields)
         self._chmod = context.chmod
@@ -60,7 +62,7 @@ class _Write:
             if self._path.endswith("/"):
                 raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
             self._root.make_folders(os.path.dirname(self._path), self._made)
-            self._folder, self._name = self._root.parent(self._path, follow=True)
+            self._folder, self._name = self._root.parent(self._root.follow(self._path))
             old = self._existing()
             try:
                 self._stage(0o600 if old else 0o666)
@@ -133,7 +135,7 @@ class _Write:
         fd = existing.open_in_place(self._folder, self._name)
         try:
             # First, as only the owner may, and a refusal must leave the content alone.
-            if self._mode not in (None, os.fstat(fd).st_mode & 0o777):
+            if self._mode is not None and self._mode != os.fstat(fd).st_mode & 0o777:
                 self._chmod(fd, self._mode)
             overwrite(fd, self._fd, os.fstat(self._fd).st_size)
             return os.fstat(fd)
@@ -152,11 +154,7 @@ class _Write:
         self._root.unmake(self._made)
 
 
-def write(context: Context, stream: Stream, fields: Fields) -> None:
-    _Write(context, stream, fields)
-
-
-def make_folder(context: Context, stream: Stream, fields: Fields) -> None:
+def make_folder(context: Context, stream: Responder[ops.Empty], fields: ops.Create) -> None:
     root, path = context.root(fields), fields["path"]
     made: list[str] = []
     with context.user(fields), Naming(path):
@@ -175,7 +173,7 @@ def make_folder(context: Context, stream: Stream, fields: Fields) -> None:
     stream.finish({})
 
 
-def change_mode(context: Context, stream: Stream, fields: Fields) -> None:
+def change_mode(context: Context, stream: Responder[ops.Empty], fields: ops.Chmod) -> None:
     with context.user(fields), Naming(fields["path"]):
         fd = context.root(fields).open(fields["path"], os.O_PATH)
         stream.on_close = lambda: os.close(fd)
@@ -183,7 +181,7 @@ def change_mode(context: Context, stream: Stream, fields: Fields) -> None:
     stream.finish({})
 
 
-def change_owner(context: Context, stream: Stream, fields: Fields) -> None:
+def change_owner(context: Context, stream: Responder[ops.Empty], fields: ops.Chown) -> None:
     uid = -1 if fields["owner"] is None else context.account_of(fields["owner"])[0]
     gid = -1 if fields["group"] is None else context.account_of("0:" + fields["group"])[1]
     with context.user(fields), Naming(fields["path"]):
@@ -199,15 +197,7 @@ def change_owner(context: Context, stream: Stream, fields: Fields) -> None:
     stream.finish({})
 
 
-def _require_absent(folder: int, name: str) -> None:
-    try:
-        os.lstat(name, dir_fd=folder)
-    except FileNotFoundError:
-        return
-    raise OSError(errno.EEXIST, os.strerror(errno.EEXIST))
-
-
-def move(context: Context, stream: Stream, fields: Fields) -> None:
+def move(context: Context, stream: Responder[ops.Empty], fields: ops.Move) -> None:
     root, source, target = context.root(fields), fields["path"], fields["target"]
     made: list[str] = []
     folders = []
@@ -218,11 +208,7 @@ def move(context: Context, stream: Stream, fields: Fields) -> None:
             root.make_folders(os.path.dirname(target.rstrip("/")), made)
             new_folder, new = root.parent(target)
             folders.append(new_folder)
-            flags = 0 if fields["overwrite"] else RENAME_NOREPLACE
-            if flags and context.under_gvisor:  # It takes no flag on a folder of the host's.
-                _require_absent(new_folder, new)
-                flags = 0
-            renameat2(old_folder, old, new_folder, new, flags)
+            rename(old_folder, old, new_folder, new, 0 if fields["overwrite"] else RENAME_NOREPLACE)
             for folder in folders:
                 _sync_folder(folder)
             _sync_made(root, made)
@@ -240,14 +226,14 @@ def move(context: Context, stream: Stream, fields: Fields) -> None:
     stream.finish({})
 
 
-def remove(context: Context, stream: Stream, fields: Fields) -> None:
+def remove(context: Context, stream: Responder[ops.Empty], fields: ops.OfTree) -> None:
     with context.user(fields), Naming(fields["path"]):
         folder, name = context.root(fields).parent(fields["path"])
         try:
             if not stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
                 os.unlink(name, dir_fd=folder)
             elif fields["recursive"]:
-                _remove_tree(folder, name)
+                _remove_tree(context.whole, folder, name)
             else:
                 os.rmdir(name, dir_fd=folder)
             _sync_folder(folder)
@@ -256,7 +242,7 @@ def remove(context: Context, stream: Stream, fields: Fields) -> None:
     stream.finish({})
 
 
-def _remove_tree(top: int, name: str) -> None:
+def _remove_tree(root: Root, top: int, name: str) -> None:
     levels = [(top, [name])]
     try:
         while levels[0][1]:
@@ -276,14 +262,14 @@ def _remove_tree(top: int, name: str) -> None:
                         "too_large", f"{name} is over {_MAX_DEPTH} folders deep"
                     ) from None
                 flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-                levels.append((openat2(folder, names[-1], flags, RESOLVE_BENEATH), []))
+                levels.append((root.openat(folder, names[-1], flags, RESOLVE_BENEATH), []))
                 levels[-1][1].extend(os.listdir(levels[-1][0]))
     finally:
         for folder, _ in levels[1:]:
             os.close(folder)
 
 
-def patch(context: Context, stream: Stream, fields: Fields) -> None:
+def patch(context: Context, stream: Responder[ops.Patched], fields: ops.Scope) -> None:
     from pinfold.execd.patch import apply_patch
 
     diff = bytearray()

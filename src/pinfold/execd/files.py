@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from pinfold.execd.context import Context
-    from pinfold.execd.link import Stream
-    from pinfold.protocol.frames import Fields
+    from pinfold.execd.link import Responder
+    from pinfold.protocol import ops
 
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
 _PAGE_BYTES = 96 * 1024
@@ -48,7 +48,7 @@ def base_name(path: str) -> str:
     return os.path.basename(path.rstrip("/")) or "/"
 
 
-def describe(context: Context, stream: Stream, fields: Fields) -> None:
+def describe(context: Context, stream: Responder[ops.Described], fields: ops.Stat) -> None:
     path = fields["path"]
     with context.user(fields), Naming(path):
         fd = context.root(fields).open(path, os.O_PATH | (0 if fields["follow"] else os.O_NOFOLLOW))
@@ -60,7 +60,7 @@ def describe(context: Context, stream: Stream, fields: Fields) -> None:
     stream.finish({"entry": entry(base_name(path), info, target)})
 
 
-def listing(context: Context, stream: Stream, fields: Fields) -> None:
+def listing(context: Context, stream: Responder[ops.Total], fields: ops.List) -> None:
     with context.user(fields), Naming(fields["path"]):
         fd = context.root(fields).open(fields["path"], os.O_RDONLY | os.O_DIRECTORY)
         stream.on_close = lambda: os.close(fd)
@@ -69,7 +69,7 @@ def listing(context: Context, stream: Stream, fields: Fields) -> None:
     stream.produce(_pages(fd, names[fields["offset"] : end]), {"total": len(names)})
 
 
-def _pages(folder: int, names: list[str]) -> Iterator[Fields]:
+def _pages(folder: int, names: list[str]) -> Iterator[ops.Page]:
     page, size = [], 0
     for name in names:
         try:
@@ -90,7 +90,7 @@ def _pages(folder: int, names: list[str]) -> Iterator[Fields]:
     yield {"entries": page}
 
 
-def read(context: Context, stream: Stream, fields: Fields) -> None:
+def read(context: Context, stream: Responder[ops.Described], fields: ops.Read) -> None:
     path, offset, length = fields["path"], fields["offset"], fields["length"]
     with context.user(fields), Naming(path):
         # Not blocking, because the path may be a FIFO with no writer.

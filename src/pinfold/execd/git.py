@@ -9,7 +9,7 @@ from pinfold.protocol import Refusal
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pinfold.execd.context import Context
-    from pinfold.protocol.frames import Fields
+    from pinfold.protocol import ops
 
 # Before the subcommand, only these are let through. One that is unknown could take a value, and so
 # hide an option behind it that moves git elsewhere.
@@ -31,7 +31,7 @@ _HARMLESS = {
 }
 
 
-def confine(context: Context, fields: Fields) -> tuple[list[str], dict[str, str]]:
+def confine(context: Context, fields: ops.Exec) -> tuple[list[str], dict[str, str]]:
     """The command line and the environment for a git request."""
     if "argv" not in fields:
         raise Refusal("invalid_argument", "git takes a list of arguments, not a shell string")
@@ -66,7 +66,7 @@ def confine(context: Context, fields: Fields) -> tuple[list[str], dict[str, str]
     return ["git", *fields["argv"]], inherited | fields.get("env", {}) | fixed
 
 
-def _depth(context: Context, fields: Fields) -> int:
+def _depth(context: Context, fields: ops.Exec) -> int:
     """How many steps lead from the folder that git starts in to the workspace's parent."""
     start = os.path.realpath(os.path.join(context.workspace.path, fields.get("cwd", ".")))
     return start.count("/") - context.workspace.path.count("/") + 1

@@ -9,29 +9,27 @@ from pinfold.kernel import process
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pinfold.execd.context import Context
-    from pinfold.execd.link import Stream
-    from pinfold.protocol.frames import Fields
+    from pinfold.execd.jobs import Job
+    from pinfold.execd.loop import Loop
 
 _SIGXFSZ = 25
 _KEYS = {"out_of_memory": b"oom_kill", "too_many_processes": b"max"}
 
 
-class Limits:
+class LimitMonitor:
     """`counters` has, for each cause, a read-only descriptor of the cgroup file that counts it."""
 
     def __init__(
-        self, context: Context, counters: dict[str, int], largest_file: int | None
+        self, loop: Loop, jobs: dict[int, Job], counters: dict[str, int], largest_file: int | None
     ) -> None:
-        self._context = context
-        self._counters = counters
+        self._loop, self._jobs, self._counters = loop, jobs, counters
         self._refused = 0
         self.largest_file = largest_file
         if largest_file:
             self.largest_file = min(largest_file, process.getrlimit(process.RLIMIT_FSIZE)[1])
             process.setrlimit(process.RLIMIT_FSIZE, self.largest_file, self.largest_file)
         if "too_many_processes" in counters:
-            context.loop.watch(counters["too_many_processes"], select.EPOLLPRI, self._fork_refused)
+            loop.watch(counters["too_many_processes"], select.EPOLLPRI, self._fork_refused)
 
     def _count(self, cause: str) -> int:
         try:
@@ -47,9 +45,9 @@ class Limits:
         # A shell would go on retrying, and keep the sandbox full for as long as it liked.
         refused, self._refused = self._refused, self._count("too_many_processes")
         if self._refused > refused:
-            from pinfold.execd.census import end_largest
+            from pinfold.execd.proctable import end_largest
 
-            end_largest(self._context)
+            end_largest(self._jobs)
             self._refused = self._count("too_many_processes")
 
     def cause(self, before: dict[str, int], code: int) -> str | None:
@@ -57,15 +55,3 @@ class Limits:
         if self.largest_file and code == 128 + _SIGXFSZ:
             return "disk_full"
         return next((cause for cause, count in before.items() if self._count(cause) > count), None)
-
-
-def disk(context: Context, stream: Stream, fields: Fields) -> None:
-    """The host's word that the sandbox is over its disk limit, or under it again."""
-    largest = context.limits.largest_file or 0
-    # As on a full disk, new commands can delete files but not write them.
-    process.setrlimit(process.RLIMIT_FSIZE, 0 if fields["full"] else largest, largest)
-    if fields["kill"]:
-        from pinfold.execd.census import end_all
-
-        end_all(context, "disk_full")
-    stream.finish({})

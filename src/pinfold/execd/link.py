@@ -8,12 +8,15 @@ import select
 
 from pinfold.execd.loop import READ, WRITE, Loop
 from pinfold.protocol import Refusal, frames
+from pinfold.protocol.generics import Generic
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable, Iterator, Mapping
+    from typing import Any, TypeVar
 
-    from pinfold.protocol.frames import Fields
+    R = TypeVar("R")
+    Item = bytes | Mapping[str, object]
 
 MAX_STREAMS = 4096
 _HOLDING = ("exec", "read", "write", "list", "watch")  # These keep descriptors while they last.
@@ -25,10 +28,10 @@ def _nothing(*_: object) -> None:
     pass
 
 
-class Stream:
-    """One request. Its handler sets the `on_` callbacks that it cares about."""
+class Responder(Generic["R"]):
+    """One request, with a result of type R. Its handler sets the `on_` callbacks that it needs."""
 
-    def __init__(self, link: Link, number: int, fds: list[int]) -> None:
+    def __init__(self, link: HostLink, number: int, fds: list[int]) -> None:
         self._link = link
         self._number = number
         self._consumed = 0
@@ -40,13 +43,13 @@ class Stream:
         self.on_end: Callable[[], None] = _nothing
         self.on_credit: Callable[[], None] = _nothing
         self.on_close: Callable[[], None] = _nothing  # However it ends.
-        self.on_outcome: Callable[[Fields | Refusal], None] = _nothing
+        self.on_outcome: Callable[[R | Refusal], None] = _nothing
 
     def _send(self, kind: int, body: bytes) -> None:
         if self.open:
             self._link.send(frames.header(kind, self._number), body)
 
-    def send(self, item: bytes | Fields) -> None:
+    def send(self, item: Item) -> None:
         """Send data, whose first byte is its channel, or an event."""
         kind, body = (
             (frames.DATA, item) if isinstance(item, bytes) else (frames.EVENT, frames.encode(item))
@@ -61,7 +64,7 @@ class Stream:
             self._send(frames.CREDIT, self._consumed.to_bytes(8))
             self._consumed = 0
 
-    def produce(self, items: Iterator[bytes | Fields], result: Fields) -> None:
+    def produce(self, items: Iterator[Item], result: R) -> None:
         """Send `items` as credit allows, and then `result`."""
 
         def pump() -> None:
@@ -74,7 +77,7 @@ class Stream:
         self.on_credit = pump
         pump()
 
-    def finish(self, outcome: Fields | Refusal) -> None:
+    def finish(self, outcome: R | Refusal) -> None:
         if not self.open:
             return
         if isinstance(outcome, Refusal):
@@ -96,7 +99,6 @@ class Stream:
         for other in list(self._link.streams.values()):
             if other is not self:
                 other.finish(Refusal("cancelled", "the host was restarted"))
-        self.finish({})
 
     def attempt(self, step: Callable[..., None], *args: object) -> None:
         """Run a step of this request. Whatever goes wrong ends the request, and never execd."""
@@ -112,8 +114,10 @@ class Stream:
             self.finish(Refusal("internal", f"execd failed: {error!r}"))
 
 
-class Link:
-    def __init__(self, loop: Loop, fd: int, serve: Callable[[Stream, str, bytes], None]) -> None:
+class HostLink:
+    def __init__(
+        self, loop: Loop, fd: int, serve: Callable[[Responder[Any], str, bytes], None]
+    ) -> None:
         self._loop = loop
         self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, fd)
         self._socket.setblocking(False)
@@ -121,7 +125,7 @@ class Link:
         self._frame = memoryview(bytearray(frames.MAX_FRAME))  # A new one would cost an mmap.
         self._outbox: list[tuple[bytes, bytes]] = []
         self.parts: dict[int, bytes] = {}
-        self.streams: dict[int, Stream] = {}
+        self.streams: dict[int, Responder[Any]] = {}
         loop.watch(fd, READ | select.EPOLLRDHUP, self._ready)
 
     def send(self, head: bytes, body: bytes) -> None:
@@ -166,7 +170,7 @@ class Link:
             if kind == frames.PART:
                 self.parts[number] = (self.parts.get(number, b"") + body)[: frames.MAX_MESSAGE + 1]
             elif kind == frames.REQUEST:
-                self.streams[number] = stream = Stream(self, number, fds)
+                self.streams[number] = stream = Responder(self, number, fds)
                 stream.attempt(self._begin, stream, self.parts.pop(number, b"") + body, cut)
         elif cut:
             stream.finish(
@@ -182,7 +186,7 @@ class Link:
         elif kind == frames.CANCEL:
             stream.finish(Refusal("cancelled", "the request was called off"))
 
-    def _begin(self, stream: Stream, body: bytes, cut: bool) -> None:
+    def _begin(self, stream: Responder[Any], body: bytes, cut: bool) -> None:
         op, stream.action, fields = frames.split_request(body)
         if cut or len(body) > frames.MAX_MESSAGE:
             limit = frames.MAX_FRAME if cut else frames.MAX_MESSAGE

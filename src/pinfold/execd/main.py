@@ -13,17 +13,22 @@ import sys
 
 from pinfold.execd import processes
 from pinfold.execd.context import Context
-from pinfold.execd.link import Link, Stream
+from pinfold.execd.link import HostLink, Responder
 from pinfold.execd.loop import READ, Loop
+from pinfold.execd.platform import Platform
 from pinfold.kernel import process
-from pinfold.protocol import Refusal, frames
+from pinfold.protocol import VERSION, Refusal, frames
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
+    from pinfold.execd.idempotency import IdempotencyTable
+    from pinfold.protocol import ops
     from pinfold.protocol.frames import Fields
 
 # Each op's module and function, and whether it is an action: one that changes something, and so
-# goes through the ledger.
+# goes through the idempotency table. protocol/ops.py has their fields.
 _OPS = {
     "exec": ("processes", "start", True),
     "attach": ("processes", "attach", False),
@@ -31,77 +36,90 @@ _OPS = {
     "input": ("processes", "feed", True),
     "resize": ("processes", "resize", True),
     "signal": ("processes", "signal", True),
-    "end": ("census", "end", True),
-    "stop_all": ("census", "stop_all", True),
-    "continue_all": ("census", "continue_all", True),
-    "stop_clock": ("timeouts", "stop_clock", False),
-    "disk": ("limits", "disk", True),
-    "usage": ("census", "usage", False),
+    "end": ("processes", "end", True),
+    "stop_all": ("control", "stop_all", True),
+    "continue_all": ("control", "continue_all", True),
+    "stop_clock": ("control", "stop_clock", False),
+    "disk": ("control", "disk", True),
+    "usage": ("control", "usage", False),
     "stat": ("files", "describe", False),
     "list": ("files", "listing", False),
     "read": ("files", "read", False),
-    "write": ("edits", "write", True),
+    "write": ("edits", "Write", True),
     "mkdir": ("edits", "make_folder", True),
     "chmod": ("edits", "change_mode", True),
     "chown": ("edits", "change_owner", True),
     "move": ("edits", "move", True),
     "remove": ("edits", "remove", True),
     "patch": ("edits", "patch", True),
-    "watch": ("watch", "watch", False),
+    "watch": ("watch", "Watch", False),
 }
 # These say how a caller waits, so a repeat may differ in them and still be the same request.
 _MANNER = ("timeout", "announce", "keep")
+
+
+def _load(module: str, name: str) -> Any:
+    __import__(f"pinfold.execd.{module}")
+    return getattr(sys.modules[f"pinfold.execd.{module}"], name)
 
 
 class _Daemon:
     def __init__(self, loop: Loop, oom_score: int | None) -> None:
         self._loop = loop
         self._oom_score = oom_score
-        self._context: Context | None = None
+        self._processes: processes.Processes | None = None
 
-    def serve(self, stream: Stream, op: str, body: bytes) -> None:
+    def serve(self, stream: Responder[Any], op: str, body: bytes) -> None:
         try:
-            fields = frames.decode(body)
+            fields: Any = frames.decode(body)
         except frames.MalformedError as error:
             raise Refusal("invalid_argument", f"{op} {stream.action}: {error}") from None
-        if op == "setup" and self._context is None:
-            self._context = Context(self._loop, fields, stream.fds, self._oom_score)
-            if fields["guard"]:
-                from pinfold.execd.guard import Guard
-
-                Guard(self._context)
-            return stream.finish({})
+        if op == "setup" and self._processes is None:
+            return self._set_up(stream, fields)
         if op == "reset":
-            return stream.reset_others()
-        if op not in _OPS or self._context is None:
+            stream.reset_others()
+            return stream.finish({})
+        if op not in _OPS or self._processes is None:
             raise Refusal("unknown_op", f"unknown op {op!r}")
         module, name, is_action = _OPS[op]
-        __import__(f"pinfold.execd.{module}")
-        handler = getattr(sys.modules[f"pinfold.execd.{module}"], name)
-        if not is_action or self._admit(self._context, stream, op, fields):
+        handler = _load(module, name)
+        subject = self._processes if module == "processes" else self._processes.context
+        if not is_action or self._admit(self._processes.actions, stream, op, fields):
             try:
-                handler(self._context, stream, fields)
+                handler(subject, stream, fields)
             except (KeyError, TypeError, AttributeError, OverflowError) as error:
                 reason = f"a field is missing or of the wrong type ({error!r})"
                 raise Refusal("invalid_argument", f"{op} {stream.action}: {reason}") from None
         return None
 
-    def _admit(self, context: Context, stream: Stream, op: str, fields: Fields) -> bool:
-        """Enter a new action in the ledger. A repeat is answered from there instead."""
-        ledger, action = context.ledger, stream.action
-        fingerprint = hash(repr([op, *(item for item in fields.items() if item[0] not in _MANNER)]))
-        if (entry := ledger.find(action, fingerprint)) and entry.replay:
+    def _set_up(self, stream: Responder[ops.Greeting], setup: ops.Setup) -> None:
+        create = _load(setup["platform"], "create") if "platform" in setup else Platform
+        context = Context(self._loop, setup, create(self._loop, setup, stream.fds, self._oom_score))
+        self._processes = processes.Processes(context)
+        if setup["guard"]:
+            from pinfold.execd.setuid_guard import SetuidGuard
+
+            SetuidGuard(context)
+        stream.finish({"version": VERSION})
+
+    def _admit(
+        self, table: IdempotencyTable, stream: Responder[Any], op: str, fields: Fields
+    ) -> bool:
+        """Enter a new action in the table. A repeat is answered from there instead."""
+        action = stream.action
+        fingerprint = hash(repr([op, *sorted(i for i in fields.items() if i[0] not in _MANNER)]))
+        if (entry := table.find(action, fingerprint)) and entry.replay:
             entry.replay(stream)
             return False
-        entry = ledger.begin(action, fingerprint, bool(fields.get("keep")))
-        waiting: list[Stream] = []
+        entry = table.begin(action, fingerprint, bool(fields.get("keep")))
+        waiting: list[Responder[Any]] = []
 
         def settle(outcome: Fields | Refusal) -> None:
             if isinstance(outcome, Refusal):
-                ledger.free(action)
+                table.free(action)
             else:
                 entry.replay = lambda repeat: repeat.finish(outcome)
-                ledger.record(action, len(repr(outcome)))
+                table.record(action, len(repr(outcome)))
             for repeat in waiting:
                 repeat.finish(outcome)
 
@@ -117,8 +135,8 @@ class _Daemon:
                 return
             if pid == 0:
                 return
-            if self._context:
-                processes.reaped(self._context, pid, status)
+            if self._processes:
+                processes.reaped(self._processes, pid, status)
 
 
 def _open_oom_score() -> int | None:
@@ -129,14 +147,8 @@ def _open_oom_score() -> int | None:
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["warden"]:
-        from pinfold.execd import warden
-
-        warden.run(*sys.argv[2:])
-    if sys.argv[1:] == ["template"]:
-        from pinfold.execd import template
-
-        template.serve()
+    if sys.argv[1:]:  # Another of execd's programs. The zygote returns, in a fork.
+        _load(sys.argv[1], "run")(*sys.argv[2:])
     host = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     process.close_all_but([host])
@@ -162,5 +174,5 @@ def main() -> None:
         daemon.reap()
 
     loop.watch(wake, READ, woken)
-    Link(loop, host, daemon.serve)
+    HostLink(loop, host, daemon.serve)
     loop.run()

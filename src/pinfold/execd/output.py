@@ -10,8 +10,8 @@ from pinfold.protocol import frames
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pinfold.execd.link import Stream
-    from pinfold.protocol.frames import Fields
+    from pinfold.execd.link import Responder
+    from pinfold.protocol import ops
 
 KEPT_BYTES = 1 << 20
 _CHUNK_COST = 64
@@ -27,7 +27,7 @@ def _widen(pipe: int) -> None:
         pass  # The user has too much memory in pipes already.
 
 
-class Output:
+class OutputBuffer:
     """Chunks are numbered from 0. The latest are kept, for readers who come later.
 
     While a reader is attached nothing is lost: when it runs out of credit, the pipes are not read,
@@ -40,9 +40,9 @@ class Output:
         self._sources: dict[int, bytes] = {}
         self._chunks: list[bytes] = []
         self._first = 0
-        self._readers: dict[Stream, int] = {}
+        self._readers: dict[Responder[ops.Exit], int] = {}
         self._flowing = True
-        self._result: Fields | None = None
+        self._result: ops.Exit | None = None
         self.size = 0
 
     def add_source(self, fd: int, channel: int) -> None:
@@ -78,7 +78,7 @@ class Output:
         self._chunks.append(chunk)
         self.size += len(chunk) + _CHUNK_COST
 
-    def attach(self, stream: Stream, start: int = 0) -> None:
+    def attach(self, stream: Responder[ops.Exit], start: int = 0) -> None:
         def detach() -> None:
             del self._readers[stream]
             if self._result is None:
@@ -93,11 +93,11 @@ class Output:
         stream.on_close = detach
         self._pump()
 
-    def tell(self, event: Fields) -> None:
+    def tell(self, event: dict[str, int]) -> None:
         for stream in self._readers:
             stream.send(event)
 
-    def finish(self, result: Fields, terminal: int | None) -> None:
+    def finish(self, result: ops.Exit, terminal: int | None) -> None:
         """Take what was written before the exit, and no more.
 
         A background child may hold the pipes. What it writes is read and dropped, so it lives on.

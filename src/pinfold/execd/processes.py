@@ -6,48 +6,55 @@ import os
 import time
 
 from pinfold.execd.feeder import Feeder
-from pinfold.execd.output import Output
-from pinfold.execd.spawn import Command, Marked, NotStartedError
+from pinfold.execd.idempotency import IdempotencyTable
+from pinfold.execd.jobs import Job
+from pinfold.execd.output import OutputBuffer
+from pinfold.execd.spawn import Invocation, NotStartedError
 from pinfold.protocol import Refusal, frames
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
-
     from pinfold.execd.context import Context
-    from pinfold.execd.link import Stream
-    from pinfold.execd.terminal import Terminal
-    from pinfold.protocol.frames import Fields
+    from pinfold.execd.link import Responder
+    from pinfold.execd.terminal import Pty
+    from pinfold.protocol import ops
 
 _TIMED_OUT = 124
 
 
-class Process:
-    def __init__(self, context: Context, action: int, fields: Fields) -> None:
-        self._context = context
-        self._started, self._started_at = time.monotonic_ns(), time.time_ns()
-        self._counts = context.limits.counts()
-        self.action = action
-        self.title = (fields.get("shell") or " ".join(fields.get("argv", ())))[:1000]
-        self.output = Output(context.loop, bool(fields.get("keep")))
-        self.pid = self.group = self.mark = self._fed = 0
-        self.feeder: Feeder | None = None
-        self.terminal: Terminal | None = None
-        self.cause: str | None = None  # Set by whoever ends it.
-        self.running = True
-        self._deadline = 0.0
+class Processes:
+    """The commands by their ids, for as long as the table of actions remembers those."""
 
-    def launch(self, fields: Fields, passed: list[int]) -> None:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.known: dict[int, ChildProcess] = {}
+        self.actions = IdempotencyTable(lambda action: self.known.pop(action, None))
+
+
+class ChildProcess(Job):
+    def __init__(self, processes: Processes, action: int, fields: ops.Exec) -> None:
+        self._context, self._actions = processes.context, processes.actions
+        self._platform = self._context.platform
+        super().__init__(action, self._platform.marks)
+        self._started, self._started_at = time.monotonic_ns(), time.time_ns()
+        self._counts = self._platform.limits.counts()
+        self._fed, self._deadline = 0, 0.0
+        self.title = (fields.get("shell") or " ".join(fields.get("argv", ())))[:1000]
+        self.output = OutputBuffer(self._context.loop, bool(fields.get("keep")))
+        self.feeder: Feeder | None = None
+        self.terminal: Pty | None = None
+
+    def launch(self, fields: ops.Exec, passed: list[int]) -> None:
         # Nothing may fail once the command has started, or its id would be free to run it again.
         seconds = (fields.get("timeout") or 0) / 1000
         if len(fields["stdio"]) != 3:
             raise Refusal("invalid_argument", "a command has three standard streams")
         user = self._context.user(fields)
-        command = Command(self._context, fields, user)
-        marked = Marked(self._context)
+        command = Invocation(self._context, fields, user)
         theirs: list[int] = []
         try:
-            with marked, user:  # The user must own the pipes, to open them as /dev/stdout.
+            # The user must own the pipes, to open them as /dev/stdout.
+            with self.marks as self.mark, user:
                 command.enter_folder()
                 stdio = self._connect(fields, passed, theirs)
                 if fields.get("clock"):
@@ -57,20 +64,17 @@ class Process:
         finally:
             for fd in theirs:
                 os.close(fd)
-        self.mark = marked.mark
         self.group = (self.terminal and self.terminal.group) or self.pid
-        self._context.children[self.pid] = self
+        self._platform.jobs[self.pid] = self
         if seconds:
             self._deadline = self._context.clock.now() + seconds
             self._context.loop.later(seconds, self._time_out)
 
-    def _connect(self, fields: Fields, passed: list[int], theirs: list[int]) -> list[int]:
+    def _connect(self, fields: ops.Exec, passed: list[int], theirs: list[int]) -> list[int]:
         """The three standard streams. `stdio` has a kind or a descriptor's index for each."""
         loop = self._context.loop
         if fields.get("terminal"):
-            from pinfold.execd.terminal import Terminal
-
-            self.terminal = (self._context.terminal_kind or Terminal)(fields["terminal"])
+            self.terminal = self._platform.pty(fields["terminal"])
             self.output.add_source(self.terminal.master, frames.STDOUT)
             self.feeder = self.terminal.feeder(loop)
         stdio = []
@@ -95,7 +99,7 @@ class Process:
         return stdio
 
     def _time_out(self) -> None:
-        from pinfold.execd.census import kill_tree
+        from pinfold.execd.proctable import kill_tree
 
         if (left := self._deadline - self._context.clock.now()) > 0:  # The clock was stopped.
             return self._context.loop.later(max(left, 0.01), self._time_out)
@@ -108,7 +112,7 @@ class Process:
         self._context.loop.cancel(self._time_out)
         if self.feeder:
             self.feeder.close()
-        result = {
+        result: ops.Exit = {
             "exit_code": _TIMED_OUT if self.cause == "timeout" else code,
             "signal": number,
             "cause": self.cause or ("signalled" if number else "exited"),
@@ -120,16 +124,16 @@ class Process:
 
     def ended(self, code: int, number: int | None) -> None:
         if code and not self.cause:
-            self.cause = self._context.limits.cause(self._counts, code)
+            self.cause = self._platform.limits.cause(self._counts, code)
             if self.cause == "too_many_processes" and self.pid:
-                from pinfold.execd.census import kill_tree
+                from pinfold.execd.proctable import kill_tree
 
                 self.running = False
                 kill_tree(self)  # What it left behind would keep the next command from starting.
         self.release(code, number)
-        self._context.ledger.record(self.action, self.output.size)
+        self._actions.record(self.action, self.output.size)
 
-    def describe(self) -> Fields:
+    def describe(self) -> ops.Announcement:
         terminal = self.terminal is not None
         return {
             "id": self.action.to_bytes(8),
@@ -139,12 +143,12 @@ class Process:
             "started": self._started_at,
         }
 
-    def attach(self, stream: Stream, start: int = 0, announce: bool = True) -> None:
+    def attach(self, stream: Responder[ops.Exit], start: int = 0, announce: bool = True) -> None:
         if announce:
             stream.send(self.describe())
         self.output.attach(stream, start)
 
-    def serve(self, stream: Stream, announce: bool = True) -> None:
+    def serve(self, stream: Responder[ops.Exit], announce: bool = True) -> None:
         """Answer the request that started it, or a repeat of that.
 
         A repeat carries the same input, and supplies whatever part an earlier caller left unsent.
@@ -165,8 +169,8 @@ class Process:
             stream.on_data, stream.on_end = take, lambda: feeder.put(b"", feeder.close)
 
 
-def start(context: Context, stream: Stream, fields: Fields) -> None:
-    process = Process(context, stream.action, fields)
+def start(processes: Processes, stream: Responder[ops.Exit], fields: ops.Exec) -> None:
+    process = ChildProcess(processes, stream.action, fields)
     failure = None
     try:
         process.launch(fields, stream.fds)
@@ -177,8 +181,8 @@ def start(context: Context, stream: Stream, fields: Fields) -> None:
         raise
     # It has now happened. From here on its record is the process's, whatever becomes of the stream.
     stream.on_outcome = lambda _: None
-    context.ledger.hand_over(stream.action, process.serve)
-    context.processes[stream.action] = process
+    processes.actions.hand_over(stream.action, process.serve)
+    processes.known[stream.action] = process
     process.serve(stream, announce=bool(fields.get("announce")))
     if failure:
         code, message = failure
@@ -186,41 +190,42 @@ def start(context: Context, stream: Stream, fields: Fields) -> None:
         process.ended(code, None)
 
 
-def reaped(context: Context, pid: int, status: int) -> None:
-    if pid not in context.children:
+def reaped(processes: Processes, pid: int, status: int) -> None:
+    jobs = processes.context.platform.jobs
+    if pid not in jobs:
         return  # An orphan.
+    process = processes.known[jobs[pid].action]
     if os.WIFSTOPPED(status):
-        process = context.children[pid]
         if process.terminal and process.terminal.job_control:
             process.output.tell({"stopped": os.WSTOPSIG(status)})
-    elif os.WIFSIGNALED(status):
-        context.children.pop(pid).ended(128 + os.WTERMSIG(status), os.WTERMSIG(status))
+        return
+    del jobs[pid]
+    if os.WIFSIGNALED(status):
+        process.ended(128 + os.WTERMSIG(status), os.WTERMSIG(status))
     else:
-        context.children.pop(pid).ended(os.WEXITSTATUS(status), None)
+        process.ended(os.WEXITSTATUS(status), None)
 
 
-def find(context: Context, fields: Fields, running: bool = True) -> Process:
+def find(processes: Processes, fields: ops.OfProcess, running: bool = True) -> ChildProcess:
     action = int.from_bytes(fields["process"])
-    if action not in context.processes:
+    if action not in processes.known:
         raise Refusal("no_such_process", f"no process {action} is running or remembered")
-    if running and not context.processes[action].running:
+    if running and not processes.known[action].running:
         raise Refusal("process_ended", f"process {action} has ended")
-    return context.processes[action]
+    return processes.known[action]
 
 
-def attach(context: Context, stream: Stream, fields: Fields) -> None:
-    find(context, fields, running=False).attach(stream, fields["start"])
+def attach(processes: Processes, stream: Responder[ops.Exit], fields: ops.Attach) -> None:
+    find(processes, fields, running=False).attach(stream, fields["start"])
 
 
-def listing(context: Context, stream: Stream, _: Fields) -> None:
-    described: Iterator[Fields] = iter(
-        [process.describe() for process in context.children.values()]
-    )
-    stream.produce(described, {})
+def listing(processes: Processes, stream: Responder[ops.Empty], _: ops.Empty) -> None:
+    jobs = processes.context.platform.jobs.values()
+    stream.produce(iter([processes.known[job.action].describe() for job in jobs]), {})
 
 
-def feed(context: Context, stream: Stream, fields: Fields) -> None:
-    process = find(context, fields)
+def feed(processes: Processes, stream: Responder[ops.Empty], fields: ops.Input) -> None:
+    process = find(processes, fields)
     feeder = process.feeder
     if feeder is None or not feeder.open:
         raise Refusal("stdin_closed", f"process {process.action} has no open standard input")
@@ -244,16 +249,23 @@ def feed(context: Context, stream: Stream, fields: Fields) -> None:
     stream.on_end = lambda: feeder.put(b"", done)
 
 
-def resize(context: Context, stream: Stream, fields: Fields) -> None:
-    process = find(context, fields)
+def resize(processes: Processes, stream: Responder[ops.Empty], fields: ops.Resize) -> None:
+    process = find(processes, fields)
     if process.terminal is None:
         raise Refusal("invalid_argument", f"process {process.action} has no terminal")
     process.terminal.resize(fields["cols"], fields["rows"])
     stream.finish({})
 
 
-def signal(context: Context, stream: Stream, fields: Fields) -> None:
-    process = find(context, fields)
+def end(processes: Processes, stream: Responder[ops.Empty], fields: ops.OfProcess) -> None:
+    from pinfold.execd.proctable import kill_tree
+
+    kill_tree(find(processes, fields, running=False))
+    stream.finish({})
+
+
+def signal(processes: Processes, stream: Responder[ops.Empty], fields: ops.Signal) -> None:
+    process = find(processes, fields)
     if fields["group"]:
         os.killpg(os.getpgid(process.pid), fields["signal"])
     else:

@@ -54,9 +54,13 @@ class Root:
     """
 
     def __init__(
-        self, path: str, whole: bool = False, shows: Callable[[int], bool] = lambda _: True
+        self,
+        path: str,
+        whole: bool = False,
+        shows: Callable[[int], bool] = lambda _: True,
+        openat: Callable[[int, str, int, int], int] = openat2,
     ) -> None:
-        self.path, self.shows = path, shows
+        self.path, self.shows, self.openat = path, shows, openat
         self.fd = os.open(path, os.O_PATH | os.O_DIRECTORY)
         self._resolve = RESOLVE_IN_ROOT if whole else RESOLVE_BENEATH
 
@@ -68,37 +72,37 @@ class Root:
 
     def open(self, path: str, flags: int) -> int:
         try:
-            return openat2(self.fd, self._relative(path), flags, self._resolve)
+            return self.openat(self.fd, self._relative(path), flags, self._resolve)
         except OSError as error:
             if error.errno == errno.EXDEV:
                 raise Refusal("path_escapes", f"{path}: leads outside the workspace") from None
             raise
 
-    def parent(self, path: str, follow: bool = False) -> tuple[int, str]:
-        """The folder that holds `path`, and its name there, which need not exist.
+    def parent(self, path: str) -> tuple[int, str]:
+        """The folder that holds `path`, and its name there, which need not exist."""
+        head, slash, name = self._relative(path).rstrip("/").rpartition("/")
+        if name in ("", ".", ".."):
+            os.close(self.open(path, os.O_PATH))
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+        if "\0" in name:
+            raise OSError(errno.EINVAL, "the path contains a NUL byte")
+        return self.open(head + slash or ".", os.O_PATH | os.O_DIRECTORY), name
 
-        With `follow`, a final symbolic link gives the place that it points to.
-        """
-        asked = path
-        for _ in range(_MAX_LINKS):
-            head, slash, name = self._relative(path).rstrip("/").rpartition("/")
-            if name in ("", ".", ".."):
-                os.close(self.open(path, os.O_PATH))
-                raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
-            if "\0" in name:
-                raise OSError(errno.EINVAL, "the path contains a NUL byte")
-            folder = self.open(head + slash or ".", os.O_PATH | os.O_DIRECTORY)
+    def follow(self, path: str) -> str:
+        """The place that `path` names past any final symbolic links, which need not exist."""
+        for _ in range(_MAX_LINKS + 1):
+            folder, name = self.parent(path)
             try:
-                target = os.readlink(name, dir_fd=folder) if follow else None
+                target = os.readlink(name, dir_fd=folder)
             except OSError:
-                target = None
-            if target is None:
-                return folder, name
-            os.close(folder)
-            if target.startswith("/") and self._resolve == RESOLVE_BENEATH:
-                # The kernel refuses an absolute link on a read, so a write must too.
-                raise Refusal("path_escapes", f"{asked}: leads outside the workspace")
-            path = target if target.startswith("/") else head + slash + target
+                return path
+            finally:
+                os.close(folder)
+            try:  # The kernel refuses loops, ways out, and what fs.protected_symlinks forbids.
+                os.close(self.open(path, os.O_PATH))
+            except FileNotFoundError:
+                pass
+            path = os.path.join(os.path.dirname(path.rstrip("/")), target)
         raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
 
     def make_folders(self, path: str, made: list[str], mode: int = 0o777) -> None:

@@ -7,7 +7,6 @@ import errno
 import os
 
 from pinfold.execd.root import refusal
-from pinfold.kernel import process
 from pinfold.kernel.spawn import posix_spawn
 from pinfold.protocol import Refusal
 
@@ -16,13 +15,12 @@ if TYPE_CHECKING:
     from typing import Any
 
     from pinfold.execd.context import Context, User
-    from pinfold.execd.terminal import Terminal
-    from pinfold.protocol.frames import Fields
+    from pinfold.execd.terminal import Pty
+    from pinfold.protocol import ops
 
 # Python ignores the first two, and whoever started Pinfold may have ignored the rest.
 _DEFAULT_SIGNALS = (_signal.SIGPIPE, _signal.SIGXFSZ, *range(1, 4), 10, 12, 14, 15, 20, 21, 22)
 _SHELLS = ("/bin/bash", "/bin/sh", "/usr/bin/sh")
-_MARK_BASE = 1 << 40
 _MAX_ARGUMENT = 128 * 1024
 _PIECE = _MAX_ARGUMENT // 4 - 1  # In characters, of up to four bytes each.
 
@@ -31,10 +29,10 @@ class NotStartedError(Exception):
     """The command could not start, which is its own failure. Holds an exit code and a message."""
 
 
-class Command:
+class Invocation:
     """A request to run something, checked as far as it can be without running it."""
 
-    def __init__(self, context: Context, fields: Fields, user: User) -> None:
+    def __init__(self, context: Context, fields: ops.Exec, user: User) -> None:
         if ("argv" in fields) == ("shell" in fields) or fields.get("argv") == []:
             raise Refusal("invalid_argument", "a command is either a shell string or a list")
         self._context = context
@@ -65,7 +63,7 @@ class Command:
         except OSError as error:
             raise refusal(error, f"cwd {path}") from None
 
-    def start(self, stdio: list[int], terminal: Terminal | None) -> int:
+    def start(self, stdio: list[int], terminal: Pty | None) -> int:
         actions: list[Any] = terminal.file_actions() if terminal else []
         actions += [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio)]
         options: dict[str, Any] = {"file_actions": actions, "setsigdef": _DEFAULT_SIGNALS}
@@ -112,31 +110,3 @@ def _through_shell(script: str) -> list[str]:
 def _is_binary(path: str) -> bool:
     with open(path, "rb") as file:
         return b"\0" in file.read(128)
-
-
-class Marked:
-    """Within `with`, what execd starts inherits a mark, and is first in line when memory runs out.
-
-    The mark is the soft RLIMIT_LOCKS, which Linux keeps and never enforces. It survives fork, exec,
-    setsid and a change of user, so it finds a command's daemons without a cgroup.
-    """
-
-    _count = 0
-    resource = process.RLIMIT_LOCKS
-    hard = process.getrlimit(resource)[1]
-
-    def __init__(self, context: Context) -> None:
-        Marked._count += 1
-        self.mark = (_MARK_BASE + Marked._count) % max(self.hard, 1)
-        self._score = context.oom_score
-        self._usual_score = b""
-
-    def __enter__(self) -> None:
-        process.setrlimit(self.resource, self.mark, self.hard)
-        if self._score is not None:
-            self._usual_score = os.pread(self._score, 16, 0)
-            os.write(self._score, b"1000")
-
-    def __exit__(self, *_: object) -> None:
-        if self._score is not None:
-            os.write(self._score, self._usual_score)

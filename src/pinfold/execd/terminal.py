@@ -14,20 +14,20 @@ if TYPE_CHECKING:
     from typing import Any
 
     from pinfold.execd.loop import Loop
-    from pinfold.protocol.frames import Fields
+    from pinfold.protocol import ops
 
 _TCGETS, _TCSETS, _TIOCSCTTY, _TIOCSWINSZ = 0x5401, 0x5402, 0x540E, 0x5414
 _IUTF8 = 0o40000
 
 
-class Terminal:
+class Pty:
     """Usually the command leads a session of its own on the terminal.
 
     For `job_control`, execd leads the session, and the command is a job in it. The kernel drops
     Ctrl-Z for a session's leader, whose process group has no parent there to continue it.
     """
 
-    def __init__(self, request: Fields) -> None:
+    def __init__(self, request: ops.TerminalSettings) -> None:
         self.group = 0
         self.job_control = bool(request.get("job_control"))
         # execd keeps the slave open too, so that the master outlasts a command that closes it.
@@ -39,7 +39,7 @@ class Terminal:
             os.close(self.slave)
             raise
 
-    def _set_up(self, request: Fields) -> None:
+    def _set_up(self, request: ops.TerminalSettings) -> None:
         os.set_blocking(self.master, False)
         self.resize(request["cols"], request["rows"])
         settings = buffer(64)

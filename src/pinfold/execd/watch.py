@@ -8,14 +8,14 @@ from pinfold.execd.files import Naming, base_name
 from pinfold.execd.loop import READ
 from pinfold.execd.root import is_staged
 from pinfold.kernel.libc import syscall
-from pinfold.kernel.paths import RESOLVE_BENEATH, RESOLVE_NO_SYMLINKS, openat2
+from pinfold.kernel.paths import RESOLVE_BENEATH, RESOLVE_NO_SYMLINKS
 from pinfold.protocol import Refusal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pinfold.execd.context import Context
-    from pinfold.execd.link import Stream
-    from pinfold.protocol.frames import Fields
+    from pinfold.execd.link import Responder
+    from pinfold.protocol import ops
 
 _IN_MODIFY, _IN_ATTRIB, _IN_MOVED_FROM, _IN_MOVED_TO = 0x2, 0x4, 0x40, 0x80
 _IN_CREATE, _IN_DELETE, _IN_DELETE_SELF, _IN_MOVE_SELF = 0x100, 0x200, 0x400, 0x800
@@ -28,8 +28,8 @@ _KINDS = (
 _MASK = sum(mask for mask, _ in _KINDS) | _IN_MOVE_SELF | _IN_EXCL_UNLINK
 
 
-class _Watch:
-    def __init__(self, context: Context, stream: Stream, fields: Fields) -> None:
+class Watch:
+    def __init__(self, context: Context, stream: Responder[ops.Empty], fields: ops.OfTree) -> None:
         self._loop, self._stream, self._user = context.loop, stream, context.user(fields)
         self._path, self._recursive = fields["path"], fields["recursive"]
         self._folders: dict[int, str] = {}
@@ -44,7 +44,7 @@ class _Watch:
             except NotADirectoryError:
                 # A file is watched through its folder, since saving it often replaces it.
                 os.close(root.open(self._path, os.O_PATH))
-                top, self._only = root.parent(self._path, follow=True)
+                top, self._only = root.parent(root.follow(self._path))
                 self._recursive = False
             # Not kept open: the kernel reports a folder's removal only once nobody holds it.
             try:
@@ -72,7 +72,7 @@ class _Watch:
         for path in folders:
             try:
                 flags, resolve = os.O_RDONLY | os.O_DIRECTORY, RESOLVE_BENEATH | RESOLVE_NO_SYMLINKS
-                fd = openat2(top, path or ".", flags, resolve)
+                fd = self._root.openat(top, path or ".", flags, resolve)
             except OSError:
                 if not path:
                     raise
@@ -174,7 +174,3 @@ def _new_inotify() -> int:
     except OSError as error:
         reason = f"{error.strerror}; see the fs.inotify.max_user_instances setting"
         raise Refusal("too_many_requests", f"cannot start another watch: {reason}") from None
-
-
-def watch(context: Context, stream: Stream, fields: Fields) -> None:
-    _Watch(context, stream, fields)

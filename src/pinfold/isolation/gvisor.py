@@ -117,7 +117,7 @@ class Gvisor(Runtime):
         runsc = ["/runsc", *_FLAGS, "run", "--bundle=/", "pinfold"]
         if setup["guard"]:
             own = GUEST_ROOT if plan["image"] and plan["trees"]["root"]["layers"] else ""
-            runsc = [*plan["command"], "warden", own, *runsc]
+            runsc = [*plan["command"], "gvisor.setuid_guard", own, *runsc]
             self.state["depth"] += 1
         plan["command"], plan["forkable"] = runsc, False
         plan["capabilities"] = [f"CAP_{name}" for name in _RUNSC_CAPABILITIES.split()]
@@ -133,7 +133,8 @@ class Gvisor(Runtime):
         # Inode numbers are gVisor's own inside, so `confirm` compares them instead of execd.
         self._expected, setup["expected"] = setup["expected"], []
         setup["guard"] = False
-        setup["gvisor"] = {
+        setup["platform"] = "gvisor.platform"
+        setup["options"] = {
             "memory": memory,
             "pids": pids or DEFAULT_PIDS,
             "edits_lines": self._release < _MENDED,

@@ -84,7 +84,7 @@ def compile_filter(userns: bool) -> bytes:
 
 
 def compile_guard() -> bytes:
-    """The filter that sends every setuid and setgid bit past execd. See execd/guard.py.
+    """The filter that sends every setuid and setgid bit past execd. See execd/setuid_guard.py.
 
     It is for native code only: in a guarded sandbox, 32-bit programs are killed.
     """

@@ -1,4 +1,4 @@
-"""The keeper's half of `execd/template.py`: starting templates, and asking them for forks.
+"""The keeper's half of `execd/zygote.py`: starting templates, and asking them for forks.
 
 A template serves the sandboxes of one user namespace. It is started for the second of them, so a
 program that needs only one sandbox pays nothing. Any other sandbox gets its execd from bubblewrap.
@@ -116,7 +116,7 @@ def _become_template(plan: Plan, userns: int, keeper: _socket.socket) -> None:
         mounts.move_mount(mounts.open_tree(os.open(runtime, os.O_PATH)), "/tmp")
         runtime = "/tmp"
     become_root(userns)
-    argv = ["bwrap", *bubblewrap.for_template(runtime), *plan["command"], "template"]
+    argv = ["bwrap", *bubblewrap.for_template(runtime), *plan["command"], "zygote"]
     os.execve(plan["bwrap"], argv, plan["environment"])
 
 

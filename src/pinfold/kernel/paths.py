@@ -7,10 +7,6 @@ import os
 
 from pinfold.kernel.libc import syscall, words
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
 RESOLVE_NO_XDEV = 0x01
 RESOLVE_NO_MAGICLINKS = 0x02
 RESOLVE_NO_SYMLINKS = 0x04
@@ -21,13 +17,11 @@ RENAME_EXCHANGE = 2
 AT_FDCWD = -100
 
 # Passed in the two spare arguments of a call. The setuid guard's filter lets only calls that
-# carry it through (see execd/guard.py); everywhere else the kernel ignores it.
+# carry it through (see execd/setuid_guard.py); everywhere else the kernel ignores it.
 cookie = [0, 0]
-# Set only by an execd that the host has told it is under gVisor.
-instead_of_openat2: Callable[[int, bytes, int, int, int], int] | None = None
 
 
-def _c_path(path: str | bytes) -> bytes:
+def c_path(path: str | bytes) -> bytes:
     raw = os.fsencode(path)
     if b"\0" in raw:  # C would stop there, and act on a different path.
         raise OSError(errno.EINVAL, "the path contains a NUL byte")
@@ -40,9 +34,7 @@ def openat2(dir_fd: int, path: str | bytes, flags: int, resolve: int, mode: int 
     With RESOLVE_BENEATH, a path that leaves `dir_fd` raises EXDEV.
     """
     how = words(8, flags | os.O_CLOEXEC, mode, resolve | RESOLVE_NO_MAGICLINKS)
-    raw = _c_path(path)
-    if instead_of_openat2:
-        return instead_of_openat2(dir_fd, raw, flags, resolve, mode)
+    raw = c_path(path)
     for _ in range(1000):
         try:
             return syscall("openat2", dir_fd, raw, how, len(how), *cookie)
@@ -53,7 +45,22 @@ def openat2(dir_fd: int, path: str | bytes, flags: int, resolve: int, mode: int 
 
 
 def renameat2(old_dir: int, old: str | bytes, new_dir: int, new: str | bytes, flags: int) -> None:
-    syscall("renameat2", old_dir, _c_path(old), new_dir, _c_path(new), flags)
+    syscall("renameat2", old_dir, c_path(old), new_dir, c_path(new), flags)
+
+
+def rename(old_dir: int, old: str, new_dir: int, new: str, flags: int) -> None:
+    """As `renameat2`. Where RENAME_NOREPLACE is not taken, as on NFS, it is kept in two steps."""
+    try:
+        renameat2(old_dir, old, new_dir, new, flags)
+    except OSError as error:
+        if error.errno != errno.EINVAL or flags != RENAME_NOREPLACE:
+            raise
+        try:
+            os.lstat(new, dir_fd=new_dir)
+        except FileNotFoundError:
+            renameat2(old_dir, old, new_dir, new, 0)
+        else:
+            raise OSError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
 
 
 def chmod(fd: int, mode: int) -> None:

@@ -10,7 +10,7 @@ import errno
 import os
 import stat
 
-from pinfold.kernel.paths import RESOLVE_BENEATH, RESOLVE_IN_ROOT, RESOLVE_NO_SYMLINKS
+from pinfold.kernel.paths import RESOLVE_BENEATH, RESOLVE_IN_ROOT, RESOLVE_NO_SYMLINKS, c_path
 
 _MAX_LINKS = 40
 _MAX_PATH = 4095
@@ -120,11 +120,11 @@ def _is_magic(folder: int, name: bytes) -> bool:
     return name not in _PLAIN_IN_PROC and os.fstat(folder).st_dev == os.stat("/proc").st_dev
 
 
-def open_walking(dir_fd: int, path: bytes, flags: int, resolve: int, mode: int) -> int:
+def open_walking(dir_fd: int, path: str | bytes, flags: int, resolve: int, mode: int = 0) -> int:
     """As `paths.openat2`, under RESOLVE_BENEATH or RESOLVE_IN_ROOT."""
     if resolve & ~RESOLVE_NO_SYMLINKS not in (RESOLVE_BENEATH, RESOLVE_IN_ROOT):
         raise _error(errno.EINVAL)
-    if not 0 < len(path) <= _MAX_PATH:
+    if not 0 < len(path := c_path(path)) <= _MAX_PATH:
         raise _error(errno.ENAMETOOLONG if path else errno.ENOENT)
     walk = _Walk(dir_fd, resolve)
     try:

@@ -12,7 +12,7 @@ import stat
 from pinfold.execd import existing
 from pinfold.execd.patch.model import MAX_FILE_BYTES, conflict
 from pinfold.execd.root import Root, staged_name
-from pinfold.kernel.paths import RENAME_EXCHANGE, RENAME_NOREPLACE, chmod, renameat2
+from pinfold.kernel.paths import RENAME_EXCHANGE, RENAME_NOREPLACE, chmod, rename
 from pinfold.kernel.rewrite import inherit, overwrite, sync
 from pinfold.protocol import Refusal
 
@@ -66,14 +66,8 @@ class Disk:
 
     def follow(self, path: str) -> tuple[str, os.stat_result]:
         """The path and status of what the link `path` leads to."""
-        os.close(self._root.open(path, os.O_PATH))  # The kernel refuses loops and ways out.
-        for _ in range(41):
-            with _Entry(self._root, path) as (folder, name):
-                info = os.lstat(name, dir_fd=folder)
-                if not stat.S_ISLNK(info.st_mode):
-                    return path, info
-                path = os.path.join(os.path.dirname(path), os.readlink(name, dir_fd=folder))
-        raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
+        with _Entry(self._root, path := self._root.follow(path)) as (folder, name):
+            return path, os.lstat(name, dir_fd=folder)
 
     def _walk(self, top: str, known: Container[str] | None) -> tuple[list[str], list[str]]:
         files, folders = [], [top]
@@ -200,15 +194,7 @@ class Disk:
 
     def _rename(self, source: str, target: str, flags: int) -> None:
         with _Entry(self._root, source) as old, _Entry(self._root, target) as new:
-            try:
-                renameat2(*old, *new, flags)
-            except OSError as error:
-                # NFS and many FUSE filesystems take no flags.
-                if error.errno != errno.EINVAL or flags != RENAME_NOREPLACE:
-                    raise
-                if self.lstat(target):
-                    raise OSError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
-                os.rename(old[1], new[1], src_dir_fd=old[0], dst_dir_fd=new[0])
+            rename(*old, *new, flags)
 
     def _move(self, source: str, target: str, flags: int = RENAME_NOREPLACE) -> None:
         self._rename(source, target, flags)

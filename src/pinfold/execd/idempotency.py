@@ -12,8 +12,9 @@ from pinfold.protocol import Refusal
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import Any
 
-    from pinfold.execd.link import Stream
+    from pinfold.execd.link import Responder
 
 MAX_RECORDS = 4096
 MAX_BYTES = 8 << 20
@@ -62,25 +63,25 @@ class Spent:
             self._runs.append((first, last))
 
 
-class Entry:
+class ActionRecord:
     __slots__ = ("fingerprint", "keep", "replay", "size")
 
     def __init__(self, fingerprint: int, keep: bool) -> None:
         self.fingerprint = fingerprint
         self.keep = keep
-        self.replay: Callable[[Stream], None] | None = None
+        self.replay: Callable[[Responder[Any]], None] | None = None
         self.size = 0
 
 
-class Ledger:
+class IdempotencyTable:
     def __init__(self, dropped: Callable[[int], object]) -> None:
         self._dropped = dropped
-        self._running: dict[int, Entry] = {}
-        self._recorded: dict[int, Entry] = {}
+        self._running: dict[int, ActionRecord] = {}
+        self._recorded: dict[int, ActionRecord] = {}
         self._bytes = 0
         self._spent = Spent()
 
-    def find(self, action: int, fingerprint: int) -> Entry | None:
+    def find(self, action: int, fingerprint: int) -> ActionRecord | None:
         """The entry that answers a repeat, or None when the id is free."""
         if action == 0:
             raise Refusal("invalid_argument", "an action needs an id other than 0")
@@ -91,11 +92,11 @@ class Ledger:
             raise Refusal("id_conflict", f"id {action} was already used for a different request")
         return entry
 
-    def begin(self, action: int, fingerprint: int, keep: bool) -> Entry:
-        entry = self._running[action] = Entry(fingerprint, keep)
+    def begin(self, action: int, fingerprint: int, keep: bool) -> ActionRecord:
+        entry = self._running[action] = ActionRecord(fingerprint, keep)
         return entry
 
-    def hand_over(self, action: int, replay: Callable[[Stream], None]) -> None:
+    def hand_over(self, action: int, replay: Callable[[Responder[Any]], None]) -> None:
         self._running[action].replay = replay
 
     def free(self, action: int) -> None:

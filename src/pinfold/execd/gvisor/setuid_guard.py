@@ -1,6 +1,6 @@
 """The setuid guard under gVisor, where the chmod that counts is runsc's.
 
-This runs outside gVisor, as runsc's parent. See guard.py for the rule and the method.
+This runs outside gVisor, as runsc's parent. See execd/setuid_guard.py for the rule and the method.
 """
 
 from __future__ import annotations
@@ -9,13 +9,13 @@ import errno
 import os
 import stat
 
-from pinfold.execd.guard import Referee
 from pinfold.execd.loop import READ, Loop
+from pinfold.execd.setuid_guard import ChmodFilter
 from pinfold.kernel import paths, process
 from pinfold.kernel.libc import NUMBERS
 
 
-class _Warden(Referee):
+class _RunscGuard(ChmodFilter):
     def __init__(self, loop: Loop, own: str) -> None:
         self._own = os.stat(own).st_dev if own else None
         super().__init__(loop)
@@ -37,7 +37,7 @@ class _Warden(Referee):
 def run(own: str, *command: str) -> None:
     """Run `command`, and end with it. `own` is an overlay that is the sandbox's alone, or empty."""
     loop = Loop()
-    _Warden(loop, own)
+    _RunscGuard(loop, own)
     child = os.posix_spawn(command[0], command, {})
     loop.watch(process.pidfd_open(child), READ, lambda _: os._exit(0))
     loop.run()

@@ -1,6 +1,6 @@
 """A loaded execd that forks, so that a sandbox need not wait for Python to start.
 
-The template runs under bubblewrap with nothing mounted but the runtime. It is given only sockets,
+The zygote runs under bubblewrap with nothing mounted but the runtime. It is given only sockets,
 and never reads from them, so it holds nothing of any sandbox.
 
 A fork is PID 1 of a new namespace. It makes the other namespaces while bubblewrap, in the same PID
@@ -24,12 +24,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_PRELOADED = ("census", "edits", "files", "guard", "terminal")
+_PRELOADED = ("proctable", "edits", "files", "setuid_guard", "terminal")
 _BUILDER = 2  # bubblewrap's child is the first process to join the namespace.
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 
-def serve() -> None:
+def run() -> None:
     """Fork for each socket that the keeper sends. This returns only in a fork that is confined."""
     for name in _PRELOADED:
         __import__(f"pinfold.execd.{name}")
@@ -79,7 +79,7 @@ def _become_sandbox(launcher: _socket.socket) -> None:
         launcher.close()
     except BaseException as error:
         if not isinstance(error, EOFError | ConnectionError):  # Then bubblewrap has said why.
-            print(f"cannot start from the template: {error}", file=sys.stderr, flush=True)
+            print(f"cannot start from the zygote: {error}", file=sys.stderr, flush=True)
         os._exit(1)
 
 
@@ -107,7 +107,7 @@ def _enter_mounts(bubblewrap: _socket.socket) -> None:
     """The socket is bubblewrap's `--json-status-fd` and its `--block-fd`."""
     if not bubblewrap.recv(4096):
         raise EOFError
-    # /proc is the template's, where the builder has another number.
+    # /proc is the zygote's, where the builder has another number.
     with open(f"/proc/self/fdinfo/{process.pidfd_open(_BUILDER)}", "rb", buffering=0) as file:
         pid = int(file.read().partition(b"\nPid:")[2].split()[0])
     namespace = os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)

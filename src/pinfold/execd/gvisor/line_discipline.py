@@ -6,7 +6,7 @@ import _signal  # type: ignore[import-not-found]
 import os
 
 from pinfold.execd.feeder import Feeder
-from pinfold.execd.terminal import Terminal
+from pinfold.execd.terminal import Pty
 from pinfold.kernel import process
 from pinfold.kernel.libc import buffer, syscall
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from pinfold.execd.loop import Loop
+    from pinfold.protocol import ops
 
 _TCGETS = 0x5401
 _ISIG, _ICANON, _ECHO = 0o1, 0o2, 0o10
@@ -26,9 +27,11 @@ _LOOK_EVERY = 0.05
 _NO_END = b"pinfold: this runsc cannot pass on Ctrl-D. Use Ctrl-C, or install a newer runsc.\n"
 
 
-class GvisorTerminal(Terminal):
-    edits_lines = False  # For a gVisor that cannot.
-    _orders = -1
+class GvisorPty(Pty):
+    def __init__(self, request: ops.TerminalSettings, edits_lines: bool) -> None:
+        self.edits_lines = edits_lines  # For a gVisor that cannot.
+        self._orders = -1
+        super().__init__(request)
 
     def feeder(self, loop: Loop) -> Feeder:
         return _Keys(loop, self)
@@ -118,7 +121,7 @@ def _relay_signals(orders: int, terminal: int) -> None:
 class _Keys(Feeder):
     """An unfinished line waits here, with an echo of its own, until it is whole."""
 
-    def __init__(self, loop: Loop, terminal: GvisorTerminal) -> None:
+    def __init__(self, loop: Loop, terminal: GvisorPty) -> None:
         super().__init__(loop, os.dup(terminal.master))
         self._terminal = terminal
         self._line = self._shown = ""

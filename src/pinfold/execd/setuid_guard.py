@@ -25,7 +25,7 @@ _FLAG_NEW_LISTENER = 8
 _NOTIF_RECV, _NOTIF_SEND = 0xC0502100, 0xC0182101
 
 
-class Referee:
+class ChmodFilter:
     """Loads the filter, and answers for each call that it refers."""
 
     def __init__(self, loop: Loop) -> None:
@@ -59,7 +59,7 @@ class Referee:
         raise NotImplementedError
 
 
-class Guard(Referee):
+class SetuidGuard(ChmodFilter):
     def __init__(self, context: Context) -> None:
         self._context = context
         context.check_setuid = self._check

@@ -1,0 +1,1 @@
+"""What execd does differently when gVisor is its kernel. Only the host names these modules."""
