@@ -58,7 +58,7 @@ class ChildProcess(Job):
                 command.enter_folder()
                 stdio = self._connect(fields, passed, theirs)
                 if fields.get("clock"):
-                    command.env["PINFOLD_CLOCK_FD"] = str(len(stdio))
+                    command.env["EXECD_CLOCK_FD"] = str(len(stdio))
                     stdio.append(self._context.clock.fileno())
                 self.pid = command.start(stdio, self.terminal)
         finally:

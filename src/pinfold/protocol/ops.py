@@ -75,7 +75,7 @@ class Exec(Scope):
     timeout: NotRequired[int]  # In milliseconds.
     terminal: NotRequired[TerminalSettings]
     announce: NotRequired[bool]  # An `Announcement` comes first.
-    clock: NotRequired[bool]  # It can read the clock of timeouts, from $PINFOLD_CLOCK_FD.
+    clock: NotRequired[bool]  # It can read the clock of timeouts, from $EXECD_CLOCK_FD.
 
 
 class OfProcess(TypedDict):

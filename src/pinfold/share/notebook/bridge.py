@@ -32,7 +32,7 @@ _CHANNELS = ("shell", "iopub", "stdin", "control", "hb")
 _ASK = "kernel_info_request"
 _DELIMITER = b"<IDS|MSG>"
 _GRACE = 3.0  # For a cell to obey an interrupt, before its kernel is killed.
-_CLOCK = os.environ.pop("PINFOLD_CLOCK_FD", None)
+_CLOCK = os.environ.pop("EXECD_CLOCK_FD", None)
 
 
 def _now() -> float:
