@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import measure
 
-GROUPS = ["core", "images", "server", "streams", "workloads", "crowd"]
+GROUPS = ["core", "images", "server", "streams", "workloads", "crowd", "tenants"]
 GROUPS += ["notebook", "network", "evals"]
 
 

@@ -261,3 +261,12 @@ def test_the_databases_password_reaches_no_log_file_or_sandbox(both, one):
     for server in (*both.nodes.values(), *both.replicas):
         assert "listening" in server.log() and canary not in server.log()
     assert not any(replica.home.exists() for replica in both.replicas)
+
+
+def test_a_replica_bounds_the_values_that_it_reads_and_its_node_those_that_it_passes_on(one):
+    id, many = one.create(), [0] * 70_000
+    assert one.post(volumes=many).status_code == 413
+    run = f"/v1/sandboxes/{id}/pinfold/run"
+    assert one.http.post(run, json={"command": many}).status_code == 413
+    text = "a," * 500_000
+    assert one.http.post(run, json={"command": "cat", "stdin": text}).json()["stdout"] == text

@@ -7,7 +7,7 @@ from typing import Annotated
 from fastapi import Depends, Path
 from starlette.requests import HTTPConnection
 
-from pinfold.api.auth import api_key, service_of
+from pinfold.api.auth import admit, admit_by_key, api_key, service_of
 from pinfold.service.live import Live
 
 EXECD_PORT, EGRESS_PORT = 44772, 18080
@@ -19,7 +19,10 @@ SandboxId = Annotated[str, Path()]
 async def _reach(connection: HTTPConnection, id: str, paused_ok: bool) -> Live:
     token = next(filter(None, map(connection.headers.get, TOKEN_HEADERS.values())), None)
     sandboxes = service_of(connection).sandboxes
-    return await sandboxes.reach(id, key=api_key(connection), token=token, paused_ok=paused_ok)
+    admit_by_key(connection)
+    live = await sandboxes.reach(id, key=api_key(connection), token=token, paused_ok=paused_ok)
+    admit(connection, live.record.tenant)
+    return live
 
 
 async def admitted(connection: HTTPConnection, sandbox_id: SandboxId) -> Live:

@@ -9,7 +9,7 @@ from starlette.middleware import Middleware
 from pinfold import __version__
 from pinfold.api import endpoints, errors
 from pinfold.api.access import EGRESS_PORT, EXECD_PORT
-from pinfold.api.auth import ServiceOf, api_key
+from pinfold.api.auth import ServiceOf, admit, api_key
 from pinfold.api.console import routes as console
 from pinfold.api.console.sockets import BrowserTokens
 from pinfold.api.e2b.door import Door
@@ -50,7 +50,7 @@ async def version() -> dict[str, str]:
 async def metrics(request: Request, service: ServiceOf) -> Response:
     """Needs an API key, which may be given as a bearer token."""
     bearer = request.headers.get("Authorization", "").removeprefix("Bearer ")
-    service.keys.tenant(api_key(request) or bearer)
+    admit(request, service.keys.tenant(api_key(request) or bearer))
     return Response(request.app.state.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
 
@@ -71,7 +71,7 @@ def create_app(service: Service) -> FastAPI:
 
 def _middleware(service: Service, metrics: Metrics) -> list[Middleware]:
     """Outermost first."""
-    layers = [Middleware(Envelope, metrics)]
+    layers = [Middleware(Envelope, service, metrics)]
     if service.replica:
         layers.append(Middleware(Forwarding, service.replica))
     elif service.settings.role == "node":

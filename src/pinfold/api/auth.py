@@ -9,6 +9,7 @@ from fastapi.security import APIKeyHeader
 from starlette.requests import HTTPConnection
 
 from pinfold.service.core import Service
+from pinfold.service.fairness import meter
 
 _HEADER = "OPEN-SANDBOX-API-KEY"
 
@@ -22,9 +23,22 @@ def api_key(connection: HTTPConnection) -> str | None:
     return connection.headers.get(_HEADER) or connection.headers.get("X-API-Key")
 
 
-def tenant_of(connection: HTTPConnection) -> str:
-    tenant = connection.scope["tenant"] = service_of(connection).keys.tenant(api_key(connection))
+def admit(connection: HTTPConnection, tenant: str) -> str:
+    """From here on the request is this tenant's, if its rate limit allows one more."""
+    connection.scope["tenant"] = tenant
+    meter.get().charge_to(service_of(connection).shares.of(tenant))
+    meter.get().count_request()
     return tenant
+
+
+def tenant_of(connection: HTTPConnection) -> str:
+    return admit(connection, service_of(connection).keys.tenant(api_key(connection)))
+
+
+def admit_by_key(connection: HTTPConnection) -> None:
+    """For a call into a sandbox, so that it counts even if there is no such sandbox."""
+    if tenant := connection.scope["tenant_by_key"]:
+        admit(connection, tenant)
 
 
 class _Tenant(APIKeyHeader):

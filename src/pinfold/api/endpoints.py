@@ -12,10 +12,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pinfold.api.access import TOKEN_HEADERS, SandboxId
 from pinfold.api.auth import TenantOf, api_key, service_of
-from pinfold.api.envelope import allow_body
 from pinfold.api.errors import HttpError
+from pinfold.api.flow import allow_body
 from pinfold.service import links, ports
 from pinfold.service.core import Service
+from pinfold.service.fairness import meter
 from pinfold.service.live import Live
 from pinfold.spec.errors import InvalidError, PinfoldError
 
@@ -118,10 +119,12 @@ async def visit(
     live: Live, port: int, target: bytes, prefix: bytes, scope: Scope, receive: Receive, send: Send
 ) -> None:
     """Pass a request that has been admitted to the program on a port. See `ports.Visit`."""
-    keys = service_of(HTTPConnection(scope)).keys
+    service = service_of(HTTPConnection(scope))
+    meter.get().charge_to(service.shares.of(live.record.tenant, ports=True))
+    service.shares.note_call(live.record.tenant)
 
     def is_secret(value: str) -> bool:
-        return links.same(value, live.token) or keys.find(value) is not None
+        return links.same(value, live.token) or service.keys.find(value) is not None
 
     forward = ports.forward_http if scope["type"] == "http" else ports.forward_websocket
     allow_body(scope, None)

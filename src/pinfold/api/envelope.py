@@ -1,4 +1,4 @@
-"""What surrounds every request: its id, a bound on its body, its line in the log, its errors."""
+"""What surrounds every request: its id, its tenant's share, its line in the log, its errors."""
 
 from __future__ import annotations
 
@@ -8,37 +8,22 @@ import time
 import uuid
 from contextvars import ContextVar
 
+from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pinfold.api import errors
+from pinfold.api.auth import api_key
+from pinfold.api.flow import Flow
 from pinfold.api.metrics import Metrics
+from pinfold.service.core import Service
+from pinfold.service.fairness import Meter, meter
 
-MAX_BODY = 4 << 20
+MAX_HEADERS = 1000
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 log = logging.getLogger("pinfold.requests")
 
-_BOUND = "pinfold.body"
 _PROBES = ("/health", "/ready")
-
-
-def allow_body(scope: Scope, size: int | None) -> None:
-    """Change the bound for one request, before its body is read. None is no bound."""
-    scope[_BOUND].most = size
-
-
-class _Body:
-    def __init__(self, receive: Receive) -> None:
-        self.most: int | None = MAX_BODY
-        self._receive = receive
-        self._size = 0
-
-    async def receive(self) -> Message:
-        message = await self._receive()
-        self._size += len(message.get("body", b""))
-        if self.most is not None and self._size > self.most:
-            raise errors.HttpError(413, "too_large", f"the body is over {self.most} bytes")
-        return message
 
 
 def _id_of(scope: Scope) -> bytes:
@@ -49,15 +34,18 @@ def _id_of(scope: Scope) -> bytes:
 
 
 class Envelope:
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, service: Service, metrics: Metrics) -> None:
         self._app = app
+        self._keys, self._shares = service.keys, service.shares
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         id, began, status = _id_of(scope), time.perf_counter(), 0
-        body = scope[_BOUND] = _Body(receive)
+        tenant = scope["tenant_by_key"] = self._keys.find(api_key(HTTPConnection(scope)))
+        meter.set(used := Meter(self._shares.of(tenant or "")))
+        flow = Flow(scope, receive, send, used)
         request_id.set(id.decode())
 
         async def stamped(message: Message) -> None:
@@ -68,16 +56,19 @@ class Envelope:
                 message["headers"] = [*others, (b"x-request-id", id)]
             elif not status:
                 status = 101 if message["type"] == "websocket.accept" else 403
-            await send(message)
+            await flow.send(message)
 
         try:
-            await self._app(scope, body.receive, stamped)
+            if len(scope["headers"]) > MAX_HEADERS:
+                raise errors.HttpError(431, "too_large", f"there are over {MAX_HEADERS} headers")
+            await self._app(scope, flow.receive, stamped)
         except Exception as error:
             answer = errors.response(error)
             # Once an answer has begun, leaving it unfinished closes the connection.
             if not status:
                 await answer(scope, receive, stamped)
         finally:
+            used.release(used.held)
             self._record(scope, status, time.perf_counter() - began)
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:

@@ -11,8 +11,9 @@ from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pinfold.api.envelope import MAX_BODY, allow_body, request_id
+from pinfold.api.envelope import request_id
 from pinfold.api.errors import HttpError
+from pinfold.api.flow import MAX_BODY, allow_body
 from pinfold.service.cluster import hop
 from pinfold.service.cluster.replica import Replica
 from pinfold.service.cluster.routing import Declined, Elsewhere, Journey, journey
@@ -81,7 +82,7 @@ class Forwarding:
                 except hop.NotSent:
                     so_far.unreachable.add(way.peer.name)
             here = dict(scope)  # Routing changes it.
-            allow_body(scope, MAX_BODY)
+            allow_body(scope, MAX_BODY, json=True)
             try:
                 return await self._app(here, recording.replay(record=True), send)
             except Elsewhere as elsewhere:

@@ -13,6 +13,7 @@ import signal
 import socket
 import ssl
 import struct
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
@@ -33,6 +34,8 @@ from pinfold.spec.sandbox import check_runtime
 log = logging.getLogger("pinfold.server")
 
 _STOP_SECONDS = 30
+# A thread that computes, as for a diff, keeps the GIL this long after each system call of the loop.
+_SWITCH_SECONDS = 0.0005
 _FLOCK = "hhqqi4x"  # struct flock
 
 
@@ -77,6 +80,7 @@ async def _run(
             say(f"the console is at {url}/console")
         if service.keys.own_file:
             say(f"the API key is in {printable(service.keys.own_file)}")
+        sys.setswitchinterval(_SWITCH_SECONDS)
         gc.freeze()  # Or every full collection would walk all of the frameworks' objects.
         await role.serve()
         if settings.role is None:

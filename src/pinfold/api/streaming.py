@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from pinfold.sandbox.files import AsyncFiles
+from pinfold.service.fairness import meter
 
 # What a sandbox wrote is never a page of the API's origin.
 INERT = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox"}
@@ -55,7 +57,6 @@ class Streamed(Response):
                     break
                 if piece:
                     await send({"type": "http.response.body", "body": piece, "more_body": True})
-                    await asyncio.sleep(0)  # Or a fast source and client would hold the loop.
             await send({"type": "http.response.body", "body": last})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -70,13 +71,41 @@ class Streamed(Response):
                 if done or pump.done():
                     break
                 await send({"type": "http.response.body", "body": self.beat(), "more_body": True})
+            if pump.done():
+                return pump.result()
+        except ClientDisconnect:
+            pass  # It was cut off for not reading.
         finally:
             gone.cancel()
             pump.cancel()
-        if pump.done():
-            return pump.result()
         await asyncio.wait([pump])
         return await self._on_leave() if self._on_leave else None
+
+
+async def json_array(
+    rows: AsyncIterable[bytes] | Iterable[bytes],
+    before: bytes = b"",
+    after: bytes = b"",
+    headers: Mapping[str, str] | None = None,
+) -> Response:
+    """A long array, of rows that are encoded as they are asked for. A failure is still an error."""
+    whole, used, comma = bytearray(before + b"["), meter.get(), b""
+
+    async def add(row: bytes) -> None:
+        nonlocal comma
+        used.require(len(row) + 1)
+        whole.extend(comma + row)
+        comma = b","
+        await used.pace(len(row))
+
+    if isinstance(rows, Iterable):
+        for row in rows:
+            await add(row)
+    else:
+        async for row in rows:
+            await add(row)
+    whole += b"]" + after
+    return Response(memoryview(whole), 200, {**INERT, **(headers or {})}, "application/json")
 
 
 async def primed(pieces: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:

@@ -11,9 +11,11 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 from starlette.requests import ClientDisconnect, Request
 
+from pinfold.service.fairness import STEP, pace
 from pinfold.spec.errors import InvalidError
 
 _MAX_HEAD = 64 * 1024
+_SLOW_STEP = 2048
 
 
 class Parts:
@@ -23,6 +25,7 @@ class Parts:
         if kind.lower() != b"multipart/form-data" or not 0 < len(boundary) <= 200:
             raise InvalidError("the body must be multipart/form-data, with a boundary")
         self._body = request.stream()
+        self._boundary, self._unparsed, self._in_content = boundary, b"", False
         self._found: deque[tuple[Literal["name", "data", "end", "last"], bytes]] = deque()
         self._head = bytearray()
         self._filenames: deque[bytes] = deque()
@@ -35,7 +38,7 @@ class Parts:
                 "on_header_end": lambda: self._head.extend(b"\n"),
                 "on_headers_finished": self._name_part,
                 "on_part_data": lambda data, at, end: self._found.append(("data", data[at:end])),
-                "on_part_end": lambda: self._found.append(("end", b"")),
+                "on_part_end": self._end_part,
                 "on_end": lambda: self._found.append(("last", b"")),
             },
         )
@@ -45,7 +48,12 @@ class Parts:
         if len(self._head) > _MAX_HEAD:
             raise InvalidError("a part's headers are over 64 KiB")
 
+    def _end_part(self) -> None:
+        self._in_content = False
+        self._found.append(("end", b""))
+
     def _name_part(self) -> None:
+        self._in_content = True
         options: dict[bytes, bytes] = {}
         for line in bytes(self._head).split(b"\n"):
             if line.lower().startswith(b"content-disposition"):  # Its value follows at once.
@@ -54,10 +62,19 @@ class Parts:
         self._found.append(("name", options.get(b"name", b"")))
         self._filenames.append(options.get(b"filename", b""))
 
+    async def _parse_more(self) -> None:
+        """Content passes quickly, but boundaries and headers are parsed a byte at a time."""
+        piece, self._unparsed = self._unparsed or await anext(self._body), b""
+        clear = piece.find(self._boundary) if self._in_content else 0
+        if clear >= 0:
+            piece, self._unparsed = piece[: clear + _SLOW_STEP], piece[clear + _SLOW_STEP :]
+            await pace(STEP)
+        self._parser.write(piece)
+
     async def _next(self) -> tuple[str, bytes]:
         try:
             while not self._found:
-                self._parser.write(await anext(self._body))
+                await self._parse_more()
         except (StopAsyncIteration, ClientDisconnect):
             raise InvalidError("the multipart body ends before its last boundary") from None
         except FormParserError:

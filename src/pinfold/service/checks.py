@@ -9,6 +9,7 @@ from ipaddress import ip_network
 
 from pinfold.images.manifest import host_architecture
 from pinfold.service import buckets, schedule
+from pinfold.service.fairness import compute
 from pinfold.service.model import Bucket, Mount, Order
 from pinfold.service.settings import Settings
 from pinfold.spec.errors import InvalidError, printable
@@ -30,7 +31,13 @@ _PRIVATE = [
 ]
 
 
-def check_order(settings: Settings, order: Order) -> None:
+async def check_order(settings: Settings, order: Order) -> None:
+    items = len(order.env) + len(order.egress.rules if order.egress else ())
+    items += len(order.entrypoint or ()) + sum(len(hook.command) for hook in order.periodic)
+    await compute(items, lambda: _check_order(settings, order))
+
+
+def _check_order(settings: Settings, order: Order) -> None:
     if not (order.image or order.snapshot or order.template or order.pool):
         raise InvalidError("a sandbox needs an image, a snapshot, a template or a pool")
     check_lifetime(settings, order.timeout)

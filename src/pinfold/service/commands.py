@@ -17,7 +17,8 @@ from pinfold.sandbox.hosted import HostedSandbox
 from pinfold.sandbox.processes import AsyncProcess
 from pinfold.sandbox.values import Output, Result
 from pinfold.service.actions import id_for_key
-from pinfold.service.tail import Tail
+from pinfold.service.fairness import meter, pace_output
+from pinfold.service.tail import Tail, Tails
 from pinfold.service.tasks import Tasks
 from pinfold.spec.errors import PinfoldError, StateError, printable
 
@@ -44,13 +45,13 @@ async def find_process(box: HostedSandbox, name: str) -> AsyncProcess | None:
 
 
 class Command:
-    def __init__(self, process: AsyncProcess, text: str) -> None:
+    def __init__(self, process: AsyncProcess, text: str, log: Tail) -> None:
         self.id = name_of(process.id)
         self.text = text[:MAX_TEXT]
         self.started: float = process.info.started
         self.finished: float | None = None
         self.result: Result | None = None
-        self.log = Tail(MAX_LOG)
+        self.log = log
         self.settled = asyncio.Event()  # It has ended, or nobody is reading it any more.
         self.process = process
 
@@ -58,8 +59,8 @@ class Command:
         """Its output, for one reader. Afterwards it has a `result`."""
         try:
             async for piece in self.process:
+                await pace_output(len(piece.data))
                 yield piece
-                await asyncio.sleep(0)  # A flood always has a piece ready, and would never yield.
             self.result = await self.process.wait()
             self.finished = min(time.time(), self.started + self.result.duration)
         finally:
@@ -86,8 +87,7 @@ class Commands:
     def __init__(self, box: HostedSandbox) -> None:
         self._box = box
         self._known: dict[str, Command] = {}
-        self._logged: dict[Command, None] = {}  # Oldest first.
-        self._log_bytes = 0
+        self._logs = Tails(MAX_LOGS)
         self._followers = Tasks()
 
     async def start(
@@ -106,10 +106,11 @@ class Commands:
 
         With a `key` that was used before, nothing starts, and this is the earlier command.
         """
+        meter.get().share.require_room()
         process = await self._box.start(
             command, cwd=cwd, env=env, timeout=timeout, user=user, id=id_for_key(key)
         )
-        started = Command(
+        started = self._command(
             process, text or (command if isinstance(command, str) else " ".join(command))
         )
         if (earlier := self._current(started.id)) is None:
@@ -121,39 +122,30 @@ class Commands:
             return earlier
         return started
 
+    def _command(self, process: AsyncProcess, text: str) -> Command:
+        return Command(process, text, Tail(MAX_LOG, self._logs, meter.get().share.tails))
+
     def _current(self, id: str) -> Command | None:
         known = self._known.get(id)
         return known if known and (known.result or not known.settled.is_set()) else None
 
     def _remember(self, command: Command) -> None:
+        if earlier := self._known.get(command.id):
+            earlier.log.close()
         self._known[command.id] = command
         if len(self._known) > MAX_REMEMBERED:
             oldest = next((c for c in self._known.values() if c.settled.is_set()), command)
             del self._known[oldest.id]
-            self._log_bytes -= len(oldest.log)
-            self._logged.pop(oldest, None)
+            oldest.log.close()
 
     def _follow(self, command: Command) -> None:
         async def gather() -> None:
             with suppress(PinfoldError):  # The next request about it meets the same error.
                 async for piece in command.output():
-                    self._log(command, piece.data)
+                    command.log.add(piece.data)
+            command.log.finish()
 
         self._followers.spawn(gather())
-
-    def _log(self, command: Command, data: bytes) -> None:
-        self._log_bytes -= len(command.log)
-        command.log.add(data)
-        self._log_bytes += len(command.log)
-        self._logged[command] = None
-        while self._log_bytes > MAX_LOGS:
-            ended = (logged for logged in self._logged if logged.settled.is_set())
-            loser = next(ended, None) or max(self._logged, key=lambda logged: len(logged.log))
-            before = len(loser.log)
-            loser.log.trim(max(0, before - (self._log_bytes - MAX_LOGS)))
-            self._log_bytes -= before - len(loser.log)
-            if not loser.log:
-                del self._logged[loser]
 
     async def find(self, id: str) -> Command:
         if known := self._current(id):
@@ -162,7 +154,7 @@ class Commands:
             raise StateError(f"there is no command '{printable(id, 80)}'", "command_not_found")
         running = any(info.id == process.id for info in await self._box.processes())
         if (found := self._current(id)) is None:
-            found = Command(process, process.info.command)
+            found = self._command(process, process.info.command)
             self._remember(found)
             self._follow(found)
         else:  # Another request found it meanwhile.
@@ -173,3 +165,4 @@ class Commands:
 
     async def aclose(self) -> None:
         await self._followers.cancel()
+        self._logs.clear()

@@ -25,6 +25,7 @@ from pinfold.service.cluster.pools import SharedPools
 from pinfold.service.cluster.replica import Replica
 from pinfold.service.cluster.routing import decline
 from pinfold.service.database import parse_url
+from pinfold.service.fairness import Meter, Shares, meter
 from pinfold.service.lifecycle import Lifecycle
 from pinfold.service.model import Stored
 from pinfold.service.node import Node
@@ -76,7 +77,7 @@ async def record_stop() -> None:
     os.close(os.open(f"{server_folder()}/stopped", os.O_CREAT, 0o600))
     with closing(open_store(Settings())) as store:
         node = Node(Settings(), state_dir(), store, False)
-        await Lifecycle(store, node, str).write_off(*_STOPPED)
+        await Lifecycle(store, node, str, Shares(Settings())).write_off(*_STOPPED)
 
 
 class Service:
@@ -90,6 +91,7 @@ class Service:
         self.state = state_path()
         self.store = store
         self.tasks = Tasks()
+        self.shares = Shares(settings)
         self.draining = False
         self.unsettled = False  # The records may not say what is so.
         self.claiming = asyncio.Lock()
@@ -97,7 +99,7 @@ class Service:
         self.replica: Replica | None = None
         self.member: Member | None = None
         self._node = Node(settings, self.state, store, shared=bool(settings.tenants))
-        self.lifecycle = Lifecycle(store, self._node, self.token)
+        self.lifecycle = Lifecycle(store, self._node, self.token, self.shares)
         self.sandboxes = Sandboxes(self)
         self.snapshots = Snapshots(self)
         self.templates = Templates(self)
@@ -144,6 +146,7 @@ class Service:
     async def running(self) -> AsyncIterator[None]:
         """Sandboxes run on afterwards, for the next server to take over."""
         async with AsyncExitStack() as later:
+            meter.set(Meter(self.shares.of("")))  # For the work that no request has asked for.
             self._secret = await self.store.secret()
             self.signing_key = bytes.fromhex(self.digest("signing", ""))
             if self.settings.role == "api":

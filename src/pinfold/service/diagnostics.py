@@ -6,6 +6,7 @@ from collections.abc import Collection
 from datetime import UTC, datetime
 
 from pinfold.service.core import Service
+from pinfold.service.fairness import pace
 from pinfold.service.model import IDLE, Record
 from pinfold.service.states import State
 from pinfold.spec.errors import PinfoldError, printable
@@ -23,9 +24,14 @@ async def events(service: Service, tenant: str, id: str, scopes: Collection[str]
     live = service.lifecycle.live.get(id)
     if "network" in scopes and live and live.started:
         for e in await live.started.network_log():
+            await pace()
             verdict, target = "allowed" if e.allowed else "denied", format_endpoint(e.host, e.port)
             found.append((e.time, f"network {verdict} {target} ({e.reason})"))
-    return [f"{_time(at)} {text}\n" for at, text in sorted(found, key=lambda e: e[0])]
+    lines = []
+    for at, text in sorted(found, key=lambda e: e[0]):
+        await pace()
+        lines.append(f"{_time(at)} {text}\n")
+    return lines
 
 
 async def inspect(service: Service, tenant: str, id: str) -> str:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 
 from pinfold.sandbox.hosted import HostedSandbox
 from pinfold.sandbox.values import FileInfo
+from pinfold.service.fairness import ITEM, STEP, meter, pace
 from pinfold.spec.errors import FileError, InvalidError, printable
 from pinfold.spec.sandbox import check_path
 
 MAX_ENTRIES = 500_000
 MAX_EDITED = 64 << 20
 _MAX_ACCOUNTS = 1 << 20
-_PAGE = 2000  # Entries that are decoded at a time, which is as long as other requests wait.
+_ACCOUNT = re.compile(rb"^([^:\n]*+):[^:\n]*+:([0-9]{1,10})(?![^:\r\n])", re.MULTILINE)
+_ENTRY_BYTES = 400  # What one takes in memory.
+_PAGE = 500  # Entries that are decoded at a time, which is as long as other requests wait.
 
 
 class Filesystem:
@@ -48,12 +52,11 @@ class Filesystem:
 
     async def names(self, table: str) -> dict[int, str]:
         """The names in the sandbox's /etc/passwd or /etc/group, by id."""
-        rows = (line.split(b":") for line in reversed((await self._table(table)).splitlines()))
-        return {
-            int(row[2]): row[0].decode("utf-8", "replace")
-            for row in rows
-            if len(row) > 2 and row[2].isdigit() and len(row[2]) <= 10
-        }
+        found: dict[int, str] = {}
+        for row in _ACCOUNT.finditer(await self._table(table)):
+            found.setdefault(int(row[2]), row[1].decode("utf-8", "replace"))
+            await pace()
+        return found
 
     async def knows(self, table: str, name: str) -> bool:
         return b"\n%s:" % name.encode(errors="replace") in b"\n" + await self._table(table)
@@ -65,6 +68,8 @@ class Filesystem:
             page = await self.files.list(folder, offset=offset, limit=size)
             if page.total > MAX_ENTRIES:
                 raise _too_many(folder)
+            meter.get().require(_ENTRY_BYTES * len(page))
+            await pace(ITEM * len(page))
             found += [(posixpath.join(folder, entry.name), entry) for entry in page]
             # execd sorts the folder again for each page, so a huge one takes larger pages.
             offset, size = offset + size, max(_PAGE, page.total // 50)
@@ -96,6 +101,7 @@ class Filesystem:
         skip, held = first - 1, b""
         async with aclosing(self.files.stream(path)) as pieces:
             async for piece in pieces:
+                await pace(len(piece))
                 if skip:
                     parts = piece.split(b"\n", skip)
                     skip -= len(parts) - 1
@@ -113,13 +119,25 @@ class Filesystem:
 
     async def replace(self, path: str, old: bytes, new: bytes) -> int:
         """Replace each `old` in a file, and say how many there were."""
-        content = await self.files.read(path, length=MAX_EDITED + 1)
-        count = content.count(old)
-        if max(len(content), len(content) + count * (len(new) - len(old))) > MAX_EDITED:
-            message = f"{printable(path)}: text is replaced only in files of up to 64 MiB"
-            raise FileError(message, "too_large")
+        pieces, count, read, held = [], 0, 0, b""
+        async with aclosing(self.files.stream(path)) as stream:
+            async for piece in stream:
+                for at in range(0, len(piece), STEP):
+                    await pace(len(held) + len(step := piece[at : at + STEP]))
+                    parts = (held + step).split(old)
+                    # Its end may be the start of an `old` that the next step completes.
+                    keep = max(0, len(parts[-1]) - len(old) + 1)
+                    parts[-1], held = parts[-1][:keep], parts[-1][keep:]
+                    count, read = count + len(parts) - 1, read + len(step)
+                    size = read + count * (len(new) - len(old))
+                    if max(read, size) > MAX_EDITED:
+                        why = "text is replaced only in files of up to 64 MiB"
+                        raise FileError(f"{printable(path)}: {why}", "too_large")
+                    pieces.append(new.join(parts))
+                    meter.get().require(len(pieces[-1]))
         if count:
-            await self.files.write(path, content.replace(old, new))
+            await self.files.write(path, [*pieces, held])
+        meter.get().release(sum(map(len, pieces)))
         return count
 
     async def remove(self, paths: list[str], folders: bool) -> None:

@@ -14,6 +14,7 @@ from pinfold.sandbox.hosted import HostedSandbox
 from pinfold.sandbox.processes import AsyncProcess
 from pinfold.sandbox.values import ProcessInfo
 from pinfold.service import actions
+from pinfold.service.fairness import meter
 from pinfold.spec.errors import StateError
 
 _SLACK = 64  # Launches that are remembered beyond those known to be running.
@@ -45,6 +46,7 @@ class Jobs:
         terminal: tuple[int, int] | None,
     ) -> AsyncProcess:
         """`terminal` is columns and rows. The caller reads the process, or detaches from it."""
+        meter.get().share.require_room()
         if len(self._known) >= self._prune_at:
             await self.running()
         argv, id = await self._runnable(launch.argv), actions.fresh(actions.JOB)

@@ -16,6 +16,7 @@ from pinfold.sandbox import hosted
 from pinfold.sandbox.hosted import HostedSandbox
 from pinfold.sandbox.values import Result
 from pinfold.service import naps, programs
+from pinfold.service.fairness import Shares
 from pinfold.service.live import Live
 from pinfold.service.model import Record
 from pinfold.service.node import Node
@@ -31,20 +32,26 @@ _LOST = "its processes are gone: the machine restarted, or they were killed from
 
 
 class Lifecycle:
-    def __init__(self, store: Store, node: Node, token: Callable[[str], str]) -> None:
+    def __init__(
+        self, store: Store, node: Node, token: Callable[[str], str], shares: Shares
+    ) -> None:
         self.live: dict[str, Live] = {}
         self._rows = store.sandboxes
         self._here = store.node
         self._node = node
         self._token = token
+        self._shares = shares
         self._endings = Tasks()
         self._released: set[str] = set()
         self._entering: set[str] = set()
         self._unsaved: dict[str, Live] = {}  # They have ended, and the store may not know.
 
     def _enter(self, record: Record) -> Live:
-        live = self.live[record.id] = Live(record, self._token(record.id), self._rows)
-        return live
+        self.live[record.id] = self._manage(record)
+        return self.live[record.id]
+
+    def _manage(self, record: Record) -> Live:
+        return Live(record, self._token(record.id), self._rows, self._shares.of(record.tenant))
 
     async def begin(self, record: Record, start: Start, guard: Guard | None) -> Live:
         """It counts from before this first waits, and takes nothing until it has a record."""
@@ -191,7 +198,7 @@ class Lifecycle:
         # A create was told that it had failed, but its record had been added.
         for id in rows.keys() - known - self.live.keys() - self._unsaved.keys():
             message = "the database failed while it was starting"
-            await Live(rows[id], "", self._rows).move(State.FAILED, "server_restarted", message)
+            await self._manage(rows[id]).move(State.FAILED, "server_restarted", message)
 
     async def write_off(self, reason: str, message: str) -> None:
         """End the records of sandboxes whose processes are known to be gone."""

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 from pinfold.sandbox.hosted import HostedSandbox
+from pinfold.service.fairness import Share
 from pinfold.service.model import Event, Record
 from pinfold.service.states import ENDED, State, check_move
 from pinfold.service.store import Rows
@@ -26,10 +27,11 @@ _NOTE_FORMAT = 1
 class Live:
     """`record` is the truth, and the store follows it."""
 
-    def __init__(self, record: Record, token: str, rows: Rows[Record]) -> None:
+    def __init__(self, record: Record, token: str, rows: Rows[Record], share: Share) -> None:
         self.id = record.id
         self.token = token
         self.record = record
+        self.share = share
         self.notes: dict[str, Any] = {}
         self.output = bytearray()  # The end of what the entrypoint and the hooks wrote.
         self.started: HostedSandbox | None = None

@@ -13,6 +13,7 @@ from pinfold.sandbox.snapshots import Snapshot
 from pinfold.sandbox.waiting import offload
 from pinfold.service import buckets, checks, volumes
 from pinfold.service.cluster.courier import Courier
+from pinfold.service.fairness import compute
 from pinfold.service.images import Images
 from pinfold.service.model import (
     HOST_IMAGE,
@@ -92,13 +93,14 @@ class Node:
         self, tenant: str, order: Order, root: dict[str, Any] | None = None
     ) -> dict[str, Any]:
         """Those of HostedSandbox, but for volumes. `root` stands for the order's image."""
+        egress = order.egress or Egress()
         limits = order.limits._asdict() if self._settings.enforce_limits else {}
         return {
             **(root or await self._root(tenant, order)),
             **limits,
             "gpus": order.gpus,
             "env": order.env,
-            "network": (order.egress or Egress()).policy(),
+            "network": await compute(len(egress.rules), egress.policy),
             "intercept": order.intercept,
             "tools": False,
             "runtime": self._settings.runtime,

@@ -157,7 +157,7 @@ class Pools:
     ) -> PoolRecord:
         """Returns when it is full, or sooner if that takes long."""
         settings = self._service.settings
-        checks.check_order(settings, recipe.order().but(timeout=settings.max_timeout))
+        await checks.check_order(settings, recipe.order().but(timeout=settings.max_timeout))
         record = _record(tenant, name, recipe, size).model_copy(update={"remarks": dict(remarks)})
         if failure := await self._add(record):
             await self.delete(tenant, name)

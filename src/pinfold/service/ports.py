@@ -18,6 +18,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
 from pinfold.sandbox.hosted import HostedSandbox
+from pinfold.service.fairness import pace
 from pinfold.service.tasks import race
 from pinfold.spec.errors import InvalidError, StateError
 
@@ -165,7 +166,7 @@ async def forward_http(visit: Visit, scope: Message, receive: Receive, send: Sen
                 await send({"type": "http.response.body", "body": body, "more_body": True})
             elif not isinstance(event, h11.InformationalResponse):
                 raise _bad_answer(visit, "HTTP")
-            await asyncio.sleep(0)
+            await pace()
         await send({"type": "http.response.body"})
 
     try:

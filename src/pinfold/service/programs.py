@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pinfold.sandbox.processes import AsyncProcess
 from pinfold.sandbox.values import Result
 from pinfold.service import actions, schedule
+from pinfold.service.fairness import Meter, meter, pace_output
 from pinfold.service.live import Live
 from pinfold.service.model import IDLE, Hook
 from pinfold.service.states import State
@@ -46,12 +47,14 @@ def outcome(result: Result) -> str:
 
 
 async def _follow_entrypoint(live: Live, exited: Callable[[Result], object]) -> None:
+    meter.set(Meter(live.share))
     while live.box.alive:
         await live.outlast(*_NOT_RUNNING)
         try:
             process = await live.box.attach(actions.ENTRYPOINT)
             unpaced = 0
             async for piece in process:
+                await pace_output(len(piece.data))
                 live.write(piece.data)
                 # An entrypoint that only prints is slowed down, and never holds up the server.
                 if (unpaced := unpaced + len(piece.data) + 1024) > 256 * 1024:

@@ -13,12 +13,15 @@ from pinfold.protocol import frames
 from pinfold.sandbox.connection import Fields, Stream
 from pinfold.sandbox.hosted import HostedSandbox
 from pinfold.sandbox.instance import Instance
+from pinfold.service.fairness import meter
 from pinfold.spec.errors import FileError, InvalidError, PinfoldError, StateError, printable
 
 MAX_STREAMS = 256
+MAX_VALUES = 65_536
 # What the library's commands and files need. The other requests are the host's own.
 _OPS = {"exec", "attach", "processes", "input", "resize", "signal", "end", "patch", "watch"}
 _OPS |= {"stat", "list", "read", "write", "mkdir", "move", "remove", "chmod", "chown"}
+_STREAMING = ("exec", "attach", "read", "list", "watch")
 _GROWING = ("exec", "attach", "write", "mkdir", "patch")
 
 Send = Callable[[bytes], Awaitable[None]]
@@ -74,11 +77,11 @@ class _Request:
             while (item := await self.stream.next()) is not None:
                 while self._credit <= 0:
                     self._credited.clear()
-                    await self._credited.wait()
+                    with meter.get().share.holding(frames.WINDOW):
+                        await self._credited.wait()
                 body = item if isinstance(item, bytes) else frames.encode(item)
                 self._credit -= len(body) + frames.OVERHEAD
                 await self._reply(frames.DATA if body is item else frames.EVENT, body)
-                await asyncio.sleep(0)  # A flood always has a piece ready, and would never yield.
             if self._failure:
                 raise self._failure
             result = await self.stream.result()
@@ -119,7 +122,16 @@ class Relay:
         if len(self._requests) >= MAX_STREAMS:
             message = f"a connection has at most {MAX_STREAMS} requests open"
             raise StateError(message, "too_many_requests")
-        instance, fields = self._box.instance, frames.decode(encoded)
+        share = meter.get().share
+        share.count_request()
+        if op in _STREAMING:
+            share.require_room()
+        try:
+            instance, fields = self._box.instance, frames.decode(encoded, MAX_VALUES)
+        except frames.MalformedError as error:
+            if "too many values" not in str(error):
+                raise
+            raise InvalidError(f"the request has over {MAX_VALUES} values", "too_large") from None
         if isinstance(size := fields.get("terminal"), dict):  # The rest is for a local terminal.
             fields["terminal"] = {name: size.get(name) for name in ("cols", "rows")}
         stream = instance.open(op, fields, action)

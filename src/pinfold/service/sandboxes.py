@@ -72,7 +72,7 @@ class Sandboxes:
     async def begin(self, tenant: str, order: Order, **more: object) -> Live:
         """Check the order and set the sandbox starting."""
         service = self._service
-        checks.check_order(service.settings, order)
+        await checks.check_order(service.settings, order)
         start: Start = lambda live: service.node.launch(live.record)  # noqa: E731
         pool_most = None
         if order.template:

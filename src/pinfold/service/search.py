@@ -7,10 +7,12 @@ import re
 from collections.abc import AsyncIterator
 
 from pinfold.sandbox.values import FileInfo
+from pinfold.service.fairness import compute, pace
 from pinfold.service.filesystem import Filesystem
 from pinfold.spec.errors import InvalidError
 
 _MAX_PATTERNS = 256
+_MAX_EXPANDED = 4096  # Characters in all of them, which each name is matched against.
 
 
 def _alternatives(pattern: str) -> list[str]:
@@ -25,6 +27,8 @@ def _alternatives(pattern: str) -> list[str]:
             done.append(each)
         if len(done) + len(left) > _MAX_PATTERNS:
             raise InvalidError(f"the pattern has over {_MAX_PATTERNS} alternatives")
+    if sum(map(len, done)) > _MAX_EXPANDED:
+        raise InvalidError(f"the pattern's alternatives have over {_MAX_EXPANDED} characters")
     return done
 
 
@@ -34,12 +38,17 @@ async def search(tree: Filesystem, top: str, pattern: str) -> AsyncIterator[tupl
     patterns = _alternatives(pattern)
     if "/**/" in pattern:
         patterns += [each.replace("/**/", "/") for each in patterns]
-    matches = re.compile("|".join(map(fnmatch.translate, patterns))).match
+
+    def compile() -> re.Pattern[str]:
+        return re.compile("|".join(map(fnmatch.translate, patterns)))
+
+    matches = (await compute(sum(map(len, patterns)), compile)).match
     if not (info := await tree.files.stat(top)).is_dir:
         if matches(info.name):
             yield top, info
         return
     async for path, info in tree.walk(top):
+        await pace()
         name = path[len(top) :].lstrip("/") if "/" in pattern else info.name
         if not info.is_dir and matches(name):
             yield path, info

@@ -19,7 +19,7 @@ from pinfold.sandbox.hosted import HostedSandbox
 from pinfold.sandbox.processes import AsyncProcess
 from pinfold.service.commands import Command, Commands
 from pinfold.spec.errors import FileError, StateError, printable
-from pinfold.spec.sandbox import check_text
+from pinfold.spec.sandbox import check_path, check_text
 
 MAX_SESSIONS = 1024
 _SWEPT = 256  # How many of a session's commands have their leftovers killed with it.
@@ -134,7 +134,8 @@ class Session:
         key: str | None = None,
     ) -> Command:
         """The caller reads its `output`. `env` is beneath the session's own variables."""
-        words = shlex.join([check_text("the command", command, empty=True), _as_word(cwd or "")])
+        place = _as_word(check_path("cwd", cwd)) if cwd else ""
+        words = shlex.join([check_text("the command", command, empty=True), place])
         script = f"set -- {words}; " + _SCRIPT.replace("@STATE@", _state_file(self.id))
         async with self._turn:
             if self.latest:

@@ -10,6 +10,7 @@ from pinfold.sandbox.processes import AsyncProcess
 from pinfold.sandbox.values import Output, Result
 from pinfold.service import actions
 from pinfold.service.commands import find_process, name_of
+from pinfold.service.fairness import meter, pace_output
 from pinfold.service.tail import Tail
 from pinfold.spec.errors import PinfoldError, StateError, printable
 
@@ -59,7 +60,7 @@ class Terminal:
         self.id = id
         self.process: AsyncProcess | None = None
         self.outcome: Result | PinfoldError | None = None
-        self.scrollback = Tail(SCROLLBACK)
+        self.scrollback = Tail(SCROLLBACK, meter.get().share.tails)
         self.viewer: Viewer | None = None
         self._box, self._command, self._cwd, self._env = box, command, cwd, env
         self._starting = asyncio.Lock()
@@ -83,6 +84,7 @@ class Terminal:
 
     async def _start(self, pipes: bool) -> AsyncProcess:
         box, cwd, env, id = self._box, self._cwd, self._env, int(self.id, 16)
+        meter.get().share.require_room()
         if pipes:
             return await box.start(
                 self._command or 'exec "$0"', cwd=cwd, env=env, stdin=True, id=id
@@ -101,13 +103,14 @@ class Terminal:
     async def _relay(self, process: AsyncProcess) -> None:
         try:
             async for piece in process:
+                await pace_output(len(piece.data))
                 self.scrollback.add(piece.data)
                 if self.viewer:
                     await self.viewer.show(piece)
-                await asyncio.sleep(0)  # A flood always has a piece ready, and would never yield.
             self.outcome = await process.wait()
         except PinfoldError as error:
             self.outcome = error
+        self.scrollback.finish()
         if self.viewer:
             self.viewer.close()
 
@@ -131,7 +134,7 @@ class Terminals:
             if ended is None:
                 message = f"a sandbox has at most {MAX_TERMINALS} terminals; delete some"
                 raise StateError(message, "too_many_requests")
-            del self._terminals[ended]
+            self._terminals.pop(ended).scrollback.close()
         id = name_of(actions.fresh(actions.TERMINAL))
         self._terminals[id] = Terminal(self._box, id, command, cwd, env)
         return self._terminals[id]
@@ -155,3 +158,8 @@ class Terminals:
         if terminal.process:
             await terminal.process.kill()
         self._terminals.pop(id, None)
+        terminal.scrollback.close()
+
+    async def aclose(self) -> None:
+        for terminal in self._terminals.values():
+            terminal.scrollback.close()

@@ -13,10 +13,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from pinfold.api.e2b import wire
-from pinfold.api.envelope import allow_body
-from pinfold.api.parsing import (
-    Model,
-)
+from pinfold.api.flow import allow_body
+from pinfold.api.parsing import Map, Model
 from pinfold.api.streaming import Streamed
 from pinfold.sandbox.notebook.context import Event
 from pinfold.sandbox.notebook.values import TABLE, CellText, CodeContext, Display
@@ -46,7 +44,7 @@ class Execute(Model):
     code: str
     context_id: str | None = None
     language: str | None = None
-    env_vars: dict[str, str] | None = None
+    env_vars: Map[str, str] | None = None
 
 
 class NewContext(Model):
@@ -55,7 +53,7 @@ class NewContext(Model):
 
 
 async def _execute(request: Request) -> Response:
-    allow_body(request.scope, _MAX_BODY)
+    allow_body(request.scope, _MAX_BODY, json=True)
     body, live = Execute.model_validate_json(await request.body()), wire.live_of(request)
     cells = live.part(Cells)
     cell = await cells.begin(body.code, body.context_id, body.language, body.env_vars or {})

@@ -22,7 +22,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pinfold.api import endpoints
-from pinfold.api.auth import api_key, service_of
+from pinfold.api.auth import admit, admit_by_key, api_key, service_of
 from pinfold.api.e2b import code, files, orders, processes, rest, wire
 from pinfold.api.e2b.wire import DAEMON_PORT, INTERPRETER_PORT
 from pinfold.service import links, naps
@@ -196,7 +196,11 @@ class Door:
         if not re.fullmatch(r"[0-9]{1,5}", address.port) or not 0 < int(address.port) < 65536:
             raise InvalidError("a sandbox's port is a number from 1 to 65535")
         scope, port = connection.scope, int(address.port)
+        if port in self._own:
+            admit_by_key(connection)
         live = await _admit(connection, address.sandbox, port)
+        if port in self._own:
+            admit(connection, live.record.tenant)
         live.touch()
         if not (port in self._own and scope["path"] == "/health"):
             await naps.wake_on_use(self._service, live)

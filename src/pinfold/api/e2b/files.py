@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import posixpath
 import stat
 import zlib
@@ -17,20 +16,19 @@ from starlette.routing import Route
 
 from pinfold.api.e2b import rpc, wire
 from pinfold.api.e2b.users import tree_of
-from pinfold.api.envelope import allow_body
 from pinfold.api.errors import HttpError
-from pinfold.api.parsing import (
-    Model,
-)
-from pinfold.api.streaming import download
+from pinfold.api.flow import allow_body
+from pinfold.api.parsing import Model
+from pinfold.api.streaming import download, json_array
 from pinfold.api.upload import Parts
 from pinfold.sandbox.values import FileInfo
+from pinfold.service.fairness import pace
 from pinfold.service.filesystem import Filesystem
 from pinfold.service.watches import Seen, Watch, Watches
 from pinfold.spec.errors import FileError, InvalidError, printable
 
 MAX_PARTS = 100_000
-_PIECE = 1 << 20
+_PIECE = 256 * 1024
 _BITS = {"directory": stat.S_IFDIR, "symlink": stat.S_IFLNK}
 _EVENTS = {"added": "CREATE", "changed": "WRITE", "removed": "REMOVE"}
 
@@ -77,7 +75,7 @@ async def _unzipped(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
                     unzip = zlib.decompressobj(31)
                 yield unzip.decompress(piece, _PIECE)
                 piece = unzip.unused_data if unzip.eof else unzip.unconsumed_tail
-                await asyncio.sleep(0)
+                await pace(_PIECE)
         yield unzip.flush()
     except zlib.error:
         raise InvalidError("the body is not gzip") from None
@@ -161,10 +159,11 @@ async def _stat(request: Request, body: At) -> rpc.Message:
         raise
 
 
-async def _list_dir(request: Request, body: ListDir) -> rpc.Message:
+async def _list_dir(request: Request, body: ListDir) -> Response:
     tree = await tree_of(request)
     entries, walk = _Entries(tree), tree.walk(tree.absolute(body.path or "."), body.depth or 1)
-    return {"entries": [await entries.of(path, info) async for path, info in walk]}
+    rows = (wire.encode(await entries.of(path, info)) async for path, info in walk)
+    return await json_array(rows, b'{"entries":', b"}")
 
 
 async def _make_dir(request: Request, body: At) -> rpc.Message:

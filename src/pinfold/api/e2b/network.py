@@ -4,14 +4,8 @@ from __future__ import annotations
 
 from typing import Annotated, Any
 
-from pydantic import Field
-
 from pinfold.api.e2b.wire import lacking
-from pinfold.api.parsing import (
-    Filled,
-    Model,
-    Text,
-)
+from pinfold.api.parsing import Filled, Items, Map, Model, Text, at_most
 from pinfold.service.model import Egress
 from pinfold.spec.network import MAX_RULES, Action, Policy, Rule
 from pinfold.spec.secrets import MAX_ENTRIES, Auth, Binding, Credential, Vault
@@ -19,11 +13,11 @@ from pinfold.spec.secrets import MAX_ENTRIES, Auth, Binding, Credential, Vault
 EVERYWHERE = "0.0.0.0/0"
 _HIDDEN = "********"
 
-Targets = Annotated[list[Filled], Field(max_length=MAX_RULES)]
+Targets = Annotated[list[Filled], at_most(MAX_RULES)]
 
 
 class Transform(Model):
-    headers: dict[Filled, Text] | None = None
+    headers: Map[Filled, Text] | None = None
 
 
 class HostRule(Model):
@@ -33,9 +27,15 @@ class HostRule(Model):
 class Outbound(Model):
     allow_out: Targets | None = None
     deny_out: Targets | None = None
-    rules: Annotated[dict[Filled, list[HostRule]], Field(max_length=MAX_ENTRIES)] | None = None
-    dns_servers: list[str] | None = None
-    egress_proxy: dict[str, Any] | None = None
+    rules: Annotated[dict[Filled, Items[HostRule]], at_most(MAX_ENTRIES)] | None = None
+    dns_servers: Items[str] | None = None
+    egress_proxy: Map[str, Any] | None = None
+
+    def size(self) -> int:
+        """How many targets and headers it has."""
+        transforms = (rule.transform for rules in (self.rules or {}).values() for rule in rules)
+        headers = sum(len(each.headers or ()) for each in transforms if each)
+        return len(self.allow_out or ()) + len(self.deny_out or ()) + headers
 
     def egress(self, internet: bool | None) -> Egress | None:
         """What is allowed wins over what is denied. None if nothing was asked for."""

@@ -8,12 +8,7 @@ from pydantic import Field
 
 from pinfold.api.e2b.network import Outbound
 from pinfold.api.e2b.wire import lacking
-from pinfold.api.parsing import (
-    Filled,
-    Label,
-    Model,
-    Pairs,
-)
+from pinfold.api.parsing import Filled, Items, Label, Map, Model, Pairs
 from pinfold.service import naps, origins
 from pinfold.service.core import Service
 from pinfold.service.model import HOST_IMAGE, Claim, Mount, Nap, Order
@@ -35,7 +30,7 @@ class Network(Outbound):
     mask_request_host: str | None = Field(
         default=None, pattern=r"^([A-Za-z0-9_.:-]|\$\{PORT\}){1,255}$"
     )
-    https_ports: list[int] | None = None
+    https_ports: Items[int] | None = None
 
 
 class AutoResume(Model):
@@ -61,9 +56,9 @@ class NewSandbox(Model):
     network: Network = Network()
     metadata: Pairs | None = None
     env_vars: Pairs | None = None
-    volume_mounts: list[VolumeMount] | None = None
-    mcp: dict[str, Any] | None = None
-    iam: dict[str, Any] | None = None
+    volume_mounts: Items[VolumeMount] | None = None
+    mcp: Map[str, Any] | None = None
+    iam: Map[str, Any] | None = None
 
 
 def usual_timeout(service: Service) -> int:

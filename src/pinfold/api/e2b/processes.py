@@ -13,10 +13,7 @@ from starlette.requests import Request
 from pinfold.api.e2b import rpc
 from pinfold.api.e2b.users import user_of
 from pinfold.api.e2b.wire import live_of
-from pinfold.api.parsing import (
-    Model,
-    Short,
-)
+from pinfold.api.parsing import Items, Map, Model, Short
 from pinfold.sandbox.processes import AsyncProcess
 from pinfold.sandbox.values import Result
 from pinfold.service.filesystem import Filesystem
@@ -41,8 +38,8 @@ class Empty(Model):
 
 class Config(Model):
     cmd: str = Field(min_length=1)
-    args: list[str] = Field(default_factory=list)
-    envs: dict[str, str] = Field(default_factory=dict)
+    args: Items[str] = Field(default_factory=list)
+    envs: Map[str, str] = Field(default_factory=dict)
     cwd: str | None = None
 
 

@@ -12,11 +12,7 @@ from pinfold.api.auth import ServiceOf, TenantOf
 from pinfold.api.e2b import orders, sandboxes, views, wire
 from pinfold.api.errors import HttpError
 from pinfold.api.framework import new_app
-from pinfold.api.parsing import (
-    MAX_PAGE,
-    Filled,
-    Model,
-)
+from pinfold.api.parsing import MAX_PAGE, Filled, Model
 from pinfold.service import origins, store
 from pinfold.service.core import Service
 
@@ -66,7 +62,7 @@ async def list_snapshots(
     query = store.Query(("Creating", "Ready"), handle=sandbox, size=views.MAX_LISTED)
     records = (await service.snapshots.page(tenant, query))[0]
     wanted = [record for record in records if name in (None, record.name, record.id)]
-    return views.page(wanted, views.snapshot, limit, next_token)
+    return await views.page(wanted, views.snapshot, limit, next_token)
 
 
 def _no_template() -> HttpError:

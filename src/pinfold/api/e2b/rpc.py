@@ -17,8 +17,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from pinfold.api.e2b import wire
-from pinfold.api.envelope import allow_body
 from pinfold.api.errors import HttpError
+from pinfold.api.flow import MAX_BODY, allow_body
+from pinfold.api.parsing import parse
 from pinfold.api.streaming import Last, Streamed
 from pinfold.spec.errors import InvalidError
 
@@ -93,18 +94,21 @@ async def received(request: Request, model: type[M]) -> AsyncIterator[M]:
                 raise InvalidError("a message must be uncompressed, and of at most 32 MiB")
             if len(held) < end:
                 break
-            yield model.model_validate_json(held[5:end])
+            yield await parse(model, held[5:end])
             del held[:end]
     if held:
         raise InvalidError("the stream ends in the middle of a message")
 
 
-def plain(path: str, model: type[M], call: Callable[[Request, M], Awaitable[Message]]) -> Route:
+def plain(
+    path: str, model: type[M], call: Callable[[Request, M], Awaitable[Message | Response]]
+) -> Route:
     async def answer(request: Request) -> Response:
         _require_json(request, "application/json")
-        allow_body(request.scope, MAX_MESSAGE)
+        allow_body(request.scope, MAX_MESSAGE, json=True)
         try:
-            return wire.reply(await call(request, model.model_validate_json(await request.body())))
+            reply = await call(request, model.model_validate_json(await request.body()))
+            return reply if isinstance(reply, Response) else wire.reply(reply)
         except Exception as error:
             problem = _problem(error, request)
             return wire.reply(problem, _STATUS[problem["code"]])
@@ -161,6 +165,7 @@ def outward(
 
     async def answer(request: Request) -> Response:
         _require_json(request, _STREAM)
+        allow_body(request.scope, MAX_BODY)
         try:
             asked = [message async for message in received(request, model)]
             if len(asked) != 1:

@@ -18,19 +18,17 @@ from pinfold.api.access import SandboxId
 from pinfold.api.auth import ServiceOf, TenantOf, api_key, service_of
 from pinfold.api.e2b import network, orders, views, wire
 from pinfold.api.e2b.orders import NewSandbox, Seconds
-from pinfold.api.parsing import (
-    MAX_PAGE,
-    Key,
-    Model,
-    wanted_metadata,
-)
+from pinfold.api.parsing import MAX_PAGE, Key, Model, wanted_metadata
 from pinfold.service import naps, store
+from pinfold.service.fairness import compute
 from pinfold.service.gauges import Gauges
 from pinfold.service.live import Live
 from pinfold.service.model import Egress, Record
 from pinfold.service.states import ENDED, State
 from pinfold.service.vaults import LiveVault
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError
+from pinfold.spec.network import Policy
+from pinfold.spec.secrets import Vault
 
 router = APIRouter()
 
@@ -96,7 +94,8 @@ async def create(
     body: NewSandbox,
     key: Key = None,
 ) -> Response:
-    order, vault = await orders.order(service, tenant, body), body.network.vault()
+    order = await orders.order(service, tenant, body)
+    vault = await compute(body.network.size(), body.network.vault)
     record = await service.sandboxes.create(tenant, order, key)
     if vault.bindings:
         try:
@@ -135,7 +134,7 @@ async def list_all(
         if record.created >= since and template in (None, views.template_of(record))
     ]
     size = limit or (100 if paged else views.MAX_LISTED)
-    return views.page(records, views.listed, size, next_token, order == "asc")
+    return await views.page(records, views.listed, size, next_token, order == "asc")
 
 
 @router.get("/sandboxes/{sandbox_id}")
@@ -220,8 +219,12 @@ async def refresh(
 async def update_network(
     request: Request, _: TenantOf, sandbox_id: SandboxId, body: NetworkUpdate
 ) -> None:
-    policy, vault = (body.egress(body.allow_internet_access) or Egress()).policy(), body.vault()
-    service_of(request).check_policy(policy)
+    def parse() -> tuple[Policy, Vault]:
+        policy = (body.egress(body.allow_internet_access) or Egress()).policy()
+        service_of(request).check_policy(policy)
+        return policy, body.vault()
+
+    policy, vault = await compute(body.size(), parse)
     live = await settled(request, sandbox_id)
     if vault.bindings and not live.record.order.intercept:
         message = 'this sandbox trusts no CA of ours; create it with network={"rules": {}}'

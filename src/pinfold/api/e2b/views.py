@@ -13,6 +13,7 @@ from starlette.responses import Response
 from pinfold.api.auth import service_of
 from pinfold.api.e2b import wire
 from pinfold.api.e2b.orders import TEMPLATE
+from pinfold.api.streaming import json_array
 from pinfold.service import links
 from pinfold.service.gauges import allowance
 from pinfold.service.model import Claim, Record, SnapshotRecord, Stored
@@ -91,7 +92,7 @@ def snapshot(record: SnapshotRecord) -> dict[str, Any]:
     return {"snapshotID": record.id, "names": [record.name] if record.name else []}
 
 
-def page(
+async def page(
     records: Iterable[R],
     view: Callable[[R], dict[str, Any]],
     limit: int,
@@ -113,4 +114,5 @@ def page(
     if len(rest) > limit:
         time, id = place(rest[limit - 1])
         headers["X-Next-Token"] = f"{abs(time)}.{id}"
-    return wire.reply([view(record) for record in rest[:limit]], headers=headers)
+    rows = (wire.encode(view(record)) for record in rest[:limit])
+    return await json_array(rows, headers=headers)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import json
 from typing import Annotated, Any
 from urllib.parse import parse_qsl
@@ -12,17 +11,14 @@ from pydantic import Field
 
 from pinfold.api.access import Reached, ReachedEvenPaused, SandboxId
 from pinfold.api.auth import TenantOf, service_of
-from pinfold.api.envelope import allow_body
+from pinfold.api.flow import allow_body
+from pinfold.api.native import results
 from pinfold.api.opensandbox import views
 from pinfold.api.opensandbox.egress import checked_rules, status_of
 from pinfold.api.opensandbox.schema import NetworkRule
-from pinfold.api.parsing import (
-    Key,
-    Strict,
-)
-from pinfold.api.streaming import INERT
-from pinfold.sandbox.values import Change, Result
-from pinfold.sandbox.waiting import offload
+from pinfold.api.parsing import Items, Key, Map, Strict
+from pinfold.api.streaming import INERT, json_array
+from pinfold.sandbox.values import Change
 from pinfold.service.actions import id_for_key
 from pinfold.service.gauges import current_reading
 from pinfold.service.live import Live
@@ -34,57 +30,41 @@ MAX_DIFF = 64 << 20
 
 class _Invocation(Strict):
     cwd: str | None = None
-    env: dict[str, str] | None = None
+    env: Map[str, str] | None = None
     stdin: str | None = None
     timeout: float | None = Field(None, description="Seconds")
 
 
 class RunRequest(_Invocation):
-    command: str | list[str]
+    command: str | Items[str]
     user: str | int | None = None
 
 
 class GitRequest(_Invocation):
-    args: list[str]
+    args: Items[str]
 
 
 class PolicyChange(Strict):
-    rules: list[NetworkRule] = Field([])
-    remove: list[str] = Field([])
+    rules: Items[NetworkRule] = Field([])
+    remove: Items[str] = Field([])
 
 
 class ForkRequest(Strict):
     timeout: Annotated[int | None, Field(ge=60, le=2**31, description="Seconds")] = None
-    metadata: dict[str, str] | None = None
+    metadata: Map[str, str] | None = None
 
 
 class RollbackRequest(Strict):
     snapshot_id: str = Field(alias="snapshotId")
 
 
-async def _json(value: object) -> Response:
+def _row(value: object) -> bytes:
     # In ASCII, where the bytes of a name that is not UTF-8 survive as lone surrogates.
-    return Response(await offload(lambda: json.dumps(value)), media_type="application/json")
+    return json.dumps(value).encode()
 
 
-def _result(result: Result) -> dict[str, Any]:
-    found: dict[str, Any] = {
-        "exitCode": result.exit_code,
-        "cause": result.cause,
-        "signal": result.signal,
-    }
-    found |= {"truncated": result.truncated, "duration": result.duration}
-    for name, data in (("stdout", result.stdout_bytes), ("stderr", result.stderr_bytes)):
-        try:
-            found[name] = data.decode()
-        except UnicodeError:
-            found[name] = data.decode(errors="replace")
-            found[f"{name}Base64"] = base64.b64encode(data).decode()
-    return found
-
-
-def _changes(changes: list[Change]) -> dict[str, Any]:
-    return {"changes": [change._asdict() for change in changes]}
+async def _changes(changes: list[Change]) -> Response:
+    return await json_array((_row(each._asdict()) for each in changes), b'{"changes": ', b"}")
 
 
 @router.get("")
@@ -96,20 +76,22 @@ async def describe(live: ReachedEvenPaused) -> dict[str, Any]:
 
 @router.post("/run")
 async def run(live: Reached, body: RunRequest, key: Key = None) -> Response:
-    return await _json(_result(await live.box.run(**dict(body), id=id_for_key(key))))
+    most = results.output_limit()
+    return results.reply(await live.box.run(**dict(body), id=id_for_key(key), max_output=most))
 
 
 @router.post("/git")
 async def git(live: Reached, body: GitRequest, key: Key = None) -> Response:
     settings = body.model_dump(exclude={"args"})
-    return await _json(_result(await live.box.git(*body.args, **settings, id=id_for_key(key))))
+    settings["max_output"] = results.output_limit()
+    return results.reply(await live.box.git(*body.args, **settings, id=id_for_key(key)))
 
 
 @router.post("/patch")
 async def patch(request: Request, live: Reached, key: Key = None) -> Response:
     """The body is the diff itself."""
     allow_body(request.scope, MAX_DIFF)
-    return await _json(_changes(await live.box.patch(await request.body(), id=id_for_key(key))))
+    return await _changes(await live.box.patch(await request.body(), id=id_for_key(key)))
 
 
 async def _stored(request: Request, live: Live, snapshot: str | None) -> str | None:
@@ -120,7 +102,7 @@ async def _stored(request: Request, live: Live, snapshot: str | None) -> str | N
 @router.get("/changes")
 async def changes(request: Request, live: ReachedEvenPaused, since: str | None = None) -> Response:
     since = await _stored(request, live, since)
-    return await _json(_changes(await live.box.changes(since)))
+    return await _changes(await live.box.changes(since))
 
 
 @router.get("/diff", response_class=Response)
@@ -165,7 +147,8 @@ async def usage(live: ReachedEvenPaused) -> dict[str, Any]:
 @router.get("/network-log")
 async def network_log(live: ReachedEvenPaused) -> Response:
     log = await live.box.network_log()
-    return await _json({"events": [vars(event) for event in log], "dropped": log.dropped})
+    rows = (_row(vars(event)) for event in log)
+    return await json_array(rows, b'{"events": ', b', "dropped": %d}' % log.dropped)
 
 
 @router.patch("/network-policy")
@@ -173,7 +156,7 @@ async def change_policy(
     request: Request, live: ReachedEvenPaused, body: PolicyChange
 ) -> dict[str, Any]:
     """Removes and adds in one step, so that no connection meets half of the change."""
-    rules = checked_rules(request, body.rules)
+    rules = await checked_rules(request, body.rules)
     return status_of(await live.box.patch_network_policy(rules, remove=body.remove))
 
 

@@ -64,7 +64,6 @@ async def _carry(socket: WebSocket, inner: sockets.socket) -> None:
     async def outward() -> None:
         while data := await loop.sock_recv(inner, _CHUNK):
             await socket.send_bytes(data)
-            await asyncio.sleep(0)
         await socket.send_bytes(b"")
         await loop.create_future()  # The client closes, once it has ended its direction too.
 

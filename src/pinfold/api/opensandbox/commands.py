@@ -15,10 +15,7 @@ from pinfold.api.opensandbox import code
 from pinfold.api.opensandbox.environment import environment, folder
 from pinfold.api.opensandbox.events import EventStream, ExactText, LineText, error_event, event
 from pinfold.api.opensandbox.views import rfc3339, text_of
-from pinfold.api.parsing import (
-    Key,
-    Strict,
-)
+from pinfold.api.parsing import Items, Key, Map, Strict
 from pinfold.api.streaming import INERT, Last
 from pinfold.sandbox.values import Result
 from pinfold.service.commands import Command, Commands
@@ -36,13 +33,13 @@ Id = Annotated[int | None, Field(ge=0, lt=2**32)]
 
 class RunCommandRequest(Strict):
     command: str | None = None
-    argv: list[str] | None = None
+    argv: Items[str] | None = None
     cwd: str | None = None
     background: bool | None = False
     timeout: Milliseconds = None
     uid: Id = None
     gid: Id = None
-    envs: dict[str, str] | None = None
+    envs: Map[str, str] | None = None
 
 
 class CreateSessionRequest(Strict):
@@ -74,15 +71,18 @@ async def _events(command: Command, dialect: type[ExactText]) -> AsyncGenerator[
     texts = {stream: dialect(stream) for stream in ("stdout", "stderr")}
     async with aclosing(command.output()) as output:
         async for stream, data in output:
-            yield texts[stream].events(data)
-    rest = b"".join(text.events(b"", last=True) for text in texts.values())
+            for piece in texts[stream].events(data) if data else ():
+                yield piece
+    for text in texts.values():
+        for piece in text.events(b""):
+            yield piece
     assert command.result is not None
     if command.result.ok:
         ending = event("execution_complete", execution_time=int(command.result.duration * 1000))
     else:
         status = str(command.result.exit_code)
         ending = error_event("CommandExecError", status, _reason(command.result))
-    yield Last(rest + ending)
+    yield Last(ending)
 
 
 def _foreground(command: Command, dialect: type[ExactText], key: str | None) -> EventStream:

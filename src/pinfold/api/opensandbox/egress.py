@@ -15,7 +15,9 @@ from pinfold.api.access import EGRESS_PORT, ReachedEvenPaused
 from pinfold.api.auth import service_of
 from pinfold.api.errors import class_header, describe
 from pinfold.api.opensandbox.schema import NetworkPolicy, NetworkRule
+from pinfold.api.parsing import Items
 from pinfold.api.streaming import INERT
+from pinfold.service.fairness import compute
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.network import Policy, Rule
 
@@ -42,10 +44,13 @@ class SidecarRoute(APIRoute):
 router = APIRouter(tags=["egress"], route_class=SidecarRoute)
 
 
-def checked_rules(request: Request, given: list[NetworkRule]) -> tuple[Rule, ...]:
-    rules = tuple(Rule(rule.action, rule.target) for rule in given)
-    service_of(request).check_policy(Policy(rules))
-    return rules
+async def checked_rules(request: Request, given: list[NetworkRule]) -> tuple[Rule, ...]:
+    def parse() -> tuple[Rule, ...]:
+        rules = tuple(Rule(rule.action, rule.target) for rule in given)
+        service_of(request).check_policy(Policy(rules))
+        return rules
+
+    return await compute(len(given), parse)
 
 
 def status_of(policy: Policy) -> dict[str, Any]:
@@ -75,7 +80,7 @@ async def replace_policy(
     trusted: Annotated[int, Query(ge=0, include_in_schema=False)] = 0,
 ) -> dict[str, Any]:
     """With `trusted`, which is Pinfold's own, that many leading rules stay ahead of any patch."""
-    rules = checked_rules(request, body.egress or [])
+    rules = await checked_rules(request, body.egress or [])
     policy = Policy(rules[trusted:], body.default_action or "deny", rules[:trusted])
     return status_of(await live.box.replace_network_policy(policy))
 
@@ -84,13 +89,13 @@ async def replace_policy(
 async def patch_policy(
     request: Request,
     live: ReachedEvenPaused,
-    body: Annotated[list[NetworkRule], Body(min_length=1)],
+    body: Annotated[Items[NetworkRule], Body(min_length=1)],
 ) -> dict[str, Any]:
-    return status_of(await live.box.patch_network_policy(checked_rules(request, body)))
+    return status_of(await live.box.patch_network_policy(await checked_rules(request, body)))
 
 
 @router.delete("")
 async def delete_rules(
-    live: ReachedEvenPaused, body: Annotated[list[str], Body(min_length=1)]
+    live: ReachedEvenPaused, body: Annotated[Items[str], Body(min_length=1)]
 ) -> dict[str, Any]:
     return status_of(await live.box.patch_network_policy(remove=body))

@@ -6,26 +6,34 @@ import re
 from collections.abc import Mapping
 
 from pinfold.sandbox.hosted import HostedSandbox
+from pinfold.service.fairness import pace
 from pinfold.service.filesystem import Filesystem
 from pinfold.spec.errors import FileError, InvalidError
+from pinfold.spec.sandbox import check_path
 
 _DEFAULT_FILE = "/tmp/.execd-envs"
 _MAX_FILE = 2 << 20
+_MAX_VARIABLES = 4096
+_LONGEST = 127 * 1024  # Else no command could start to fix it.
 _ENTRY = re.compile(
-    r"""^[ \t]*(?:export[ \t]+)?([A-Za-z_]\w*)=(?:'([^']*)'|"((?:[^"\\]|\\.)*)"|([^\n]*))""",
+    r"""^[ \t]*(?:export[ \t]+)?([A-Za-z_]\w*)=(?:'([^']*)'|"((?:[^"\\]++|\\.)*+)"|([^\n]*))""",
     re.MULTILINE | re.DOTALL | re.ASCII,
 )
 _REFERENCE = r"\$(?:([A-Za-z_][A-Za-z0-9_]*)|\{([A-Za-z_][A-Za-z0-9_]*)\})"
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", '"': '"', "\\": "\\"}
 
 
-def parse_variables(text: str) -> dict[str, str]:
+async def parse_variables(text: str) -> dict[str, str]:
     """`KEY=value` lines. A quoted value may span lines, and a double-quoted one has escapes."""
-    found = {}
-    for name, single, double, bare in _ENTRY.findall(text.removeprefix("\ufeff")):
+    found: dict[str, str] = {}
+    for entry in _ENTRY.finditer(text.removeprefix("\ufeff")):
+        name, single, double, bare = entry.groups("")
+        await pace(len(entry[0]))
+        if len(double) >= 2 * _LONGEST or (len(found) >= _MAX_VARIABLES and name not in found):
+            continue
         unescaped = re.sub(r"\\(.)", lambda m: _ESCAPES.get(m[1], m[0]), double)
         value = single or unescaped or bare.strip()
-        if "\0" not in value and len(value) < 127 * 1024:  # Else no command could start to fix it.
+        if "\0" not in value and len(value) < _LONGEST:
             found[name] = value
     return found
 
@@ -39,7 +47,7 @@ async def environment(box: HostedSandbox, asked: Mapping[str, str] | None = None
         file = await box.rootfs.stat(path, follow_symlinks=False)
         if file.kind == "file" and file.uid in (0, setup["account"][0]):
             content = await box.rootfs.read(path, length=_MAX_FILE)
-            stored = parse_variables(content.decode("utf-8", "surrogateescape"))
+            stored = await parse_variables(content.decode("utf-8", "surrogateescape"))
     except FileError:
         pass
     return {**stored, "EXECD_ENVS": path, **(asked or {})}
@@ -51,9 +59,9 @@ def _expand(box: HostedSandbox, cwd: str, env: Mapping[str, str]) -> str:
     def value(reference: re.Match[str]) -> str:
         if (name := reference[1] or reference[2]) not in known:
             raise InvalidError(f"cwd names ${name}, which is not set")
-        return known[name]
+        return known[name][:4096]  # More would be refused anyway, as too long for a path.
 
-    return re.sub(_REFERENCE, value, cwd)
+    return re.sub(_REFERENCE, value, check_path("cwd", cwd))
 
 
 async def folder(box: HostedSandbox, cwd: str | None, env: Mapping[str, str]) -> str | None:

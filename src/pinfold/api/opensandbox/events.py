@@ -5,11 +5,12 @@ from __future__ import annotations
 import codecs
 import json
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing
 from json.encoder import encode_basestring_ascii
 
 from pinfold.api.streaming import Streamed
+from pinfold.service.fairness import ITEM, STEP, meter
 from pinfold.spec.errors import PinfoldError
 
 MAX_LINE = 16 << 20
@@ -28,15 +29,6 @@ def error_event(name: str, value: str, *traceback: str) -> bytes:
     return event("error", error={"ename": name, "evalue": value, "traceback": traceback})
 
 
-async def _reporting(events: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
-    try:
-        async with aclosing(events):
-            async for each in events:
-                yield each
-    except PinfoldError as error:
-        yield error_event(error.code.upper(), str(error))
-
-
 class EventStream(Streamed):
     """A failure after the reply has begun becomes its last event."""
 
@@ -49,30 +41,58 @@ class EventStream(Streamed):
         on_leave: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(_reporting(events), headers=headers, on_leave=on_leave)
+        super().__init__(self._reporting(events), headers=headers, on_leave=on_leave)
+        self._between_events = True
+
+    async def _reporting(self, events: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
+        try:
+            async with aclosing(events):
+                async for piece in events:
+                    # A piece may wait to be sent, and a ping must not overtake it.
+                    self._between_events = False
+                    yield piece
+                    self._between_events = piece.endswith(b"\n\n")
+        except PinfoldError as error:
+            yield error_event(error.code.upper(), str(error))
 
     def beat(self) -> bytes:
-        return event("ping", text="pong")
+        return event("ping", text="pong") if self._between_events else b""
+
+
+def _steps(data: bytes) -> Iterator[bytes]:
+    """Slices that are quick to encode. A line break becomes an event of fifty times its size."""
+    weight = len(data) + 32 * (data.count(b"\n") + data.count(b"\r"))
+    if weight <= 2 * STEP:
+        yield data
+    else:
+        yield from _steps(data[: len(data) // 2])
+        yield from _steps(data[len(data) // 2 :])
 
 
 class ExactText:
     """Turns one of a command's streams into events whose texts, joined, are what it wrote."""
 
     def __init__(self, stream: str) -> None:
-        self._stream = stream
+        self._before = f'{{"type":"{stream}","text":'
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def _texts(self, text: str, last: bool) -> list[str]:
-        return [text] if text else []
+    def events(self, data: bytes) -> Iterator[bytes]:
+        """In pieces, none of them empty. Empty `data` is the stream's end."""
+        for step in _steps(data):
+            yield from self._pieces(self._decoder.decode(step, not data), not data)
 
-    def events(self, data: bytes, last: bool = False) -> bytes:
-        texts = self._texts(self._decoder.decode(data, last), last)
-        if not texts:
-            return b""
-        before, after = f'{{"type":"{self._stream}","text":', f',"timestamp":{now()}}}\n\n'
-        return (
-            before + (after + before).join(map(encode_basestring_ascii, texts)) + after
-        ).encode()
+    def _pieces(self, text: str, last: bool) -> Iterator[bytes]:
+        if text:
+            yield self._encode([text])
+
+    def _encode(self, texts: list[str]) -> bytes:
+        before, after = self._before, _after()
+        between = after + before
+        return (before + between.join(map(encode_basestring_ascii, texts)) + after).encode()
+
+
+def _after() -> str:
+    return f',"timestamp":{now()}}}\n\n'
 
 
 class LineText(ExactText):
@@ -84,20 +104,30 @@ class LineText(ExactText):
         self._length = 0
         self._after_cr = False
 
-    def _texts(self, text: str, last: bool) -> list[str]:
+    def _pieces(self, text: str, last: bool) -> Iterator[bytes]:
         if text:
             fresh = text.removeprefix("\n") if self._after_cr else text
             text, self._after_cr = fresh, text.endswith("\r")
         *lines, rest = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+        if lines and self._begun:
+            yield from self._end_line(lines.pop(0))
         if lines:
-            lines[0] = self._take() + lines[0]
-        if rest:
-            self._begun.append(rest)
+            yield self._encode([line or "\n" for line in lines])
+        if last or self._length + len(rest) > MAX_LINE or not meter.get().hold(len(rest)):
+            yield from self._end_line(rest)
+        elif rest:
+            if self._begun and len(self._begun[-1]) < ITEM:  # It may come a byte at a time.
+                self._begun[-1] += rest
+            else:
+                self._begun.append(rest)
             self._length += len(rest)
-        if self._length > (0 if last else MAX_LINE):
-            lines.append(self._take())
-        return [line or "\n" for line in lines]
 
-    def _take(self) -> str:
-        begun, self._begun, self._length = self._begun, [], 0
-        return "".join(begun)
+    def _end_line(self, end: str) -> Iterator[bytes]:
+        parts, length, self._begun, self._length = [*self._begun, end], self._length, [], 0
+        if length > STEP:
+            yield f'{self._before}"'.encode()
+            yield from (encode_basestring_ascii(part)[1:-1].encode() for part in parts if part)
+            yield f'"{_after()}'.encode()
+        elif length or end:
+            yield self._encode(["".join(parts)])
+        meter.get().release(length)

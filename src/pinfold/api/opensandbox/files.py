@@ -13,13 +13,11 @@ from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from pydantic import AfterValidator, Field, ValidationError
 
 from pinfold.api.access import Reached
-from pinfold.api.envelope import allow_body
 from pinfold.api.errors import HttpError
+from pinfold.api.flow import allow_body
 from pinfold.api.opensandbox.views import rfc3339, text_of
-from pinfold.api.parsing import (
-    Strict,
-)
-from pinfold.api.streaming import Streamed, download, primed
+from pinfold.api.parsing import Items, Map, Strict
+from pinfold.api.streaming import Streamed, download, json_array, primed
 from pinfold.api.upload import Parts
 from pinfold.sandbox.values import FileInfo
 from pinfold.service.filesystem import Filesystem
@@ -97,10 +95,8 @@ async def _describer(tree: Filesystem) -> Callable[[str, FileInfo], dict[str, An
 
 
 async def _array(tree: Filesystem, found: AsyncIterator[tuple[str, FileInfo]]) -> Response:
-    # Each is encoded as it comes, since encoding them all at the end would hold up the server.
     describe = await _describer(tree)
-    rows = [json.dumps(describe(path, info)) async for path, info in found]
-    return Response(f"[{','.join(rows)}]", media_type="application/json")
+    return await json_array(json.dumps(describe(path, info)).encode() async for path, info in found)
 
 
 @router.get("/files/info")
@@ -125,21 +121,21 @@ async def remove_folders(tree: Tree, paths: Paths) -> Response:
 
 
 @router.post("/files/permissions")
-async def set_permissions(tree: Tree, body: dict[str, Permission]) -> Response:
+async def set_permissions(tree: Tree, body: Map[str, Permission]) -> Response:
     for path, wanted in [(tree.absolute(path), wanted) for path, wanted in body.items()]:
         await tree.set_rights(path, wanted.bits, wanted.owner, wanted.group)
     return Response()
 
 
 @router.post("/directories")
-async def make_folders(tree: Tree, body: dict[str, Permission]) -> Response:
+async def make_folders(tree: Tree, body: Map[str, Permission]) -> Response:
     for path, wanted in [(tree.absolute(path), wanted) for path, wanted in body.items()]:
         await tree.make_folder(path, wanted.bits, wanted.owner, wanted.group)
     return Response()
 
 
 @router.post("/files/mv")
-async def move_files(tree: Tree, body: list[RenameFileItem]) -> Response:
+async def move_files(tree: Tree, body: Items[RenameFileItem]) -> Response:
     for source, target in [(tree.absolute(item.src), tree.absolute(item.dest)) for item in body]:
         await tree.move(source, target)
     return Response()
@@ -147,7 +143,7 @@ async def move_files(tree: Tree, body: list[RenameFileItem]) -> Response:
 
 @router.post("/files/replace")
 async def replace_text(
-    tree: Tree, body: dict[str, ReplaceFileContentItem], verbose: bool = False
+    tree: Tree, body: Map[str, ReplaceFileContentItem], verbose: bool = False
 ) -> Response:
     counts = {}
     for asked, path in [(asked, tree.absolute(asked)) for asked in body]:

@@ -7,11 +7,7 @@ from fastapi import APIRouter, Request, Response
 from pinfold.api.auth import ServiceOf, TenantOf
 from pinfold.api.opensandbox import orders, schema, views
 from pinfold.api.opensandbox.orders import Page, PageSize, States
-from pinfold.api.parsing import (
-    Key,
-    Short,
-    wanted_metadata,
-)
+from pinfold.api.parsing import Key, Map, Short, wanted_metadata
 from pinfold.service.store import Query
 
 router = APIRouter(tags=["Sandboxes"])
@@ -56,7 +52,7 @@ async def delete_sandbox(service: ServiceOf, tenant: TenantOf, sandbox_id: str) 
 
 @router.patch("/sandboxes/{sandbox_id}/metadata", response_model=schema.Sandbox)
 async def patch_metadata(
-    service: ServiceOf, tenant: TenantOf, sandbox_id: str, body: dict[Short, Short | None]
+    service: ServiceOf, tenant: TenantOf, sandbox_id: str, body: Map[Short, Short | None]
 ) -> Response:
     orders.check_labels(body)
     return views.answer(views.whole(await service.sandboxes.relabel(tenant, sandbox_id, body)))

@@ -10,10 +10,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Response, WebSocket, WebSocketDisconnect
 
 from pinfold.api.access import Reached
+from pinfold.api.errors import HttpError
 from pinfold.api.opensandbox.environment import environment, folder
-from pinfold.api.parsing import (
-    Strict,
-)
+from pinfold.api.parsing import Strict, count_values
 from pinfold.sandbox.processes import AsyncProcess
 from pinfold.service.tasks import race
 from pinfold.service.terminals import Terminal, Terminals, Viewer
@@ -111,8 +110,9 @@ async def _obey(
     if data and data.startswith(_STDIN):
         return await process.write(data[1:])
     try:
+        await count_values((text or "").encode())
         order = json.loads(text or "")
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError, HttpError):
         order = None
     match order:
         case {"type": "stdin", "data": str(typed)}:

@@ -12,9 +12,7 @@ from pydantic import Field
 from pinfold.api.access import ReachedEvenPaused
 from pinfold.api.errors import HttpError
 from pinfold.api.opensandbox.egress import SidecarRoute
-from pinfold.api.parsing import (
-    Strict,
-)
+from pinfold.api.parsing import Items, Strict
 from pinfold.service.vaults import Entry, LiveVault
 from pinfold.spec import secrets
 from pinfold.spec.errors import InvalidError, printable
@@ -42,17 +40,17 @@ class Credential(Strict):
 
 
 class CredentialMatch(Strict):
-    hosts: list[str]
-    schemes: list[Literal["https", "http"]] | None = None
-    ports: list[int] | None = None
-    methods: list[str] | None = None
-    paths: list[str] | None = None
+    hosts: Items[str]
+    schemes: Items[Literal["https", "http"]] | None = None
+    ports: Items[int] | None = None
+    methods: Items[str] | None = None
+    paths: Items[str] | None = None
 
 
 class CredentialSubstitution(Strict):
     credential: str
     placeholder: str
-    places: list[str] = Field(alias="in")
+    places: Items[str] = Field(alias="in")
 
 
 class CustomHeaderEntry(Strict):
@@ -64,8 +62,8 @@ class CredentialAuth(Strict):
     type: Literal["bearer", "basic", "apiKey", "customHeaders", "passthrough"]
     credential: str | None = None
     name: str | None = None
-    headers: list[CustomHeaderEntry] | None = None
-    substitutions: list[CredentialSubstitution] | None = None
+    headers: Items[CustomHeaderEntry] | None = None
+    substitutions: Items[CredentialSubstitution] | None = None
 
     def parse(self) -> secrets.Auth:
         given = [field for field in ("credential", "name", "headers") if getattr(self, field)]
@@ -110,14 +108,14 @@ class CredentialBinding(Strict):
 
 
 class CredentialVaultCreateRequest(Strict):
-    credentials: list[Credential]
-    bindings: list[CredentialBinding]
+    credentials: Items[Credential]
+    bindings: Items[CredentialBinding]
 
 
 class MutationSet(Strict, Generic[T]):
-    add: list[T] = Field(default=[])
-    replace: list[T] = Field(default=[])
-    delete: list[str] = Field(default=[])
+    add: Items[T] = Field(default=[])
+    replace: Items[T] = Field(default=[])
+    delete: Items[str] = Field(default=[])
 
 
 class CredentialVaultMutationRequest(Strict):
@@ -165,11 +163,12 @@ async def create_vault(
 ) -> dict[str, Any]:
     vault = LiveVault(live)
     vault.require_absent()
-    made = secrets.Vault(
-        tuple(each.parse() for each in body.credentials),
-        tuple(each.parse() for each in body.bindings),
-    )
-    await vault.change(lambda _: made, vault.revision)
+
+    def make(_: secrets.Vault) -> secrets.Vault:
+        credentials = tuple(each.parse() for each in body.credentials)
+        return secrets.Vault(credentials, tuple(each.parse() for each in body.bindings))
+
+    await vault.change(make, vault.revision)
     return _state(vault)
 
 

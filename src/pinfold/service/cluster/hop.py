@@ -16,6 +16,7 @@ from pinfold.service import ports
 from pinfold.service.cluster.peers import Line, Peer
 from pinfold.service.cluster.replica import unreachable
 from pinfold.service.cluster.routing import Declined
+from pinfold.service.fairness import pace
 from pinfold.service.ports import Headers, Message, Receive, Send
 from pinfold.spec.errors import InvalidError
 
@@ -111,6 +112,7 @@ async def _answer(line: Line, send: Send, placed: bool) -> None:
             await send({"type": "http.response.body", "body": bytes(event.data), "more_body": True})
         elif not isinstance(event, h11.InformationalResponse):
             raise ConnectionResetError
+        await pace()
     if declined is not None:
         raise Declined(unquote(declined))
     await send({"type": "http.response.body"})

@@ -22,6 +22,7 @@ from pinfold.service.cluster import ledger, placement, reports
 from pinfold.service.cluster.peers import Peer
 from pinfold.service.cluster.placement import Candidate, Wish
 from pinfold.service.cluster.routing import Elsewhere, Journey, journey
+from pinfold.service.fairness import meter
 from pinfold.service.model import HOST_IMAGE, Event, Order, Packed, Stored
 from pinfold.service.states import State
 from pinfold.service.store import SANDBOXES
@@ -60,7 +61,7 @@ class Replica:
         self._sighted: dict[str, Sighting] = {}
         self._peers: dict[str, Peer] = {}
         self._candidates: dict[str, Candidate] = {}
-        self._homes: dict[str, str] = {}  # A sandbox never moves.
+        self._homes: dict[str, tuple[str, str]] = {}  # Its node and tenant, which never change.
         self._looking = asyncio.Lock()
         self._began = 0.0
         self._informed = False  # Both witnesses answered at the last look.
@@ -138,8 +139,13 @@ class Replica:
                 if record and record.ended is None:
                     if len(self._homes) >= _REMEMBERED:
                         self._homes = dict(list(self._homes.items())[_REMEMBERED // 2 :])
-                    self._homes[sandbox] = record.node
-        return self._peer(self._homes.get(sandbox, ""))
+                    self._homes[sandbox] = record.node, record.tenant
+        node, tenant = self._homes.get(sandbox, ("", ""))
+        if tenant and not meter.get().share.tenant:  # The node will judge its token, if it has one.
+            meter.get().charge_to(self._service.shares.of(tenant, ports=True))
+        if tenant:
+            self._service.shares.note_call(tenant)
+        return self._peer(node)
 
     async def defer(self, record: Stored) -> None:
         """Leave the request to the node that this is on."""

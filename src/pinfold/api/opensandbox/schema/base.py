@@ -4,14 +4,10 @@ from __future__ import annotations
 
 from pydantic import Field, RootModel
 
-from pinfold.api.parsing import (
-    MAX_PAGE,
-    Model,
-    Short,
-)
+from pinfold.api.parsing import MAX_PAGE, Map, Model, Short
 
 
-class ResourceLimits(RootModel[dict[Short, Short]]):
+class ResourceLimits(RootModel[Map[Short, Short]]):
     pass
 
 

@@ -9,15 +9,7 @@ from pydantic import Field, StrictInt, model_validator
 
 from pinfold.api.opensandbox.schema.base import PaginationInfo, PaginationRequest, ResourceLimits
 from pinfold.api.opensandbox.schema.sandboxes import NetworkPolicy
-from pinfold.api.parsing import (
-    Argv,
-    Filled,
-    Label,
-    Model,
-    Pairs,
-    Short,
-    Text,
-)
+from pinfold.api.parsing import Argv, Filled, Items, Label, Map, Model, Pairs, Short, Text, at_most
 
 
 class CreateSnapshotRequest(Model):
@@ -41,7 +33,7 @@ class Snapshot(Model):
 
 class SnapshotFilter(Model):
     sandbox_id: str | None = None
-    state: list[str] | None = None
+    state: Items[str] | None = None
 
 
 class ListSnapshotsRequest(Model):
@@ -63,8 +55,8 @@ class CreateFsbTemplateRequest(Model):
     image: Filled
     publish: Filled
     resource_limits: ResourceLimits | None = None
-    entrypoint: Annotated[list[Text], Field(max_length=4096)] | None = None
-    env: dict[Annotated[Short, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], Text] | None = None
+    entrypoint: Annotated[list[Text], at_most(4096)] | None = None
+    env: Map[Annotated[Short, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], Text] | None = None
     metadata: Pairs | None = None
     readiness: FsbTemplateReadiness | None = None
     format: Literal["native", "overlaybd"] = "overlaybd"

@@ -7,14 +7,7 @@ from pydantic import AwareDatetime, Field, StrictBool, StrictInt, model_validato
 
 from pinfold.api.opensandbox.schema.base import PaginationInfo, ResourceLimits
 from pinfold.api.opensandbox.schema.volumes import Volume
-from pinfold.api.parsing import (
-    Argv,
-    Filled,
-    Model,
-    Pairs,
-    Short,
-    Text,
-)
+from pinfold.api.parsing import Argv, Filled, Items, Model, Pairs, Short, Text, at_most
 from pinfold.spec.network import MAX_RULES, Action
 
 
@@ -40,7 +33,7 @@ class NetworkRule(Model):
 
 class NetworkPolicy(Model):
     default_action: Action | None = None
-    egress: list[NetworkRule] = Field([], max_length=MAX_RULES)
+    egress: Annotated[list[NetworkRule], at_most(MAX_RULES)] = Field([])
 
 
 class CredentialProxyConfig(Model):
@@ -61,7 +54,7 @@ class PeriodicLifecycleHook(Model):
 
 class SandboxLifecycle(Model):
     pre_start: LifecycleHook | None = None
-    periodic: list[PeriodicLifecycleHook] | None = None
+    periodic: Items[PeriodicLifecycleHook] | None = None
 
 
 _NOT_WITH_POOL = ("snapshot_id", "template_id", "network_policy", "platform", "volumes")
@@ -86,7 +79,7 @@ class CreateSandboxRequest(Model):
     network_policy: NetworkPolicy | None = None
     credential_proxy: CredentialProxyConfig | None = None
     secure_access: StrictBool = False
-    volumes: list[Volume] | None = None
+    volumes: Items[Volume] | None = None
     extensions: Pairs | None = None
 
     @property

@@ -4,12 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, StrictBool, model_validator
 
-from pinfold.api.parsing import (
-    Filled,
-    Label,
-    Model,
-    Short,
-)
+from pinfold.api.parsing import Filled, Items, Label, Model, Short, at_most
 from pinfold.service.model import NAME
 
 
@@ -23,14 +18,14 @@ class PVC(Model):
     delete_on_sandbox_termination: StrictBool = False
     storage_class: Short | None = None
     storage: Annotated[Short, Field(pattern=r"^\d+(\.\d+)?(Ki|Mi|Gi|Ti|Pi|Ei)?$")] | None = None
-    access_modes: list[Short] | None = None
+    access_modes: Items[Short] | None = None
 
 
 class OSSFS(Model):
     bucket: str = Field(min_length=3, max_length=63)
     endpoint: Filled
     version: Literal["1.0", "2.0"] = "2.0"
-    options: Annotated[list[Short], Field(max_length=64)] | None = None
+    options: Annotated[list[Short], at_most(64)] | None = None
     access_key_id: Filled = Field(repr=False)
     access_key_secret: Filled = Field(repr=False)
 
