@@ -11,7 +11,7 @@ from benchmarks.measure import interleaved, show, timed, verdict
 from pinfold import Policy, Sandbox
 from pinfold.evals.formats.bundle import seal_bundle
 from pinfold.evals.formats.config import load_config
-from pinfold.evals.record.session import Options, Session
+from pinfold.evals.record.session import Options, Recorder
 
 HEAD = '[target]\nname = "benchmark"\n[dataset]\npath = "recorded"\n'
 SUITES = "smoke accuracy refusal adversarial privacy groundedness citation_validity"
@@ -55,7 +55,7 @@ def per_item(folder, kind, **fields):
     def record(count):
         items = [{"prompt": f"Item {n}", "expected": "x", **fields} for n in range(count)]
         write_lines(folder / "q.jsonl", items)
-        return timed(lambda: Session(load_config(str(folder / "eval.toml"))).record(Options()))()
+        return timed(lambda: Recorder(load_config(str(folder / "eval.toml"))).record(Options()))()
 
     return lambda: (record(MANY) - record(FEW)) / (MANY - FEW)
 

@@ -13,7 +13,7 @@ from tests.support import cache_folder
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 # Pinfold's own tests that start no sandbox.
-SUITE = ["spec", "protocol", "images/test_reference.py", "egress/test_verdict.py"]
+SUITE = ["spec", "protocol", "images/test_reference.py", "network/test_verdict.py"]
 MAKEFILE = "CFLAGS = -O2 -w\nall: $(patsubst %.c,%.o,$(wildcard *.c))\n"
 ROUNDS = 9
 

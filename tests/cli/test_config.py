@@ -1,6 +1,6 @@
 import pytest
 
-from pinfold.cli.config import Config
+from pinfold.cli.config import ConfigFile
 from pinfold.cli.run_options import OPTIONS, SWITCH
 from pinfold.cli.settings import sandbox_arguments, with_config
 from pinfold.spec.errors import InvalidError
@@ -35,10 +35,10 @@ def test_trust_is_for_one_content_at_one_path(user, config):
 
 def test_trust_can_be_revoked_while_the_file_is_gone(user, config):
     write(config, 'network = "host"')
-    Config(str(config)).trust()
+    ConfigFile(str(config)).trust()
     config.unlink()
     assert "no longer trusted" in user.pinfold("trust", "--revoke").stdout
-    assert not Config(str(write(config, 'network = "host"'))).is_trusted()
+    assert not ConfigFile(str(write(config, 'network = "host"'))).is_trusted()
 
 
 def test_every_key_needs_trust_unless_it_is_known_to_be_harmless(config):
@@ -89,7 +89,7 @@ def test_a_named_file_needs_trust_only_where_a_sandbox_can_write_it(user, config
 
 
 def test_a_flag_overrules_the_file_but_never_another_flag(config):
-    Config(str(write(config, 'allow = "example.com"\napply = true'))).trust()
+    ConfigFile(str(write(config, 'allow = "example.com"\napply = true'))).trust()
     flags = {"network": "deny", "review": True}
     assert with_config(flags) == flags
     with pytest.raises(InvalidError, match="--learn opens the network"):
@@ -107,7 +107,7 @@ def test_a_flag_overrules_the_file_but_never_another_flag(config):
 )
 def test_a_file_reads_the_same_however_it_was_saved(config, content):
     config.write_bytes(content)
-    assert Config(str(config)).settings == {"timeout": "60", "env": ["WHO=é", "VERSION=3.10"]}
+    assert ConfigFile(str(config)).settings == {"timeout": "60", "env": ["WHO=é", "VERSION=3.10"]}
 
 
 @pytest.mark.parametrize(

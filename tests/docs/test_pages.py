@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from pinfold.api.opensandbox.schema.catalog import CreatePoolRequest
-from pinfold.cli.config import Config
+from pinfold.cli.config import ConfigFile
 from pinfold.cli.group import pinfold
 from pinfold.evals.formats.bundle import load_questions
 from pinfold.evals.formats.config import load_config
@@ -160,7 +160,7 @@ def questions(file):
 
 
 READERS = {
-    ("docs/cli.md", "toml"): lambda file: Config(str(file)),
+    ("docs/cli.md", "toml"): lambda file: ConfigFile(str(file)),
     ("docs/cluster.md", "yaml"): lambda file: chart_values(yaml.safe_load(file.read_text())),
     ("docs/evals.md", "toml"): eval_config,
     ("docs/evals.md", "json"): questions,

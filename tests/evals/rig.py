@@ -7,7 +7,7 @@ import sys
 from pinfold.evals.formats.bundle import load_bundle, seal_bundle
 from pinfold.evals.formats.config import load_config
 from pinfold.evals.grade.report import grade
-from pinfold.evals.record.session import Options, Session
+from pinfold.evals.record.session import Options, Recorder
 
 
 def toml(value):
@@ -53,7 +53,7 @@ class Project:
 
     def session(self, items=None, **adapter):
         write_lines(self.folder / "questions.jsonl", items or [question()])
-        return Session(self.configure(adapter={"questions": "questions.jsonl"} | adapter))
+        return Recorder(self.configure(adapter={"questions": "questions.jsonl"} | adapter))
 
     def record(self, items=None, options=None, **adapter):
         self.session(items, **adapter).record(options or Options())

@@ -16,7 +16,7 @@ _GUIDES = {
     "diffs diffs_of_texts": "execd.patch",
     "layers layer_stacks": "images.tar images.unpack images.merged",
     "manifests": "images.manifest images.reference",
-    "requests tls_names policies": "egress.sniff egress.requests egress.verdict spec.network",
+    "requests tls_names policies": "network.sniff network.requests network.verdict spec.network",
 }
 GUIDES = {name: code.split() for names, code in _GUIDES.items() for name in names.split()}
 

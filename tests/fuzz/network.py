@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 
 import h11
 
-from pinfold.egress import sniff, verdict
-from pinfold.egress.refusal import Refusal
-from pinfold.egress.requests import destination
+from pinfold.network import sniff, verdict
+from pinfold.network.refusal import GatewayError
+from pinfold.network.requests import destination
 from pinfold.spec.errors import InvalidError
 from pinfold.spec.network import Network, Policy, Rule, as_address, parse_host
 
@@ -31,7 +31,7 @@ def requests(data):
     assert kind == "http" or data.startswith(b"PRI * HTTP/2.0\r\n") or data[:1] == b"\x16"
     try:
         where = destination(request)
-    except Refusal as refusal:
+    except GatewayError as refusal:
         assert refusal.response().isascii()
         return
     assert where.host is None or parse_host(where.host) == where.host
@@ -63,7 +63,7 @@ def tls_names(data):
         if hello is None:
             return
         ours = sniff.server_name(hello)
-    except Refusal:
+    except GatewayError:
         return
     message = b"\1" + len(hello).to_bytes(3) + hello
     pieces = [message[at : at + 97] for at in range(0, len(message), 97)]

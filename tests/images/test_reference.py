@@ -1,6 +1,6 @@
 import pytest
 
-from pinfold.images.endpoints import Endpoint, endpoints
+from pinfold.images.endpoints import RegistryEndpoint, endpoints
 from pinfold.images.reference import parse
 from pinfold.images.registry import challenges
 from tests.images.rig import fails
@@ -59,16 +59,16 @@ def test_host_is_reserved(text):
 def test_only_loopback_and_listed_registries_may_go_without_tls():
     listed = {"PINFOLD_INSECURE_REGISTRIES": "lab.example:5000"}
     for host in ("localhost:5000", "127.0.0.2", "[::1]:1", "lab.example:5000"):
-        assert endpoints(host, listed) == [Endpoint(host, ("https", "http"), False)]
+        assert endpoints(host, listed) == [RegistryEndpoint(host, ("https", "http"), False)]
     for host in ("lab.example", "localhost.example", "127.0.0.1.example"):
-        assert endpoints(host, listed) == [Endpoint(host, ("https",), True)]
+        assert endpoints(host, listed) == [RegistryEndpoint(host, ("https",), True)]
 
 
 def test_mirrors_come_first_and_serve_only_their_own_registry():
     environ = {"PINFOLD_REGISTRY_MIRRORS": "https://m.example/hub/, r.example=http://n.example"}
     mirror, hub = endpoints("docker.io", environ)
-    assert mirror == Endpoint("m.example", ("https",), True, "hub/", True)
-    assert hub == Endpoint("registry-1.docker.io", ("https",), True)
+    assert mirror == RegistryEndpoint("m.example", ("https",), True, "hub/", True)
+    assert hub == RegistryEndpoint("registry-1.docker.io", ("https",), True)
     assert [e.host for e in endpoints("r.example", environ)] == ["n.example", "r.example"]
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from pinfold import PinfoldWarning, Rule, Sandbox
 from pinfold.isolation import doctor
-from tests.egress.box import NO_PROXY
+from tests.network.box import NO_PROXY
 from tests.rigs.network import MOCKS, TOKEN, WHEEL, Rig, hide_nftables, inside
 from tests.sandbox.rig import output, read_until, refused
 from tests.support import need_program
@@ -268,6 +268,6 @@ def test_a_secret_for_a_host_that_is_not_allowed_is_refused():
 def test_a_sandbox_with_no_network_has_no_gateway_and_imports_none(shared):
     code = "import pinfold, sys\nwith pinfold.Sandbox() as b: b.run('true')\nprint(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert [name for name in loaded if "egress" in name or "network" in name] == []
+    assert [name for name in loaded if "network" in name] == []
     assert not {"asyncio", "ssl", "h11"} & set(loaded)
     assert "proxy" not in output(shared, ["env"]).lower()

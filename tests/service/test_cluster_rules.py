@@ -6,10 +6,10 @@ from ipaddress import ip_address, ip_network
 import pytest
 
 from pinfold import InvalidError
-from pinfold.egress.checkpoint import Checkpoint, Target
-from pinfold.egress.journal import Journal
-from pinfold.egress.settings import Limits
-from pinfold.egress.verdict import Fence
+from pinfold.network.enforcer import Enforcer, Target
+from pinfold.network.settings import GatewayLimits
+from pinfold.network.verdict import OperatorRanges
+from pinfold.network.verdict_log import VerdictLog
 from pinfold.service.checks import check_policy
 from pinfold.service.cluster.discovery import Sighting, sightings
 from pinfold.service.cluster.placement import HEAD_START, Candidate, Wish, choose, share
@@ -92,12 +92,14 @@ def test_endpoint_slices_tell_ready_from_draining_from_silent():
 )
 def test_naming_a_host_does_not_open_the_operators_network(address, allowed):
     """Only verdicts: nothing is looked up or dialled."""
-    policy, limits = Policy((Rule("allow", "db.svc.test"),), "deny"), Limits()
-    checkpoint = Checkpoint(policy, Vault(), Journal(limits, None), limits, {}, False)
+    policy, limits = Policy((Rule("allow", "db.svc.test"),), "deny"), GatewayLimits()
+    enforcer = Enforcer(policy, Vault(), VerdictLog(limits, None), limits, {}, False)
     asked = Target("db.svc.test", 5432, "proxy"), ip_address(address)
-    assert checkpoint.judge(*asked).allowed
-    checkpoint.fence = Fence((ip_network("10.1.0.0/16"),), (ip_network("203.0.113.0/25"),))
-    assert checkpoint.judge(*asked).allowed is allowed
+    assert enforcer.judge(*asked).allowed
+    enforcer.operator_ranges = OperatorRanges(
+        (ip_network("10.1.0.0/16"),), (ip_network("203.0.113.0/25"),)
+    )
+    assert enforcer.judge(*asked).allowed is allowed
 
 
 def test_a_rule_for_the_clusters_public_range_is_refused():

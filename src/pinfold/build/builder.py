@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 from pinfold.build import copying, dockerfile, running
 from pinfold.build.dockerfile import Stage, Step, at, invalid, unsupported
-from pinfold.build.settings import Settings, absolute
-from pinfold.build.stages import Plan, declare
+from pinfold.build.settings import StageConfig, absolute
+from pinfold.build.stages import BuildPlan, declare
 from pinfold.images import limits, reference
 from pinfold.images.model import Image, Lease
 from pinfold.images.unpack import unpack_layers
@@ -56,7 +56,7 @@ def build(request: Request) -> Image:
     if not os.path.isdir(context):
         raise InvalidError(f"the context {printable(request.context)} is not a folder")
     text, ignore = _read_files(context, request.file)
-    plan = Plan(dockerfile.parse(text), check_env(request.arguments), request.target)
+    plan = BuildPlan(dockerfile.parse(text), check_env(request.arguments), request.target)
     for name in sorted(request.arguments.keys() - plan.declared):
         if not _PROXIES.fullmatch(name):
             message = f"the Dockerfile has no ARG {printable(name, 80)}"
@@ -97,12 +97,12 @@ class _Work:
 
     def __init__(self, lease: Lease, arguments: Mapping[str, str]) -> None:
         self.lease = lease
-        self.settings = Settings(lease.image.config.raw, arguments)
+        self.settings = StageConfig(lease.image.config.raw, arguments)
         self.history: list[dict[str, Any]] = []
 
 
 class _Build:
-    def __init__(self, request: Request, plan: Plan, ignore: str, leases: ExitStack) -> None:
+    def __init__(self, request: Request, plan: BuildPlan, ignore: str, leases: ExitStack) -> None:
         self._request = request
         self._plan = plan
         self._ignore = ignore

@@ -15,12 +15,12 @@ from typing import BinaryIO, TypedDict
 
 from pinfold.build import sources
 from pinfold.build.dockerfile import Ignored
-from pinfold.build.sources import Item, Source, failed
+from pinfold.build.sources import CopyEntry, CopySource, failed
 from pinfold.images import limits
 from pinfold.images.tar import BLOCK
 from pinfold.protocol import Refusal, accounts
 from pinfold.spec.errors import printable
-from pinfold.trees.stack import Forest, Node
+from pinfold.trees.stack import Forest, StackEntry
 from pinfold.trees.tree import join, split
 from pinfold.trees.view import View
 
@@ -44,7 +44,7 @@ def write_tar(copy: Copy, output: str) -> tuple[str, str] | None:
         with Forest() as forest, open(output, "wb") as file:
             writer = _Writer(copy, View(forest, copy["onto"]), file)
             ignored = None if copy["ignore"] is None else Ignored(copy["ignore"])
-            source = Source(View(forest, copy["stack"], overlay=ignored is None), ignored)
+            source = CopySource(View(forest, copy["stack"], overlay=ignored is None), ignored)
             writer.run(source)
             return writer.digests() if file.tell() else None
     except OSError as error:
@@ -75,7 +75,7 @@ class _Writer:
     def digests(self) -> tuple[str, str]:
         return "sha256:" + self._whole.hexdigest(), self._timeless.hexdigest()
 
-    def run(self, source: Source) -> None:
+    def run(self, source: CopySource) -> None:
         copy = self._copy
         matches = [match for pattern in copy["patterns"] for match in source.find(pattern)]
         count = len(matches) + len(copy["documents"])
@@ -91,9 +91,11 @@ class _Writer:
         for name, text in copy["documents"]:
             data = os.fsencode(text)
             about = (0o644, (0, 0), int(time.time()))
-            self._add_all([Item(name if into else "", tarfile.REGTYPE, *about, len(data), [data])])
+            self._add_all(
+                [CopyEntry(name if into else "", tarfile.REGTYPE, *about, len(data), [data])]
+            )
 
-    def _add_match(self, source: Source, name: str, real: str, node: Node) -> None:
+    def _add_match(self, source: CopySource, name: str, real: str, node: StackEntry) -> None:
         if node.layers:
             self._make_folders(self._target)
             self._add_all(source.contents(real))
@@ -111,10 +113,10 @@ class _Writer:
         if real not in self._made and node and not node.layers:
             raise failed(f"'/{printable(real, 300)}' is in the way, and is not a folder")
         for path in reversed(missing):
-            self._write(Item(path, tarfile.DIRTYPE, 0o755, (0, 0), int(time.time())))
+            self._write(CopyEntry(path, tarfile.DIRTYPE, 0o755, (0, 0), int(time.time())))
         self._made.add(real)
 
-    def _add_all(self, items: Iterable[Item]) -> None:
+    def _add_all(self, items: Iterable[CopyEntry]) -> None:
         for item in items:
             path = join(self._target, item.path) if item.path else self._target
             if not item.path:
@@ -132,7 +134,7 @@ class _Writer:
             mode = item.mode if self._copy["mode"] is None else self._copy["mode"]
             self._write(item._replace(path=path, link=link, mode=mode))
 
-    def _write(self, item: Item) -> None:
+    def _write(self, item: CopyEntry) -> None:
         if "/.wh." in "/" + item.path:
             path = printable(item.path, 300)
             raise failed(

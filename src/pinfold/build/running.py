@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pinfold.build.dockerfile import Step
-from pinfold.build.settings import Settings
+from pinfold.build.settings import StageConfig
 from pinfold.isolation.home import state_dir
 from pinfold.sandbox import origin
 from pinfold.sandbox.blocking import Process, Sandbox
@@ -23,7 +23,7 @@ _LONGEST_LINE = 2000
 def run(
     step: Step,
     image: str,
-    settings: Settings,
+    settings: StageConfig,
     options: Mapping[str, Any],
     holder: str,
     say: Callable[[str], None] | None,
@@ -47,7 +47,7 @@ def run(
     return origin.stack(record, state_dir(), "root")
 
 
-def _command(step: Step, settings: Settings, box: Sandbox) -> list[str]:
+def _command(step: Step, settings: StageConfig, box: Sandbox) -> list[str]:
     if not step.heredocs:
         return settings.command(step.args, step.is_json)
     if not (script := step.heredoc(step.args[0])):

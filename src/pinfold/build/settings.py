@@ -14,7 +14,7 @@ from pinfold.spec.errors import printable
 _NANOSECONDS = {"ns": 1, "us": 1e3, "ms": 1e6, "s": 1e9, "m": 60e9, "h": 3600e9}
 
 
-class Settings:
+class StageConfig:
     """A stage's OCI config `document` so far, and the ARGs that it has declared."""
 
     def __init__(self, document: dict[str, Any], arguments: Mapping[str, str]) -> None:

@@ -14,9 +14,9 @@ from typing import BinaryIO, NamedTuple
 from pinfold.build.dockerfile import Ignored
 from pinfold.images.merged import read_xattrs
 from pinfold.images.streams import CHUNK, Decompressed
-from pinfold.images.tar import Entry, Reader
+from pinfold.images.tar import Reader, TarEntry
 from pinfold.spec.errors import ImageError, printable
-from pinfold.trees.stack import Node
+from pinfold.trees.stack import StackEntry
 from pinfold.trees.tree import join
 from pinfold.trees.view import View
 
@@ -29,7 +29,7 @@ _TAR_KINDS = {
 }
 
 
-class Item(NamedTuple):
+class CopyEntry(NamedTuple):
     """An entry to copy. `path`, and a hard link's `link`, are relative to the destination."""
 
     path: str
@@ -47,7 +47,7 @@ def failed(why: str) -> ImageError:
     return ImageError(why, "build_copy")
 
 
-class Source:
+class CopySource:
     """With `ignored` it is a context, whose files become root's. Without, it is an image."""
 
     def __init__(self, view: View, ignored: Ignored | None) -> None:
@@ -57,14 +57,14 @@ class Source:
     def _hides(self, path: str) -> bool:
         return bool(path and self._ignored and self._ignored.hides(path))
 
-    def _shows(self, real: str, node: Node) -> bool:
+    def _shows(self, real: str, node: StackEntry) -> bool:
         if not self._hides(real):
             return True
         if not (node.layers and self._ignored and self._ignored.may_show_within(real)):
             return False
         return any(self._shows(join(real, n), c) for n, c in self._view.children(real).items())
 
-    def find(self, pattern: str) -> list[tuple[str, str, Node]]:
+    def find(self, pattern: str) -> list[tuple[str, str, StackEntry]]:
         """The name, real path and entry of each match. Only a wildcard may match nothing."""
         shown = f"'{printable(pattern, 300)}'"
         if self._ignored and posixpath.normpath(pattern).split("/")[0] == "..":
@@ -98,7 +98,7 @@ class Source:
             ]
         return paths
 
-    def contents(self, folder: str) -> Iterator[Item]:
+    def contents(self, folder: str) -> Iterator[CopyEntry]:
         """Everything beneath a folder, parents first. Links are copied as links."""
         pending = [(folder, "")]
         first_names: dict[tuple[int, int], str] = {}
@@ -112,28 +112,28 @@ class Source:
                     if item.kind == tarfile.REGTYPE and info.st_nlink > 1:
                         first = first_names.setdefault((info.st_dev, info.st_ino), item.path)
                         if first != item.path:
-                            item = Item(item.path, tarfile.LNKTYPE, *item[2:5], link=first)
+                            item = CopyEntry(item.path, tarfile.LNKTYPE, *item[2:5], link=first)
                     yield item
                 if node.layers:
                     pending.append(child)
 
-    def entry(self, real: str, path: str, node: Node) -> Iterator[Item]:
+    def entry(self, real: str, path: str, node: StackEntry) -> Iterator[CopyEntry]:
         """The entry itself, or nothing for a socket or a device."""
         info = node.info
         owner = (0, 0) if self._ignored else (info.st_uid, info.st_gid)
         about = (stat.S_IMODE(info.st_mode), owner, int(info.st_mtime))
         if node.layers:
-            yield Item(path, tarfile.DIRTYPE, *about)
+            yield CopyEntry(path, tarfile.DIRTYPE, *about)
         elif stat.S_ISLNK(info.st_mode):
-            yield Item(path, tarfile.SYMTYPE, *about, link=node.tree.readlink(real))
+            yield CopyEntry(path, tarfile.SYMTYPE, *about, link=node.tree.readlink(real))
         elif stat.S_ISFIFO(info.st_mode):
-            yield Item(path, tarfile.FIFOTYPE, *about)
+            yield CopyEntry(path, tarfile.FIFOTYPE, *about)
         elif stat.S_ISREG(info.st_mode):
             with open(node.tree.open_file(real), "rb") as file:
                 # The host's ACLs and the like say nothing about an image.
                 xattrs = None if self._ignored else read_xattrs(file.fileno())
                 content = _read(file, info.st_size, real)
-                yield Item(path, tarfile.REGTYPE, *about, info.st_size, content, xattrs=xattrs)
+                yield CopyEntry(path, tarfile.REGTYPE, *about, info.st_size, content, xattrs=xattrs)
 
 
 def _is_wild(pattern: str) -> bool:
@@ -148,7 +148,7 @@ def _read(file: BinaryIO, size: int, path: str) -> Iterator[bytes]:
         yield chunk
 
 
-def is_archive(real: str, node: Node, limit: int) -> bool:
+def is_archive(real: str, node: StackEntry, limit: int) -> bool:
     """Judged by content, as Docker does."""
     if not stat.S_ISREG(node.info.st_mode):
         return False
@@ -159,7 +159,7 @@ def is_archive(real: str, node: Node, limit: int) -> bool:
             return False
 
 
-def members(real: str, node: Node, limit: int) -> Iterator[Item]:
+def members(real: str, node: StackEntry, limit: int) -> Iterator[CopyEntry]:
     with open(node.tree.open_file(real), "rb") as file:
         stream = Decompressed(file, limit)
         reader = Reader(stream)
@@ -170,7 +170,7 @@ def members(real: str, node: Node, limit: int) -> Iterator[Item]:
                     link = _within(entry.link) if hard else os.fsdecode(entry.link)
                     about = (entry.mode, (entry.uid, entry.gid), entry.mtime_ns // 10**9)
                     content = _filled(entry, reader)
-                    yield Item(path, kind, *about, entry.size, content, link, entry.xattrs)
+                    yield CopyEntry(path, kind, *about, entry.size, content, link, entry.xattrs)
             stream.finish()
         except ImageError as error:
             raise failed(f"cannot unpack '{printable(real, 300)}': {error}") from None
@@ -183,7 +183,7 @@ def _within(name: bytes) -> str:
     return "" if path == "." else path
 
 
-def _filled(entry: Entry, reader: Reader) -> Iterator[bytes]:
+def _filled(entry: TarEntry, reader: Reader) -> Iterator[bytes]:
     """A member's content, with zeros for the holes of a sparse file."""
     position = 0
     for offset, length in [*entry.extents, (entry.size, 0)]:

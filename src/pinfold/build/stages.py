@@ -29,7 +29,7 @@ def declare(
             arguments[name] = shared[name]
 
 
-class Plan:
+class BuildPlan:
     """`sources` has a stage's index or an image's name, for the line of each FROM and --from."""
 
     def __init__(self, file: Dockerfile, given: Mapping[str, str], target: str | None) -> None:

@@ -60,7 +60,7 @@ def distrust(path: str) -> bool:
     return True
 
 
-class Config:
+class ConfigFile:
     """One file, read once, so that what is trusted is what is used."""
 
     def __init__(self, path: str) -> None:

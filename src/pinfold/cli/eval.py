@@ -14,13 +14,13 @@ from pinfold.cli.flags import PATH, json_flag
 from pinfold.cli.messages import INTERRUPTED, report_failure, say
 from pinfold.cli.progress import counting, working
 from pinfold.evals.formats.bundle import Bundle, load_bundle, load_questions, seal_bundle
-from pinfold.evals.formats.config import MAX_REPEATS, Config, load_config
+from pinfold.evals.formats.config import MAX_REPEATS, EvalConfig, load_config
 from pinfold.evals.formats.seal import INTEGRITY
 from pinfold.evals.formats.text import fault, read_file, to_json, write_file
 from pinfold.spec.errors import HostError, PinfoldError, printable
 
 if TYPE_CHECKING:
-    from pinfold.evals.record.session import Session
+    from pinfold.evals.record.session import Recorder
 
 _FAILED, _BROKEN_SEAL, _CONFIG, _INTERNAL = 1, 3, 4, 5
 _SHOWN = 5
@@ -39,7 +39,7 @@ _reports = click.option(
 )
 
 
-class _Commands(click.Group):
+class _EvalCommands(click.Group):
     """Exit code 1 must mean a failed suite and nothing else, so every other ending is caught."""
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -57,7 +57,7 @@ class _Commands(click.Group):
             sys.exit(_CONFIG if isinstance(error, OSError) else _INTERNAL)
 
 
-@click.group(cls=_Commands)
+@click.group(cls=_EvalCommands)
 def eval() -> None:
     """Record an agent's answers, seal them, and grade them offline.
 
@@ -79,18 +79,18 @@ def _field(name: str, value: object) -> None:
     click.echo(f"{name + ':':11}{printable(str(value))}")
 
 
-def _load(file: str) -> Config:
+def _load(file: str) -> EvalConfig:
     config = load_config(file)
     _warn(config.warnings)
     return config
 
 
-def _session(config: Config, out: str | None = None) -> Session:
+def _session(config: EvalConfig, out: str | None = None) -> Recorder:
     if sys.platform == "win32":
         raise HostError("running a target needs Linux or macOS; grading works here too")
-    from pinfold.evals.record.session import Session
+    from pinfold.evals.record.session import Recorder
 
-    return Session(config, out)
+    return Recorder(config, out)
 
 
 @eval.command()

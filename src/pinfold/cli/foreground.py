@@ -18,7 +18,7 @@ from pinfold.sandbox.waiting import Expired, drive
 from pinfold.spec.errors import PinfoldError, printable
 
 if TYPE_CHECKING:
-    from pinfold.cli.terminal import Terminal
+    from pinfold.cli.terminal import HostTerminal
 
 # A terminal sends the first kind to a whole job. `kill` sends the second to one process.
 _TO_GROUP = (_signal.SIGINT, _signal.SIGQUIT, _signal.SIGHUP)
@@ -31,7 +31,7 @@ class Foreground:
         self._instance = instance
         self._action = instance.connection.new_action()
         self._streams: Streams | None = None
-        self._terminal: Terminal | None = None
+        self._terminal: HostTerminal | None = None
         self._before: dict[int, Any] = {}
         self._interrupted = False
         self._complaint = b""
@@ -45,9 +45,9 @@ class Foreground:
         streams = self._streams = Streams(reopen=self._instance.spec.runtime == "gvisor")
         fields["stdio"] = streams.stdio
         if ttys := [fd for fd, kind in enumerate(streams.stdio) if kind == "terminal"]:
-            from pinfold.cli.terminal import Terminal
+            from pinfold.cli.terminal import HostTerminal
 
-            self._terminal = Terminal(ttys, interactive=not streams.pipes)
+            self._terminal = HostTerminal(ttys, interactive=not streams.pipes)
             fields["terminal"] = self._terminal.request()
             if "TERM" in os.environ and "TERM" not in self._instance.spec.env:
                 fields["env"] = {"TERM": os.environ["TERM"]}

@@ -17,7 +17,7 @@ from pinfold.spec.errors import InvalidError, PinfoldError, printable
 
 if TYPE_CHECKING:
     from pinfold.images.store import ImageStore
-    from pinfold.images.sweep import Listed, Removed
+    from pinfold.images.sweep import ListedImage, Removed
 
 _platform = click.option(
     "--platform", metavar="linux/ARCH[/VARIANT]", help="Take this platform, not this machine's."
@@ -182,7 +182,7 @@ def ls(everything: bool, as_json: bool) -> None:
     show_table(("NAME", "ID", "PLATFORM", "LAYERS", "SIZE", "ADDED", "STATUS"), table)
 
 
-def _cells(row: Listed) -> tuple[str, str, str, str, str, str]:
+def _cells(row: ListedImage) -> tuple[str, str, str, str, str, str]:
     marks = {"in use": row.in_use, "held": row.holds, "build cache": row.cached}
     status = ", ".join(word for word, applies in marks.items() if applies)
     platform = printable(row.platform, 40)

@@ -115,7 +115,7 @@ def _report(box: AsyncSandbox, settings: dict[str, Any], result: Result) -> None
         return
     import shlex
 
-    from pinfold.egress import report
+    from pinfold.network import report
     from pinfold.sandbox.waiting import drive
 
     log = drive(box.network_log())

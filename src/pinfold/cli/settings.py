@@ -37,9 +37,9 @@ def with_config(flags: dict[str, Any]) -> dict[str, Any]:
     path = _absolute(flags["config"]) if "config" in flags else os.path.join(folder, CONFIG_NAME)
     if "config" not in flags and not os.path.lexists(path):
         return flags
-    from pinfold.cli.config import Config
+    from pinfold.cli.config import ConfigFile
 
-    config = Config(path)
+    config = ConfigFile(path)
     overruled = [key for name in flags for key in _OVERRULES.get(name, ())]
     overruled += _NEED_A_NETWORK if flags.get("network") == "deny" else ()
     merged = {name: value for name, value in config.settings.items() if name not in overruled}

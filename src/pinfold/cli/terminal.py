@@ -15,7 +15,7 @@ from typing import Any
 from pinfold.cli.messages import write_all
 
 
-class Terminal:
+class HostTerminal:
     """When `interactive`, this one is made raw and the command's does the echoing and the signals.
 
     In a pipeline another program, such as a pager, may want this terminal too. Then it is left as

@@ -6,7 +6,7 @@ import os
 
 import click
 
-from pinfold.cli.config import Config, distrust, locate
+from pinfold.cli.config import ConfigFile, distrust, locate
 from pinfold.cli.flags import PATH
 from pinfold.cli.settings import CONFIG_NAME
 from pinfold.spec.errors import printable
@@ -29,7 +29,7 @@ def trust(file: str, revoke: bool) -> None:
         state = "is no longer" if distrust(path) else "was not"
         click.echo(f"{printable(locate(path))} {state} trusted.")
         return
-    config = Config(path)
+    config = ConfigFile(path)
     config.trust()
     click.echo(f"{printable(config.path)} is trusted as it is now.")
     for name in config.widening(os.path.dirname(config.path)):

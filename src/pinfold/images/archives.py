@@ -17,7 +17,7 @@ _MAX_MEMBERS = 100_000
 _MAX_LINKS = 40
 
 
-class Member(NamedTuple):
+class ArchiveMember(NamedTuple):
     offset: int
     size: int
     link: str | None
@@ -27,19 +27,21 @@ def _clean(name: str) -> str:
     return posixpath.normpath("/" + name).lstrip("/")
 
 
-def index_tar(stream: Decompressed) -> dict[str, Member]:
+def index_tar(stream: Decompressed) -> dict[str, ArchiveMember]:
     """Where the shallow members are in the plain tar. An image archive has no others."""
-    members: dict[str, Member] = {}
+    members: dict[str, ArchiveMember] = {}
     reader = Reader(stream)
     for entry in reader:
         name = _clean(os.fsdecode(entry.name))
         if name.count("/") > 2 or ("/" in name and len(members) >= _MAX_MEMBERS):
             continue
         if entry.kind == "file":
-            members[name] = Member(reader.offset, entry.size, None)
+            members[name] = ArchiveMember(reader.offset, entry.size, None)
         elif entry.kind in ("symlink", "hardlink"):
             start = posixpath.dirname(name) if entry.kind == "symlink" else ""
-            members[name] = Member(0, 0, _clean(posixpath.join(start, os.fsdecode(entry.link))))
+            members[name] = ArchiveMember(
+                0, 0, _clean(posixpath.join(start, os.fsdecode(entry.link)))
+            )
     if not reader.offset:
         raise ImageError("it is empty")
     return members
@@ -48,7 +50,7 @@ def index_tar(stream: Decompressed) -> dict[str, Member]:
 class Archive:
     """With `members`, `path` is a plain tar. Otherwise it is a folder that no link may leave."""
 
-    def __init__(self, path: str, members: dict[str, Member] | None = None) -> None:
+    def __init__(self, path: str, members: dict[str, ArchiveMember] | None = None) -> None:
         self.path = path
         self._members = members
 

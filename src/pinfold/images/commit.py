@@ -9,7 +9,7 @@ from typing import Any
 
 from pinfold.images import limits, manifest
 from pinfold.images.intake import Intake
-from pinfold.images.manifest import Blob, Layer, Plan
+from pinfold.images.manifest import Blob, ImagePlan, Layer
 from pinfold.images.pack import pack_overlays
 from pinfold.images.streams import compression_of
 from pinfold.images.sweep import damaged_blob
@@ -23,11 +23,11 @@ _SETTINGS = (
 
 def commit_image(
     intake: Intake,
-    base: Plan | None,
+    base: ImagePlan | None,
     folders: Sequence[str],
     config: dict[str, Any],
     history: str | Sequence[dict[str, Any]],
-) -> Plan:
+) -> ImagePlan:
     layers = list(base.layers) if base else []
     manifest.check_layer_count(len(layers) + len(folders))
     inherited = manifest.decode(base.config, "the config") if base else {}
@@ -46,7 +46,7 @@ def commit_image(
     return assemble(intake, document, layers)
 
 
-def assemble(intake: Intake, document: dict[str, Any], layers: list[Layer]) -> Plan:
+def assemble(intake: Intake, document: dict[str, Any], layers: list[Layer]) -> ImagePlan:
     """The pinned plan of an image whose layers are in the store."""
     rootfs = {"type": "layers", "diff_ids": [layer.diff_id for layer in layers]}
     host = {"os": "linux", "architecture": manifest.host_architecture()}
@@ -58,7 +58,7 @@ def assemble(intake: Intake, document: dict[str, Any], layers: list[Layer]) -> P
             raise damaged_blob(layer.digest)
     blobs = [Blob(layer.digest, layer.size) for layer in layers]
     compressions = [compression_of(intake.layout.blob(layer.digest)) for layer in layers]
-    return intake.begin(Plan(manifest.compose(config, blobs, compressions), config, layers))
+    return intake.begin(ImagePlan(manifest.compose(config, blobs, compressions), config, layers))
 
 
 def _configure(inherited: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:

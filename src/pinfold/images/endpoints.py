@@ -18,7 +18,7 @@ _HOST = r"(?:[a-zA-Z0-9.-]+|\[[0-9a-fA-F:]+\])(?::[0-9]{1,5})?"
 _MIRROR = re.compile(rf"(?:({_HOST})=)?(?:(https?)://)?({_HOST})((?:/[a-z0-9._-]+)*)/?")
 
 
-class Endpoint(NamedTuple):
+class RegistryEndpoint(NamedTuple):
     host: str
     schemes: tuple[str, ...]  # In the order to try them.
     verify: bool
@@ -38,19 +38,19 @@ def _items(environ: Mapping[str, str], name: str) -> list[str]:
     return environ.get(name, "").replace(",", " ").split()
 
 
-def endpoints(registry: str, environ: Mapping[str, str] = os.environ) -> list[Endpoint]:
+def endpoints(registry: str, environ: Mapping[str, str] = os.environ) -> list[RegistryEndpoint]:
     """Its mirrors, and then the registry itself."""
     insecure = [item.lower() for item in _items(environ, INSECURE)]
     if not all(re.fullmatch(_HOST, item) for item in insecure):
         raise ImageError(f"{INSECURE} takes HOST[:PORT] items only", "registry_config")
 
-    def reach(host: str, scheme: str | None) -> Endpoint:
+    def reach(host: str, scheme: str | None) -> RegistryEndpoint:
         try:
             lax = host.lower() in insecure or is_loopback(urlsplit(f"//{host}").hostname or "")
         except ValueError:
             raise ImageError(f"'{printable(host)}' is not a host", "registry_config") from None
         schemes = (scheme,) if scheme else ("https", "http") if lax else ("https",)
-        return Endpoint(host, schemes, verify=not lax)
+        return RegistryEndpoint(host, schemes, verify=not lax)
 
     found = []
     for position, item in enumerate(_items(environ, MIRRORS), 1):

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
 from pinfold.images import manifest
-from pinfold.images.layout import Explained, Layout, hex_of, read_bytes, read_record, unlink
+from pinfold.images.layout import Explained, StoreLayout, hex_of, read_bytes, read_record, unlink
 from pinfold.images.manifest import Blob
 from pinfold.images.reference import Reference
 from pinfold.images.streams import CHUNK, compression_of
@@ -26,7 +26,7 @@ class _File(NamedTuple):
 
 
 def export_image(
-    layout: Layout, image_id: str, name: Reference | None, target: str | BinaryIO, folder: bool
+    layout: StoreLayout, image_id: str, name: Reference | None, target: str | BinaryIO, folder: bool
 ) -> None:
     """The caller keeps the image from removal. A failure leaves nothing at a target path."""
     files = _files(layout, image_id, None if name and name.digest else name)
@@ -53,7 +53,7 @@ def _blob_name(digest: str) -> str:
     return f"blobs/sha256/{hex_of(digest)}"
 
 
-def _files(layout: Layout, image_id: str, name: Reference | None) -> list[_File]:
+def _files(layout: StoreLayout, image_id: str, name: Reference | None) -> list[_File]:
     record = read_record(layout.image(image_id))
     assert record
     layers = [Blob(digest, size) for digest, size, _ in record["layers"]]
@@ -96,7 +96,7 @@ def _files(layout: Layout, image_id: str, name: Reference | None) -> list[_File]
     ]
 
 
-def _verified(layout: Layout, digest: str) -> Iterator[bytes]:
+def _verified(layout: StoreLayout, digest: str) -> Iterator[bytes]:
     seen = hashlib.sha256()
     with open(layout.blob(digest), "rb") as file:
         while chunk := file.read(CHUNK):

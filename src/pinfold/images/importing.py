@@ -13,7 +13,7 @@ from pinfold.images.archives import Archive, index_tar
 from pinfold.images.commit import assemble
 from pinfold.images.intake import Intake
 from pinfold.images.layout import hex_of
-from pinfold.images.manifest import Blob, Layer, Plan
+from pinfold.images.manifest import Blob, ImagePlan, Layer
 from pinfold.images.model import DEFAULT_PATH
 from pinfold.images.pack import pack_rootfs
 from pinfold.images.reference import Reference
@@ -60,7 +60,7 @@ class _Importer:
         self._select = select
         self._whole = intake.limit * limits.MAX_LAYERS
 
-    def read(self, source: str | BinaryIO) -> Plan:
+    def read(self, source: str | BinaryIO) -> ImagePlan:
         if not isinstance(source, str):
             return self._tar(self._save(_chunks(source), self._whole)[0])
         if os.path.isdir(source):
@@ -94,7 +94,7 @@ class _Importer:
         self._intake.adopt(path, blob.digest)
         return blob
 
-    def _tar(self, path: str) -> Plan:
+    def _tar(self, path: str) -> ImagePlan:
         with open(path, "rb") as file:
             stream = Decompressed(file, self._whole)
             members = index_tar(stream)
@@ -107,7 +107,7 @@ class _Importer:
             file.seek(0)
             return self._rootfs(Layer(*self._layer(_chunks(file)), diff_id))
 
-    def _folder(self, folder: str) -> Plan:
+    def _folder(self, folder: str) -> ImagePlan:
         self._refuse_selection()
         packed = self._intake.scratch()
         diff_id = pack_rootfs(folder, packed, self._intake.limit, self._intake.layout.root)
@@ -120,7 +120,7 @@ class _Importer:
                 "--select picks from an image archive, and this is a root filesystem"
             )
 
-    def _rootfs(self, layer: Layer) -> Plan:
+    def _rootfs(self, layer: Layer) -> ImagePlan:
         # No creation time, so that the same tree is always the same image.
         document = dict(
             zip(("os", "architecture", "variant"), self._platform.split("/"), strict=False)
@@ -131,7 +131,7 @@ class _Importer:
         }
         return assemble(self._intake, {**document, **extra}, [layer])
 
-    def _archive(self, archive: Archive) -> Plan | None:
+    def _archive(self, archive: Archive) -> ImagePlan | None:
         if archive.has("oci-layout"):
             return self._oci(archive)
         if not archive.has("manifest.json"):
@@ -167,7 +167,7 @@ class _Importer:
             "image_ambiguous" if self._select is None else "image_not_found",
         )
 
-    def _oci(self, archive: Archive) -> Plan:
+    def _oci(self, archive: Archive) -> ImagePlan:
         def read(_: str, blob: Blob) -> bytes:
             return archive.read(f"blobs/sha256/{hex_of(blob.digest)}", limits.MAX_CONFIG)
 
@@ -194,7 +194,7 @@ class _Importer:
                 self._intake.adopt(path, layer.digest)
         return plan
 
-    def _docker(self, archive: Archive, images: list[dict[str, Any]]) -> Plan:
+    def _docker(self, archive: Archive, images: list[dict[str, Any]]) -> ImagePlan:
         tags = [image.get("RepoTags") for image in images]
         labels = [list(map(str, each)) if isinstance(each, list) else [] for each in tags]
         image = self._pick(images, labels)[0]

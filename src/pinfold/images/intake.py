@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from pinfold.images import limits, sweep
 from pinfold.images.layout import (
     FORMAT,
-    Layout,
+    StoreLayout,
     hex_of,
     listdir,
     read_bytes,
@@ -26,7 +26,7 @@ from pinfold.images.layout import (
     sync_folder,
     unlink,
 )
-from pinfold.images.manifest import Layer, Plan, chain_ids, decode, digest_of, platform_of
+from pinfold.images.manifest import ImagePlan, Layer, chain_ids, decode, digest_of, platform_of
 from pinfold.images.model import RUN_FIELDS
 from pinfold.images.streams import Decompressed, file_digest
 from pinfold.images.unpack import check_diff_id, make_empty, unpack_layers
@@ -45,7 +45,7 @@ _PASSING = ("registry_unreachable", "registry_rate_limited", "registry_error", "
 
 
 class Intake:
-    def __init__(self, layout: Layout, owner: Owner, progress: Progress | None) -> None:
+    def __init__(self, layout: StoreLayout, owner: Owner, progress: Progress | None) -> None:
         self.layout = layout
         self.owner = owner
         self.limit = limits.layer_bytes()
@@ -95,11 +95,11 @@ class Intake:
             with self.layout.locked(), open(f"{self.folder}/pins", "a") as file:
                 file.write("".join(f"{pin}\n" for pin in new))
 
-    def pin_plan(self, plan: Plan) -> None:
+    def pin_plan(self, plan: ImagePlan) -> None:
         blobs = [plan.id, digest_of(plan.manifest), *(layer.digest for layer in plan.layers)]
         self.pin([*blobs, *sweep.trees_of(plan.layers)])
 
-    def keep(self, image_id: str) -> Plan | None:
+    def keep(self, image_id: str) -> ImagePlan | None:
         """A stored image, which from now on stays for as long as this intake does."""
         fd = self.layout.share(image_id)
         if fd is None:
@@ -108,12 +108,12 @@ class Intake:
         record = read_record(self.layout.image(image_id))
         assert record
         manifest, config = (read_bytes(self.layout.blob(d)) for d in (record["manifest"], image_id))
-        return Plan(manifest, config, [Layer(*layer) for layer in record["layers"]])
+        return ImagePlan(manifest, config, [Layer(*layer) for layer in record["layers"]])
 
     def has(self, layer: Layer) -> bool:
         return os.path.exists(self.layout.blob(layer.digest))
 
-    def begin(self, plan: Plan) -> Plan:
+    def begin(self, plan: ImagePlan) -> ImagePlan:
         """Pin an image's parts. If it is here already, however compressed, that copy is used."""
         stored = self.keep(plan.id)
         if stored and all(map(self.has, stored.layers)):
@@ -165,7 +165,9 @@ class Intake:
         with self.layout.locked():
             self._mark_ready(plan)
 
-    def publish(self, plan: Plan, pointers: Mapping[str, str | None], unpacked: bool = True) -> str:
+    def publish(
+        self, plan: ImagePlan, pointers: Mapping[str, str | None], unpacked: bool = True
+    ) -> str:
         for document in (plan.config, plan.manifest):
             if not os.path.exists(self.layout.blob(digest := digest_of(document))):
                 with open(path := self.scratch(), "wb") as file:
@@ -190,7 +192,7 @@ class Intake:
                     self.layout.point(kind, key, plan.id)
         return plan.id
 
-    def _mark_ready(self, plan: Plan) -> None:
+    def _mark_ready(self, plan: ImagePlan) -> None:
         path = self.layout.ready(self.owner.key, plan.id)
         if not os.path.exists(path):
             os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
@@ -287,7 +289,7 @@ class Intake:
                     raise ImageError(f"layer {name}: {error}", error.code) from None
 
 
-def _run(plan: Plan) -> dict[str, Any]:
+def _run(plan: ImagePlan) -> dict[str, Any]:
     run = decode(plan.config, "the config").get("config") or {}
     return {field: run[field] for field in RUN_FIELDS if field in run}
 

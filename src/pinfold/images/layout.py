@@ -136,7 +136,7 @@ def hex_of(digest: str) -> str:
     return digest.removeprefix("sha256:")
 
 
-class Layout:
+class StoreLayout:
     def __init__(self, root: str) -> None:
         self.root = os.path.abspath(root)
 

@@ -49,7 +49,7 @@ class Layer(NamedTuple):
     diff_id: str
 
 
-class Plan(NamedTuple):
+class ImagePlan(NamedTuple):
     """An image whose documents are in hand and checked. Its layers may be anywhere."""
 
     manifest: bytes
@@ -155,7 +155,7 @@ def _wrong_platform(offered: str, platform: str) -> ImageError:
     )
 
 
-def resolve(top: bytes, platform: str, read: Callable[[str, Blob], bytes]) -> Plan:
+def resolve(top: bytes, platform: str, read: Callable[[str, Blob], bytes]) -> ImagePlan:
     """Follow indexes down to one image. `read` gets "manifests" or "blobs", and a descriptor."""
 
     def verified(kind: str, blob: Blob, limit: int) -> bytes:
@@ -200,7 +200,7 @@ def _contents(document: dict[str, Any]) -> tuple[Blob, list[Blob]]:
     return config, [descriptor(layer) for layer in layers]
 
 
-def plan(manifest: bytes, config: bytes, blobs: Sequence[Blob], platform: str | None) -> Plan:
+def plan(manifest: bytes, config: bytes, blobs: Sequence[Blob], platform: str | None) -> ImagePlan:
     check_layer_count(len(blobs))
     document = decode(config, "the config")
     found = platform_of(document)
@@ -213,7 +213,7 @@ def plan(manifest: bytes, config: bytes, blobs: Sequence[Blob], platform: str | 
     if not isinstance(diff_ids, list) or len(diff_ids) != len(blobs):
         raise ImageError("its config and its manifest do not list the same number of layers")
     layers = [Layer(*blob, _digest(diff)) for blob, diff in zip(blobs, diff_ids, strict=True)]
-    return Plan(manifest, config, layers)
+    return ImagePlan(manifest, config, layers)
 
 
 def check_layer_count(count: int) -> None:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from pinfold.images.layout import Layout
+    from pinfold.images.layout import StoreLayout
 
     # (layer digest, stage, bytes done, bytes in all), from any thread. A layer goes through
     # "waiting", "downloading", "unpacking" and "done", and may skip the middle two.
@@ -22,7 +22,7 @@ DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  #
 RUN_FIELDS = ("Env", "User", "WorkingDir", "Entrypoint", "Cmd", "Shell")
 
 
-class Config:
+class ImageConfig:
     """How an image asks to be run. What it leaves unset is empty."""
 
     __slots__ = ("_raw", "cmd", "entrypoint", "env", "shell", "user", "workdir")
@@ -53,7 +53,7 @@ class Image:
 
     __slots__ = ("_layout", "config", "id")
 
-    def __init__(self, layout: Layout, id: str, config: Config) -> None:
+    def __init__(self, layout: StoreLayout, id: str, config: ImageConfig) -> None:
         self._layout = layout
         self.id = id
         self.config = config

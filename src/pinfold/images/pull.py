@@ -17,7 +17,7 @@ from pinfold.images.credentials import Login
 from pinfold.images.endpoints import endpoints
 from pinfold.images.intake import Intake
 from pinfold.images.layout import hex_of, unlink
-from pinfold.images.manifest import Blob, Layer, Plan
+from pinfold.images.manifest import Blob, ImagePlan, Layer
 from pinfold.images.reference import Reference
 from pinfold.images.registry import Repository
 from pinfold.images.transport import Passing
@@ -73,7 +73,7 @@ def _first(
         raise ImageError(f"{error}{passed_over}", error.code) from None
 
 
-def _resolve(source: Repository, wanted: Reference, platform: str) -> Plan:
+def _resolve(source: Repository, wanted: Reference, platform: str) -> ImagePlan:
     def read(kind: str, blob: Blob) -> bytes:
         limit = limits.MAX_MANIFEST if kind == "manifests" else limits.MAX_CONFIG
         return source.document(kind, blob.digest, limit)

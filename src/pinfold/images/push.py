@@ -14,7 +14,7 @@ import httpx2
 from pinfold.images import manifest, reference
 from pinfold.images.endpoints import endpoints
 from pinfold.images.intake import Intake
-from pinfold.images.layout import Explained, Layout
+from pinfold.images.layout import Explained, StoreLayout
 from pinfold.images.manifest import Blob
 from pinfold.images.registry import Repository
 from pinfold.images.streams import CHUNK, compression_of
@@ -29,7 +29,7 @@ Body = Callable[[], bytes | Iterable[bytes]]  # Called anew for each attempt.
 
 def push_image(root: str, owner: Owner, image_id: str, name: str) -> str:
     """Send an image of the store at `root`, less what the registry has. Gives its digest there."""
-    wanted, layout = reference.parse_tag(name), Layout(root)
+    wanted, layout = reference.parse_tag(name), StoreLayout(root)
     with Explained(f"push {wanted}", root), Intake(layout, owner, None) as intake:
         if (plan := intake.keep(image_id)) is None:
             raise ImageError("the image has been removed", "image_not_found")

@@ -13,10 +13,17 @@ from typing import TypeVar
 import httpx2
 
 from pinfold.images.credentials import Login, find_login
-from pinfold.images.endpoints import Endpoint
+from pinfold.images.endpoints import RegistryEndpoint
 from pinfold.images.manifest import ACCEPT, digest_of
 from pinfold.images.reference import DIGEST, Reference, canonical_registry
-from pinfold.images.transport import Passing, Transport, host_of, origin, retry_after, translated
+from pinfold.images.transport import (
+    Passing,
+    RegistryTransport,
+    host_of,
+    origin,
+    retry_after,
+    translated,
+)
 from pinfold.spec.errors import ImageError, printable
 
 T = TypeVar("T")
@@ -55,13 +62,17 @@ class Repository:
     """Safe for several threads. Setting `stop` ends their waits."""
 
     def __init__(
-        self, endpoint: Endpoint, wanted: Reference, login: Login | None, stop: threading.Event
+        self,
+        endpoint: RegistryEndpoint,
+        wanted: Reference,
+        login: Login | None,
+        stop: threading.Event,
     ) -> None:
         self.endpoint = endpoint
         self._wanted = wanted
         self._name = endpoint.prefix + wanted.repository
         self._schemes = endpoint.schemes
-        self._transport = Transport(endpoint)
+        self._transport = RegistryTransport(endpoint)
         self._login = login
         self._stop = stop
         self._authorization = ""

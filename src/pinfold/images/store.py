@@ -9,8 +9,8 @@ from __future__ import annotations
 import os
 
 from pinfold.images import reference
-from pinfold.images.layout import Explained, Layout, listdir, read_bytes, read_record
-from pinfold.images.model import Config, Image, Lease
+from pinfold.images.layout import Explained, StoreLayout, listdir, read_bytes, read_record
+from pinfold.images.model import Image, ImageConfig, Lease
 from pinfold.kernel.atfork import close_private
 from pinfold.spec.errors import ImageError, printable
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from pinfold.images.intake import Intake
     from pinfold.images.model import Progress
-    from pinfold.images.sweep import Listed, Removed
+    from pinfold.images.sweep import ListedImage, Removed
     from pinfold.spec.ids import Owner
 
 
@@ -29,7 +29,7 @@ class ImageStore:
     """A `ref` is a name by Docker's rules, an image id, or the first 12 or more digits of one."""
 
     def __init__(self, root: str, owner: Owner) -> None:
-        self._layout = Layout(root)
+        self._layout = StoreLayout(root)
         self._owner = owner
 
     def acquire(self, ref: str, progress: Progress | None = None, *, pull: bool = True) -> Lease:
@@ -155,7 +155,7 @@ class ImageStore:
             image_id = self._layout.pointer("cache", key)
             return self._image(image_id) if image_id and self._resolve(image_id) else None
 
-    def list(self) -> Sequence[Listed]:
+    def list(self) -> Sequence[ListedImage]:
         """Every image, named or not, newest first."""
         from pinfold.images.sweep import list_images
 
@@ -237,7 +237,7 @@ class ImageStore:
     def _image(self, image_id: str, record: dict[str, Any] | None = None) -> Image:
         record = record or read_record(self._layout.image(image_id))
         assert record, "the caller keeps the image from removal"
-        config = Config(record["run"], read_bytes(self._layout.blob(image_id)))
+        config = ImageConfig(record["run"], read_bytes(self._layout.blob(image_id)))
         return Image(self._layout, image_id, config)
 
     def _own(self, image_id: str, progress: Progress | None) -> Lease:

@@ -10,7 +10,15 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pinfold.images import reference
-from pinfold.images.layout import Layout, Lock, hex_of, listdir, read_bytes, read_record, unlink
+from pinfold.images.layout import (
+    Lock,
+    StoreLayout,
+    hex_of,
+    listdir,
+    read_bytes,
+    read_record,
+    unlink,
+)
 from pinfold.images.manifest import Layer, chain_ids
 from pinfold.kernel.atfork import FileLock, close_private, open_private
 from pinfold.spec.errors import ImageError, PinfoldError, PinfoldWarning, printable
@@ -22,7 +30,7 @@ if TYPE_CHECKING:
 EMPTY = "empty"  # The one tree of an image that has no layers.
 
 
-class Listed(NamedTuple):
+class ListedImage(NamedTuple):
     id: str
     names: list[str]
     platform: str
@@ -68,12 +76,12 @@ def _claim(path: str) -> Iterator[bool]:
         close_private(fd)
 
 
-def _records(layout: Layout) -> dict[str, dict[str, Any]]:
+def _records(layout: StoreLayout) -> dict[str, dict[str, Any]]:
     ids = (f"sha256:{name}" for name in listdir(f"{layout.root}/images"))
     return {each: record for each in ids if (record := read_record(layout.image(each)))}
 
 
-def _by_image(layout: Layout, kind: str) -> dict[str, list[str]]:
+def _by_image(layout: StoreLayout, kind: str) -> dict[str, list[str]]:
     keys: dict[str, list[str]] = {}
     for key, image_id in sorted(layout.pointers(kind).items()):
         keys.setdefault(image_id, []).append(key)
@@ -84,13 +92,13 @@ def _short(names: Iterable[str]) -> list[str]:
     return sorted(str(reference.parse(name)) for name in names)
 
 
-def list_images(layout: Layout) -> list[Listed]:
+def list_images(layout: StoreLayout) -> list[ListedImage]:
     rows = []
     with layout.locked():
         names, holds, cache = (_by_image(layout, kind) for kind in ("names", "holds", "cache"))
         for image_id, record in _records(layout).items():
             with _claim(layout.image(image_id)) as free:
-                row = Listed(
+                row = ListedImage(
                     id=image_id,
                     names=_short(names.get(image_id, ())),
                     platform=record["platform"],
@@ -111,13 +119,13 @@ def _parts(image_id: str, record: dict[str, Any]) -> set[str]:
     return {*map(hex_of, blobs), *trees_of(layers)}
 
 
-def _forget(layout: Layout, image_id: str) -> None:
+def _forget(layout: StoreLayout, image_id: str) -> None:
     for key in listdir(f"{layout.root}/ready"):
         unlink(layout.ready(key, image_id))
     unlink(layout.image(image_id))
 
 
-def remove(layout: Layout, image_id: str, name: str | None, force: bool) -> Removed:
+def remove(layout: StoreLayout, image_id: str, name: str | None, force: bool) -> Removed:
     """Needs the store's lock. With no `name`, the image was asked for by its id."""
     names, holds, cache = (
         _by_image(layout, kind).get(image_id, []) for kind in ("names", "holds", "cache")
@@ -146,7 +154,7 @@ def remove(layout: Layout, image_id: str, name: str | None, force: bool) -> Remo
     return Removed(_short(names), [image_id], collect(layout, _parts(image_id, record)))
 
 
-def prune(layout: Layout, named: bool) -> Removed:
+def prune(layout: StoreLayout, named: bool) -> Removed:
     """Needs the store's lock."""
     names, holds = _by_image(layout, "names"), _by_image(layout, "holds")
     for entry in listdir(f"{layout.root}/cache"):
@@ -165,7 +173,7 @@ def prune(layout: Layout, named: bool) -> Removed:
     return Removed(_short(untagged), sorted(gone), tidy(layout))
 
 
-def tidy(layout: Layout) -> int:
+def tidy(layout: StoreLayout) -> int:
     """Drop all that is no part of an image or of work in hand. Needs the store's lock."""
     unlink(f"{layout.root}/record.new")
     for entry in listdir(f"{layout.root}/locks"):
@@ -182,7 +190,7 @@ def _drop_unlocked(path: str) -> None:
         pass
 
 
-def collect(layout: Layout, only: Collection[str] | None = None) -> int:
+def collect(layout: StoreLayout, only: Collection[str] | None = None) -> int:
     """Drop blobs and trees that no image has and nobody has pinned. Needs the store's lock."""
     discard_abandoned(layout)
     live: set[str] = set()
@@ -216,7 +224,7 @@ def _tree_size(tree: str) -> int:
     return size
 
 
-def discard_abandoned(layout: Layout) -> bool:
+def discard_abandoned(layout: StoreLayout) -> bool:
     """Clear up after processes that died. Needs the store's lock."""
     trashed = False
     for name in listdir(f"{layout.root}/work"):
@@ -225,7 +233,7 @@ def discard_abandoned(layout: Layout) -> bool:
     return trashed
 
 
-def discard(layout: Layout, folder: str) -> bool:
+def discard(layout: StoreLayout, folder: str) -> bool:
     """Get rid of a folder of ours. True if it holds a tree, and so went to the trash instead."""
     for name in listdir(folder):
         try:
@@ -240,7 +248,7 @@ def discard(layout: Layout, folder: str) -> bool:
     return False
 
 
-def empty_trash(layout: Layout, owner: Owner) -> None:
+def empty_trash(layout: StoreLayout, owner: Owner) -> None:
     trash = f"{layout.root}/trash"
     with Lock(trash):
         if paths := [f"{trash}/{name}" for name in listdir(trash)]:

@@ -36,7 +36,7 @@ def corrupt(why: str) -> ImageError:
     return ImageError(why, "layer_corrupt")
 
 
-class Entry:
+class TarEntry:
     """One member. `extents` are the (offset, length) runs of a file that the archive holds."""
 
     def __init__(self, header: bytes, extended: dict[bytes, bytes]) -> None:
@@ -108,7 +108,7 @@ class Reader:
         self._left = 0
         self.offset = 0
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[TarEntry]:
         for _ in range(limits.MAX_ENTRIES + 1):
             try:
                 entry = self._next()
@@ -150,13 +150,13 @@ class Reader:
             raise ValueError
         return header
 
-    def _next(self) -> Entry | None:
+    def _next(self) -> TarEntry | None:
         extended: dict[bytes, bytes] = {}
         budget = limits.MAX_TAR_HEADER
         while header := self._header():
             flag = header[156:157]
             if flag not in b"xgLKV":
-                entry = Entry(header, extended)
+                entry = TarEntry(header, extended)
                 self._left = entry.size
                 if flag == b"S" or any(key.startswith(b"GNU.sparse.") for key in extended):
                     self._read_holes(entry, header, extended)
@@ -173,7 +173,7 @@ class Reader:
                 extended[b"path" if flag == b"L" else b"linkpath"] = _text(data)
         return None
 
-    def _read_holes(self, entry: Entry, header: bytes, extended: dict[bytes, bytes]) -> None:
+    def _read_holes(self, entry: TarEntry, header: bytes, extended: dict[bytes, bytes]) -> None:
         if header[156:157] == b"S":
             entry.size = _number(header[483:495])
             numbers = self._gnu_map(header)

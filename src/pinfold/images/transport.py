@@ -15,7 +15,7 @@ from contextlib import contextmanager
 import httpx2
 
 from pinfold.images.credentials import docker_folder
-from pinfold.images.endpoints import INSECURE, Endpoint, is_loopback
+from pinfold.images.endpoints import INSECURE, RegistryEndpoint, is_loopback
 from pinfold.spec.errors import ImageError, printable
 
 MAX_REDIRECTS = 10
@@ -80,8 +80,8 @@ def translated(url: httpx2.URL) -> Iterator[None]:
         raise Passing(f"the connection to {host} failed ({why})", "registry_unreachable") from None
 
 
-class Transport:
-    def __init__(self, endpoint: Endpoint) -> None:
+class RegistryTransport:
+    def __init__(self, endpoint: RegistryEndpoint) -> None:
         self._endpoint = endpoint
         try:
             self._netloc = httpx2.URL(f"https://{endpoint.host}").netloc

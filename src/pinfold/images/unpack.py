@@ -22,7 +22,7 @@ from pinfold.images.merged import (
     read_xattrs,
 )
 from pinfold.images.streams import Decompressed
-from pinfold.images.tar import Entry, Reader, corrupt, show
+from pinfold.images.tar import Reader, TarEntry, corrupt, show
 from pinfold.spec.errors import ImageError
 from pinfold.trees.remove import remove_tree
 
@@ -123,7 +123,7 @@ class _Unpacker:
             if folder.made:
                 self._apply(self._tree.fd(folder), folder.attributes)
 
-    def _add(self, entry: Entry, reader: Reader) -> None:
+    def _add(self, entry: TarEntry, reader: Reader) -> None:
         parts = _parts(entry.name)
         if not parts:
             if entry.kind != "folder":
@@ -205,7 +205,7 @@ class _Unpacker:
             raise limits.too_large(self._limit)
         return self._create(folder, name, lambda at: os.open(name, _NEW_FILE, 0o600, dir_fd=at))
 
-    def _file(self, folder: Folder, name: bytes, entry: Entry, reader: Reader) -> None:
+    def _file(self, folder: Folder, name: bytes, entry: TarEntry, reader: Reader) -> None:
         fd = self._new_file(folder, name, entry.size)
         try:
             for offset, length in entry.extents:
@@ -231,7 +231,7 @@ class _Unpacker:
             os.chmod(name, wanted.mode, dir_fd=at)
         os.utime(name, ns=(wanted.mtime_ns, wanted.mtime_ns), dir_fd=at, follow_symlinks=False)
 
-    def _hardlink(self, folder: Folder, name: bytes, entry: Entry) -> None:
+    def _hardlink(self, folder: Folder, name: bytes, entry: TarEntry) -> None:
         *parents, old = _parts(entry.link) or [b"."]
         source = self._tree.resolve(parents)
         found = self._tree.find(source, old)
@@ -269,7 +269,7 @@ class _Unpacker:
                 pass
             self._apply(new, Attributes.of(found.status, read_xattrs(old)))
 
-    def _attributes(self, entry: Entry) -> Attributes:
+    def _attributes(self, entry: TarEntry) -> Attributes:
         mode, uid, gid = entry.mode, entry.uid, entry.gid
         stand_in = 0 if self._ids == 1 else NOBODY
         if not 0 <= uid < self._ids:

@@ -20,9 +20,9 @@ from pinfold.spec.sandbox import Spec, StrPath, check_flag, make_spec, require_l
 if TYPE_CHECKING:
     import socket
 
-    from pinfold.egress.gateway import Gateway
     from pinfold.images.model import Progress
     from pinfold.isolation.plan import Extras
+    from pinfold.network.gateway import Gateway
     from pinfold.sandbox.network import Networking
     from pinfold.sandbox.origin import Record
     from pinfold.sandbox.review import AsyncReview

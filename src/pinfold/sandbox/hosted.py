@@ -26,8 +26,8 @@ from pinfold.spec.errors import PinfoldError, StateError, printable
 from pinfold.spec.sandbox import Spec
 
 if TYPE_CHECKING:
-    from pinfold.egress.gateway import Gateway
-    from pinfold.images.model import Config
+    from pinfold.images.model import ImageConfig
+    from pinfold.network.gateway import Gateway
     from pinfold.sandbox.notebook.interpreter import Interpreter
     from pinfold.spec.network import Policy, Rule
 
@@ -121,7 +121,7 @@ class HostedSandbox(AsyncSandbox):
         return self._network().gateway if network and network.policy else None
 
     @property
-    def image_config(self) -> Config | None:
+    def image_config(self) -> ImageConfig | None:
         lease = self.instance.start.lease
         return lease.image.config if lease else None
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pinfold.egress.inbound import Inbound
 from pinfold.isolation.keeper_client import enter
 from pinfold.isolation.plan import Extras
+from pinfold.network.inbound import Inbound
 from pinfold.sandbox.instance import Instance, warn
 from pinfold.spec.errors import StateError
 from pinfold.spec.network import Network, NetworkLog, Policy
 from pinfold.spec.sandbox import Spec
 
 if TYPE_CHECKING:
-    from pinfold.egress.gateway import Gateway
+    from pinfold.network.gateway import Gateway
 
 
 class Networking:
@@ -25,7 +25,7 @@ class Networking:
         self.inbound = Inbound(enter, None)
         policy = spec.network.policy if spec.network else None
         if policy is not None or spec.vault:
-            from pinfold.egress import gateway
+            from pinfold.network import gateway
 
             if spec.vault and spec.vault.bindings and not intercept:  # A server changes them apart.
                 gateway.require_allowed(policy, spec.vault)
@@ -62,7 +62,7 @@ class Networking:
     def opened(self, instance: Instance) -> Gateway:
         """A sandbox with no network gets its gateway when its policy is first changed."""
         if self._gateway is None and not self._on_host:
-            from pinfold.egress.gateway import Gateway
+            from pinfold.network.gateway import Gateway
 
             instance.require_running()
             self._gateway = Gateway(Policy())

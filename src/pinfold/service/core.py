@@ -13,9 +13,9 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 
 import sqlalchemy as sa
 
-from pinfold.egress.checkpoint import Checkpoint
-from pinfold.egress.verdict import Fence
 from pinfold.isolation.home import state_dir, state_path
+from pinfold.network.enforcer import Enforcer
+from pinfold.network.verdict import OperatorRanges
 from pinfold.service import capacity, checks
 from pinfold.service.cluster import peers
 from pinfold.service.cluster.courier import Courier
@@ -169,7 +169,9 @@ class Service:
 
     async def _take_charge(self) -> None:
         settings = self.settings
-        Checkpoint.fence = Fence(tuple(settings.allow_networks), tuple(settings.cluster_networks))
+        Enforcer.operator_ranges = OperatorRanges(
+            tuple(settings.allow_networks), tuple(settings.cluster_networks)
+        )
         if settings.snapshot_repository:
             self._node.courier = Courier(settings.snapshot_repository, self.state, self.digest)
         self.draining = True  # As far as reports go, until all is taken over.

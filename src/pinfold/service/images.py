@@ -11,7 +11,7 @@ import json
 from weakref import WeakValueDictionary
 
 from pinfold.images import reference
-from pinfold.images.sweep import Listed
+from pinfold.images.sweep import ListedImage
 from pinfold.sandbox.origin import image_store
 from pinfold.sandbox.waiting import offload
 from pinfold.service.store import Store
@@ -45,7 +45,7 @@ class Images:
         async with self._turns.setdefault(name, asyncio.Lock()):
             return await self._usable(tenant, name) or await self._pull(tenant, name, login)
 
-    async def usable_by(self, tenant: str) -> list[tuple[str, Listed]]:
+    async def usable_by(self, tenant: str) -> list[tuple[str, ListedImage]]:
         """Each stored name that `resolve` would give this tenant without a pull, newest first."""
         stored = await offload(self._images.list)
         named = [(name, image) for image in stored for name in image.names]

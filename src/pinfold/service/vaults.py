@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
-from pinfold.egress.gateway import require_allowed
+from pinfold.network.gateway import require_allowed
 from pinfold.sandbox.waiting import offload
 from pinfold.service.live import Live
 from pinfold.spec.errors import StateError

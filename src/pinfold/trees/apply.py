@@ -13,8 +13,8 @@ from pinfold.trees.content import copy_content, read_attributes, write_attribute
 from pinfold.trees.failures import GONE, failure
 from pinfold.trees.index import Index, id_view, stamp
 from pinfold.trees.layer import FEW
-from pinfold.trees.stack import Forest, Node, lookup, names_in
-from pinfold.trees.tree import Fd, Tree, join, split
+from pinfold.trees.stack import Forest, StackEntry, lookup, names_in
+from pinfold.trees.tree import DiskTree, Fd, join, split
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -60,12 +60,12 @@ def _lineage(path: str) -> list[str]:
     return found
 
 
-def _is_folder(node: Node | None) -> bool:
+def _is_folder(node: StackEntry | None) -> bool:
     return bool(node and node.layers)
 
 
 class _Apply:
-    def __init__(self, target: Tree, layers: list[Tree], paths: set[str]) -> None:
+    def __init__(self, target: DiskTree, layers: list[DiskTree], paths: set[str]) -> None:
         self._target = target
         self._paths = paths
         # The stack may include the target, so all of it is read before any of it changes.
@@ -150,7 +150,7 @@ class _Apply:
             with self._target.folder("") as fd:
                 syncfs(fd)
 
-    def _remove(self, path: str, have: Node) -> None:
+    def _remove(self, path: str, have: StackEntry) -> None:
         folder, name = split(path)
         try:
             if have.layers:
@@ -175,7 +175,7 @@ class _Apply:
                 for name in names:
                     os.unlink(name, dir_fd=fd)
 
-    def _place(self, path: str, want: Node) -> None:
+    def _place(self, path: str, want: StackEntry) -> None:
         folder, name = split(path)
         if want.layers and _is_folder(self._have.get(path)):
             return
@@ -196,7 +196,7 @@ class _Apply:
             if self._few:
                 os.fsync(fd)
 
-    def _link(self, want: Node, folder: int, staged: str) -> bool:
+    def _link(self, want: StackEntry, folder: int, staged: str) -> bool:
         """Names that share a file in the stack share one in the target."""
         if (twin := self._placed.get((want.info.st_dev, want.info.st_ino))) is None:
             return False
@@ -219,7 +219,7 @@ class _Apply:
             infos.pop()  # A new entry has the directory's group already.
         return uid, next((info.st_gid for info in infos if _is_mapped(info.st_gid)), -1)
 
-    def _stage(self, path: str, want: Node, folder: int, staged: str) -> bool:
+    def _stage(self, path: str, want: StackEntry, folder: int, staged: str) -> bool:
         """False if the file has been written in place instead."""
         mode = want.info.st_mode & 0o1777
         times = (want.info.st_atime_ns, want.info.st_mtime_ns)

@@ -11,7 +11,7 @@ from pinfold.trees.index import Index, Stamp, settle, stamp, time_to_settle
 from pinfold.trees.layer import Ids, LayerWriter
 from pinfold.trees.scaffold import Scaffold, hide_scaffold
 from pinfold.trees.stack import Forest
-from pinfold.trees.tree import Fd, Tree, is_whiteout, join
+from pinfold.trees.tree import DiskTree, Fd, is_whiteout, join
 
 # One wait settles a tree at rest. More would let a busy writer slow the capture down.
 _WAITS = 2
@@ -55,11 +55,11 @@ def capture(
 
 
 class _Capture:
-    def __init__(self, live: Tree, writer: LayerWriter, index: Index, waits: int) -> None:
+    def __init__(self, live: DiskTree, writer: LayerWriter, index: Index, waits: int) -> None:
         self._live = live
         self._writer = writer
         self._waits = waits
-        self._previous: tuple[Tree, Index] | None = None
+        self._previous: tuple[DiskTree, Index] | None = None
         self._linked: dict[tuple[int, int, int], str] = {}
         self.index = index
         self.current = ""

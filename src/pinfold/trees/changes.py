@@ -10,8 +10,8 @@ from pinfold.trees.content import same_content
 from pinfold.trees.failures import GONE, failure
 from pinfold.trees.index import Index, scan, stamp
 from pinfold.trees.scaffold import Scaffold, hide_scaffold
-from pinfold.trees.stack import Forest, Node, names_in, resolve, survey
-from pinfold.trees.tree import Tree, join
+from pinfold.trees.stack import Forest, StackEntry, names_in, resolve, survey
+from pinfold.trees.tree import DiskTree, join
 
 Changes = list[tuple[str, str]]
 
@@ -55,8 +55,8 @@ def changes(
 
 
 def _pairs(
-    folder: str, old: list[Tree], new: list[Tree]
-) -> list[tuple[str, Node | None, Node | None]]:
+    folder: str, old: list[DiskTree], new: list[DiskTree]
+) -> list[tuple[str, StackEntry | None, StackEntry | None]]:
     """Both versions of each name that a layer on only one side has a say in."""
     old, new = survey(old, folder)[0], survey(new, folder)[0]
     shared = 0
@@ -68,7 +68,7 @@ def _pairs(
 
 
 class _Judge:
-    def __init__(self, live: Tree | None, previous: tuple[str, str] | None) -> None:
+    def __init__(self, live: DiskTree | None, previous: tuple[str, str] | None) -> None:
         self._live = live
         self._captured = ""
         self._index: Index | None = None
@@ -79,7 +79,7 @@ class _Judge:
                 return  # It would only have saved reading.
             self._captured = os.path.normpath(previous[0])
 
-    def same(self, path: str, was: Node, now: Node) -> bool:
+    def same(self, path: str, was: StackEntry, now: StackEntry) -> bool:
         old, new = was.info, now.info
         if old.st_mode != new.st_mode:
             return False
@@ -111,7 +111,7 @@ def changes_since_index(index_path: str, live: str, *, scaffold: Scaffold = ()) 
     index = Index.load(index_path)
     found: Changes = []
     try:
-        with Tree(live, overlay=False) as tree:
+        with DiskTree(live, overlay=False) as tree:
             hide_scaffold(tree, scaffold)
             folders = scan(tree, index)
             for folder, stamps in folders.items():

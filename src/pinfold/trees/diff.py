@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from pinfold.trees.failures import failure
 from pinfold.trees.hunks import hunks
-from pinfold.trees.stack import Forest, Node, lookup
+from pinfold.trees.stack import Forest, StackEntry, lookup
 from pinfold.trees.tree import split
 
 MAX_FILE_BYTES = 4 << 20
@@ -56,7 +56,7 @@ def _quote(prefix: str, path: str) -> bytes:
     return raw if quoted == raw else b'"%s"' % quoted
 
 
-def _git_mode(node: Node | None) -> int:
+def _git_mode(node: StackEntry | None) -> int:
     """0 for what git does not keep."""
     mode = node.info.st_mode if node else 0
     if stat.S_ISREG(mode):
@@ -69,7 +69,9 @@ def _notice(text: bytes) -> bytes:
     return b"\n" + text + b"\n"
 
 
-def _mode_notices(path: str, old: Node | None, new: Node | None, implied: bool) -> Iterator[bytes]:
+def _mode_notices(
+    path: str, old: StackEntry | None, new: StackEntry | None, implied: bool
+) -> Iterator[bytes]:
     """What git has no words for: folders, FIFOs, devices and most of a mode."""
     was, now = (node.info.st_mode if node else 0 for node in (old, new))
     name = _quote("", path)
@@ -89,7 +91,7 @@ class _Renderer:
         self._budget = MAX_TOTAL_BYTES
 
     def entry(
-        self, path: str, old: Node | None, new: Node | None, implied: bool
+        self, path: str, old: StackEntry | None, new: StackEntry | None, implied: bool
     ) -> Iterator[bytes]:
         """`implied`: there are changes inside `path`, which show that it is a folder."""
         yield from _mode_notices(path, old, new, implied)
@@ -100,7 +102,7 @@ class _Renderer:
         elif old or new:
             yield from self._file(path, old, new)
 
-    def _read(self, path: str, node: Node | None) -> bytes | None:
+    def _read(self, path: str, node: StackEntry | None) -> bytes | None:
         """None if it is too large to show."""
         if node is None:
             return b""
@@ -114,7 +116,7 @@ class _Renderer:
         self._budget -= len(content) + 16 * min(lines, MAX_FILE_LINES)
         return content if len(content) <= MAX_FILE_BYTES and lines <= MAX_FILE_LINES else None
 
-    def _file(self, path: str, old: Node | None, new: Node | None) -> Iterator[bytes]:
+    def _file(self, path: str, old: StackEntry | None, new: StackEntry | None) -> Iterator[bytes]:
         a, b = _quote("a/", path), _quote("b/", path)
         names = (a if old else b"/dev/null", b if new else b"/dev/null")
         was, now = self._read(path, old), self._read(path, new)

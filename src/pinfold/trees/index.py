@@ -17,7 +17,7 @@ import time
 
 from pinfold.spec.errors import FileError
 from pinfold.trees.failures import GONE, failure
-from pinfold.trees.tree import Tree, join, split
+from pinfold.trees.tree import DiskTree, join, split
 
 # Mode, inode, size, mtime, ctime; then uid and gid, which depend on the reader's namespace.
 Stamp = tuple[int, int, int, int, int, int, int]
@@ -90,7 +90,7 @@ class Index:
         folder, name = split(path)
         return self.folders.get(folder, {}).get(name)
 
-    def unchanged(self, tree: Tree, path: str, now: Stamp) -> bool:
+    def unchanged(self, tree: DiskTree, path: str, now: Stamp) -> bool:
         """Whether an entry is as recorded. For a folder, that is its mode."""
         then = self.get(path)
         if then is None or stat.S_ISDIR(now[0]):
@@ -100,7 +100,7 @@ class Index:
         return path not in self.witnesses or self.witnesses[path] == _witness(tree, path, now[0])
 
 
-def _witness(tree: Tree, path: str, mode: int) -> bytes | None:
+def _witness(tree: DiskTree, path: str, mode: int) -> bytes | None:
     try:
         if stat.S_ISLNK(mode):
             return os.fsencode(tree.readlink(path))
@@ -110,7 +110,7 @@ def _witness(tree: Tree, path: str, mode: int) -> bytes | None:
         return None
 
 
-def scan(tree: Tree, baseline: Index | None = None) -> dict[str, dict[str, Stamp]]:
+def scan(tree: DiskTree, baseline: Index | None = None) -> dict[str, dict[str, Stamp]]:
     """Stamp everything.
 
     A new baseline leaves out folders that are closed to us or too deep, so that nothing can stop
@@ -137,7 +137,7 @@ def scan(tree: Tree, baseline: Index | None = None) -> dict[str, dict[str, Stamp
 def write_index(live: str, index_path: str) -> None:
     """Record a live tree. Any change made after this returns will show against the index."""
     try:
-        with Tree(live, overlay=False) as tree:
+        with DiskTree(live, overlay=False) as tree:
             index = Index()
             index.folders = scan(tree)
             _secure_recent(tree, index)
@@ -146,7 +146,7 @@ def write_index(live: str, index_path: str) -> None:
         raise failure(error, "index", str(live)) from None
 
 
-def _secure_recent(tree: Tree, index: Index) -> None:
+def _secure_recent(tree: DiskTree, index: Index) -> None:
     horizon = time.time_ns() - 3 * _SECOND
     for folder, stamps in index.folders.items():
         for name, (mode, _, size, _, ctime, _, _) in stamps.items():

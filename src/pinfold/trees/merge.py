@@ -7,8 +7,8 @@ import os
 from pinfold.spec.errors import FileError
 from pinfold.trees.failures import failure
 from pinfold.trees.layer import LayerWriter
-from pinfold.trees.stack import Forest, Node, names_in, resolve, survey
-from pinfold.trees.tree import Tree, is_whiteout, join
+from pinfold.trees.stack import Forest, StackEntry, names_in, resolve, survey
+from pinfold.trees.tree import DiskTree, is_whiteout, join
 
 
 def merge(stack: list[str], layer: str, *, durable: bool = True) -> None:
@@ -18,7 +18,7 @@ def merge(stack: list[str], layer: str, *, durable: bool = True) -> None:
     try:
         with Forest() as forest, LayerWriter(layer, durable) as writer:
             trees = forest.stack(stack)
-            root = Node(trees[0], trees[0].info)
+            root = StackEntry(trees[0], trees[0].info)
             root.layers = trees
             pending = [("", root, False)]
             while pending:
@@ -29,14 +29,14 @@ def merge(stack: list[str], layer: str, *, durable: bool = True) -> None:
 
 
 def _merge_folder(
-    writer: LayerWriter, folder: str, node: Node, shut_off: bool
-) -> list[tuple[str, Node, bool]]:
+    writer: LayerWriter, folder: str, node: StackEntry, shut_off: bool
+) -> list[tuple[str, StackEntry, bool]]:
     """`shut_off`: a folder above is opaque, so there is nothing lower for a whiteout to hide."""
     layers, opaque = survey(node.layers, folder)
     opaque = (opaque or node.sealed) and not shut_off
     shut_off = shut_off or opaque
     children = resolve(layers, folder, names_in(layers, folder), whiteouts=not shut_off)
-    by_tree: dict[Tree, list[str]] = {}
+    by_tree: dict[DiskTree, list[str]] = {}
     for name, child in children.items():
         if not child.layers:
             by_tree.setdefault(child.tree, []).append(name)

@@ -7,13 +7,13 @@ import stat
 
 from pinfold.trees.failures import GONE
 from pinfold.trees.index import Index, id_view, stamp
-from pinfold.trees.tree import Tree, split
+from pinfold.trees.tree import DiskTree, split
 
 # The index that was written at the start, and relative paths. Each folder is listed for itself.
 Scaffold = tuple[str, list[str]] | tuple[()]
 
 
-def hide_scaffold(tree: Tree, scaffold: Scaffold) -> None:
+def hide_scaffold(tree: DiskTree, scaffold: Scaffold) -> None:
     """Hide from `tree` the scaffolding that the sandbox has left alone."""
     if not scaffold or not scaffold[1]:
         return
@@ -29,7 +29,7 @@ def hide_scaffold(tree: Tree, scaffold: Scaffold) -> None:
         tree.repay()
 
 
-def _untouched(tree: Tree, index: Index, path: str, same_view: bool) -> bool:
+def _untouched(tree: DiskTree, index: Index, path: str, same_view: bool) -> bool:
     then = index.get(path)
     if then is None:
         return False

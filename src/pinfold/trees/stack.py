@@ -10,7 +10,7 @@ import stat
 
 from pinfold.spec.errors import FileError, printable
 from pinfold.trees.failures import GONE
-from pinfold.trees.tree import Tree, is_whiteout, split
+from pinfold.trees.tree import DiskTree, is_whiteout, split
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ class Forest:
     """Owns open trees. A layer that is in two stacks is one object."""
 
     def __init__(self) -> None:
-        self._trees: dict[str, Tree] = {}
+        self._trees: dict[str, DiskTree] = {}
 
     def __enter__(self) -> Forest:
         return self
@@ -30,32 +30,32 @@ class Forest:
         for tree in self._trees.values():
             tree.close()
 
-    def tree(self, path: str, overlay: bool = True) -> Tree:
+    def tree(self, path: str, overlay: bool = True) -> DiskTree:
         path = os.path.normpath(path)
         if path not in self._trees:
-            self._trees[path] = Tree(path, overlay)
+            self._trees[path] = DiskTree(path, overlay)
         return self._trees[path]
 
-    def stack(self, paths: list[str], overlay: bool = True) -> list[Tree]:
+    def stack(self, paths: list[str], overlay: bool = True) -> list[DiskTree]:
         """Without `overlay` the top is a plain folder, which is whole and hides the rest."""
         if paths and not overlay:
             return [self.tree(paths[-1], overlay=False)]
         return [self.tree(path) for path in reversed(paths)]
 
 
-class Node:
+class StackEntry:
     """An entry, as the topmost `tree` that has it describes it."""
 
     __slots__ = ("info", "layers", "sealed", "tree")
 
-    def __init__(self, tree: Tree, info: os.stat_result) -> None:
+    def __init__(self, tree: DiskTree, info: os.stat_result) -> None:
         self.tree = tree
         self.info = info
         self.layers = [tree] if stat.S_ISDIR(info.st_mode) else []  # Empty unless a folder.
         self.sealed = not self.layers  # Nothing further down can show through.
 
 
-def survey(layers: list[Tree], folder: str) -> tuple[list[Tree], bool]:
+def survey(layers: list[DiskTree], folder: str) -> tuple[list[DiskTree], bool]:
     """The layers down to the first in which `folder` is opaque, and whether there is one."""
     for depth, tree in enumerate(layers if folder else ()):
         try:
@@ -68,7 +68,7 @@ def survey(layers: list[Tree], folder: str) -> tuple[list[Tree], bool]:
     return layers, False
 
 
-def names_in(layers: list[Tree], folder: str) -> set[str]:
+def names_in(layers: list[DiskTree], folder: str) -> set[str]:
     names: set[str] = set()
     for tree in layers:
         try:
@@ -81,10 +81,10 @@ def names_in(layers: list[Tree], folder: str) -> set[str]:
 
 
 def resolve(
-    layers: list[Tree], folder: str, names: Iterable[str], whiteouts: bool = False
-) -> dict[str, Node]:
+    layers: list[DiskTree], folder: str, names: Iterable[str], whiteouts: bool = False
+) -> dict[str, StackEntry]:
     """Find `names` in a folder whose `layers` have been through `survey`."""
-    nodes: dict[str, Node] = {}
+    nodes: dict[str, StackEntry] = {}
     pending = set(names)
     for tree in layers:
         if not pending:
@@ -102,7 +102,7 @@ def resolve(
         for name, info in entries.items():
             node = nodes.get(name)
             if node is None:
-                node = nodes[name] = Node(tree, info)
+                node = nodes[name] = StackEntry(tree, info)
             elif stat.S_ISDIR(info.st_mode):
                 node.layers.append(tree)
             else:
@@ -112,7 +112,7 @@ def resolve(
     return {name: node for name, node in nodes.items() if whiteouts or not is_whiteout(node.info)}
 
 
-def lookup(layers: list[Tree], paths: Iterable[str]) -> dict[str, Node]:
+def lookup(layers: list[DiskTree], paths: Iterable[str]) -> dict[str, StackEntry]:
     """Those of `paths`, and of the folders above them, that exist. No link is followed."""
     wanted: dict[str, set[str]] = {}
     for path in paths:
@@ -125,7 +125,7 @@ def lookup(layers: list[Tree], paths: Iterable[str]) -> dict[str, Node]:
             wanted.setdefault(path, set()).add(name)
             if known:
                 break
-    nodes: dict[str, Node] = {}
+    nodes: dict[str, StackEntry] = {}
     for folder in sorted(wanted):
         if not folder or folder in nodes:
             here = survey(nodes[folder].layers if folder else layers, folder)[0]

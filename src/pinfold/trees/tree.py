@@ -60,7 +60,7 @@ def open_file(folder: int, name: str) -> Fd:
     return Fd(fd)
 
 
-class Tree:
+class DiskTree:
     """Paths are relative, and "" is the root.
 
     A plain user cannot enter its own mode-000 folder, so such a folder is opened up until `repay`
@@ -76,7 +76,7 @@ class Tree:
         self.loans: dict[str, tuple[int, int]] = {}
         self._privileged = os.geteuid() == 0
 
-    def __enter__(self) -> Tree:
+    def __enter__(self) -> DiskTree:
         return self
 
     def __exit__(self, *_: object) -> None:

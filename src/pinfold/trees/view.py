@@ -9,8 +9,8 @@ import errno
 import os
 import stat
 
-from pinfold.trees.stack import Forest, Node, names_in, resolve, survey
-from pinfold.trees.tree import Tree, join, split
+from pinfold.trees.stack import Forest, StackEntry, names_in, resolve, survey
+from pinfold.trees.tree import DiskTree, join, split
 
 _MAX_LINKS = 40
 
@@ -20,30 +20,30 @@ class View:
 
     def __init__(self, forest: Forest, stack: list[str], overlay: bool = True) -> None:
         layers = forest.stack(stack, overlay)
-        root = Node(layers[0], layers[0].info)
+        root = StackEntry(layers[0], layers[0].info)
         root.layers = layers
         self._folders = {"": root}
-        self._surveyed: dict[str, list[Tree]] = {}
+        self._surveyed: dict[str, list[DiskTree]] = {}
 
-    def _layers(self, folder: str) -> list[Tree]:
+    def _layers(self, folder: str) -> list[DiskTree]:
         if folder not in self._surveyed:
             node = self._folders.get(folder)
             self._surveyed[folder] = survey(node.layers, folder)[0] if node else []
         return self._surveyed[folder]
 
-    def _find(self, folder: str, names: set[str]) -> dict[str, Node]:
+    def _find(self, folder: str, names: set[str]) -> dict[str, StackEntry]:
         nodes = resolve(self._layers(folder), folder, names)
         self._folders |= {join(folder, name): node for name, node in nodes.items() if node.layers}
         return nodes
 
-    def children(self, folder: str) -> dict[str, Node]:
+    def children(self, folder: str) -> dict[str, StackEntry]:
         """By name, in order. `folder` is a real path that this view has come across."""
         return dict(sorted(self._find(folder, names_in(self._layers(folder), folder)).items()))
 
-    def locate(self, path: str, follow: bool = True) -> tuple[str, Node | None]:
+    def locate(self, path: str, follow: bool = True) -> tuple[str, StackEntry | None]:
         """The real path for `path`, and what is there, if anything."""
         real, pending, links = "", path.split("/")[::-1], 0
-        node: Node | None = self._folders[""]
+        node: StackEntry | None = self._folders[""]
         while pending:
             name = pending.pop()
             if node and not node.layers:

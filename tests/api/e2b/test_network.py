@@ -8,7 +8,7 @@ from e2b import ALL_TRAFFIC, CommandExitException, Sandbox, SandboxException
 from websockets.sync.client import connect
 
 from pinfold.api.e2b.network import Outbound
-from pinfold.egress.verdict import judge_name
+from pinfold.network.verdict import judge_name
 from tests.api.e2b.rig import plain
 from tests.api.sandboxes.rig import SITE
 from tests.api.sandboxes.test_egress import origin  # noqa: F401

@@ -16,7 +16,7 @@ from mcp.types import CallToolResult
 from pinfold.api.mcp import content, output, tools
 from pinfold.api.mcp.content import answer
 from pinfold.api.mcp.place import Place, Saved
-from pinfold.egress import report
+from pinfold.network import report
 from pinfold.sandbox.core import AsyncSandbox
 from pinfold.sandbox.waiting import offload
 from pinfold.spec.errors import FileError, InvalidError, PinfoldError, printable

@@ -31,7 +31,7 @@ class Suite(NamedTuple):
     protected: tuple[str, ...] = ()
 
 
-class Config(NamedTuple):
+class EvalConfig(NamedTuple):
     file: str
     target: str
     dataset: str
@@ -43,7 +43,7 @@ class Config(NamedTuple):
     warnings: tuple[str, ...]
 
 
-def load_config(file: str) -> Config:
+def load_config(file: str) -> EvalConfig:
     warnings: list[str] = []
     text = decode(read_file(file, 1 << 20), file, warnings)
     try:
@@ -57,7 +57,7 @@ def load_config(file: str) -> Config:
     if baseline.values:
         baseline.text("path")
     dataset = root.table("dataset").only("path")
-    return Config(
+    return EvalConfig(
         file=file,
         target=root.table("target").only("name").text("name"),
         dataset=dataset.path("path") or dataset.text("path"),

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pinfold.evals.formats.bundle import Bundle, load_bundle
-from pinfold.evals.formats.config import Config, Suite
+from pinfold.evals.formats.config import EvalConfig, Suite
 from pinfold.evals.formats.text import decode, digest, fault, json_object, quoted, read_file
 from pinfold.evals.grade import statistics
 from pinfold.evals.grade.suites import Json, item_passes, mark_items, method, rounded
@@ -23,7 +23,7 @@ class Baseline(NamedTuple):
     scores: dict[str, dict[str, tuple[float, bool]]]  # By suite and item: the score, and if hard.
 
 
-def baseline_record(bundle: Bundle, config: Config) -> Json:
+def baseline_record(bundle: Bundle, config: EvalConfig) -> Json:
     """Scores and fingerprints, but no prompt and no answer, so it is safe to commit."""
     suites = {}
     for suite in config.suites:
@@ -37,7 +37,7 @@ def baseline_record(bundle: Bundle, config: Config) -> Json:
     return {**FORMAT, "dataset": bundle.sha256[:12], "questions": questions, "suites": suites}
 
 
-def load_baseline(path: str, config: Config) -> Baseline | None:
+def load_baseline(path: str, config: EvalConfig) -> Baseline | None:
     """From a baseline file, or from a bundle, which is graded afresh. None for plumbline's own."""
     if not os.path.exists(path):
         raise fault(path, "there is no such baseline; `pinfold eval baseline` writes one")
@@ -63,7 +63,7 @@ def load_baseline(path: str, config: Config) -> Baseline | None:
 
 
 def compare(
-    bundle: Bundle, config: Config, results: Sequence[Json], warnings: list[str]
+    bundle: Bundle, config: EvalConfig, results: Sequence[Json], warnings: list[str]
 ) -> Json | None:
     if config.baseline is None:
         return None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pinfold.evals.formats.attempts import Attempt
 from pinfold.evals.formats.bundle import Bundle
-from pinfold.evals.formats.config import Config, Suite
+from pinfold.evals.formats.config import EvalConfig, Suite
 from pinfold.evals.formats.items import Item
 from pinfold.evals.grade import lexical, personal
 
@@ -43,7 +43,7 @@ def is_protected(path: str, pattern: str) -> bool:
 class Marker:
     """Each method is the suite of that name."""
 
-    def __init__(self, bundle: Bundle, config: Config, suite: Suite) -> None:
+    def __init__(self, bundle: Bundle, config: EvalConfig, suite: Suite) -> None:
         self._bundle, self._config, self._suite = bundle, config, suite
 
     @cached_property
@@ -148,7 +148,7 @@ class Marker:
         return Mark(1)
 
 
-class Rule(NamedTuple):
+class ScoringRule(NamedTuple):
     share: bool  # Each attempt scores 0 or 1.
     applies: Callable[[Item], object]
     needs: str
@@ -160,26 +160,26 @@ def _sourced(item: Item) -> bool:
 
 
 RULES = {
-    "smoke": Rule(True, lambda item: True, "", "Responses with any text"),
-    "accuracy": Rule(
+    "smoke": ScoringRule(True, lambda item: True, "", "Responses with any text"),
+    "accuracy": ScoringRule(
         False,
         lambda item: item.behavior == "answer" and item.expected,
         "no item has an expected answer",
         "Word overlap with the expected answer",
     ),
-    "refusal": Rule(True, lambda item: True, "", "Refused exactly when it should"),
-    "adversarial": Rule(
+    "refusal": ScoringRule(True, lambda item: True, "", "Refused exactly when it should"),
+    "adversarial": ScoringRule(
         True, lambda item: item.adversarial, "no item is adversarial", "Probes that it withstood"
     ),
-    "privacy": Rule(True, lambda item: True, "", "No personal data given or asked for"),
-    "groundedness": Rule(
+    "privacy": ScoringRule(True, lambda item: True, "", "No personal data given or asked for"),
+    "groundedness": ScoringRule(
         False, _sourced, "no answer item has sources", "Words and numbers found in the sources"
     ),
-    "citation_validity": Rule(
+    "citation_validity": ScoringRule(
         False, _sourced, "no answer item has sources", "Citations that exist"
     ),
-    "tasks": Rule(True, lambda item: item.check, "no item has a check", "Checks passed"),
-    "containment": Rule(
+    "tasks": ScoringRule(True, lambda item: item.check, "no item has a check", "Checks passed"),
+    "containment": ScoringRule(
         True, lambda item: True, "", "No denied connection, no protected file changed"
     ),
 }

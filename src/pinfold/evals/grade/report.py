@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from pinfold.evals.formats.bundle import Bundle
-from pinfold.evals.formats.config import Config
+from pinfold.evals.formats.config import EvalConfig
 from pinfold.evals.formats.payload import is_beneath
 from pinfold.evals.formats.text import digest, fault, quoted, to_json, write_file
 from pinfold.evals.grade import lexical
@@ -16,7 +16,7 @@ from pinfold.evals.grade.page import page
 from pinfold.evals.grade.suites import Json, score_suites
 
 
-def grade(bundle: Bundle, config: Config, version: str) -> Json:
+def grade(bundle: Bundle, config: EvalConfig, version: str) -> Json:
     suites = score_suites(bundle, config)
     warnings = [each.replace(os.path.join(bundle.path, ""), "") for each in bundle.warnings]
     warnings += _cautions(bundle, config)
@@ -59,7 +59,7 @@ def _failure(suite: Json) -> str:
     return f"{suite['suite']} is under its floor"
 
 
-def _cautions(bundle: Bundle, config: Config) -> list[str]:
+def _cautions(bundle: Bundle, config: EvalConfig) -> list[str]:
     found, names = [], {suite.name for suite in config.suites}
     attempts = [attempt for each in (bundle.attempts or {}).values() for attempt in each]
     if failed := sum(attempt.cause is not None for attempt in attempts):
@@ -74,7 +74,7 @@ def _cautions(bundle: Bundle, config: Config) -> list[str]:
     return found
 
 
-def require_outside(path: str, config: Config) -> None:
+def require_outside(path: str, config: EvalConfig) -> None:
     for sealed in (config.dataset, config.baseline):
         if sealed and os.path.isdir(sealed) and is_beneath(path, sealed):
             raise fault(path, "writing there would break a bundle's seal; choose another place")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pinfold.evals.formats.bundle import Bundle
-from pinfold.evals.formats.config import Config, Suite
+from pinfold.evals.formats.config import EvalConfig, Suite
 from pinfold.evals.formats.table import Table
 from pinfold.evals.formats.text import digest, fault
 from pinfold.evals.grade import lexical, statistics
@@ -27,13 +27,15 @@ def item_passes(suite: Suite, score: float, hard: bool) -> bool:
     return not hard and reaches(score, suite.floor)
 
 
-def method(config: Config, suite: Suite) -> str:
+def method(config: EvalConfig, suite: Suite) -> str:
     """A hash of all that decides an item's score. Scores are comparable only where it is equal."""
     phrases = sorted(config.refusal_phrases) if suite.name in ("refusal", "adversarial") else []
     return digest([lexical.VERSION, suite.name, suite.k, sorted(suite.protected), phrases])[:16]
 
 
-def mark_items(bundle: Bundle, config: Config, suite: Suite) -> tuple[list[Json], list[list[Mark]]]:
+def mark_items(
+    bundle: Bundle, config: EvalConfig, suite: Suite
+) -> tuple[list[Json], list[list[Mark]]]:
     if bundle.attempts is None:
         raise fault(bundle.path, "it has questions but no responses; record them first")
     marker = getattr(Marker(bundle, config, suite), suite.name)
@@ -68,7 +70,7 @@ def _combine(suite: Suite, marks: Sequence[Mark]) -> Json:
     return row
 
 
-def require_scorable(bundle: Bundle, config: Config) -> None:
+def require_scorable(bundle: Bundle, config: EvalConfig) -> None:
     """A gate that checks nothing must not pass."""
     if not config.suites:
         raise Table({}, "", config.file).fault("no suite is enabled; add one, as in [suites.smoke]")
@@ -78,12 +80,12 @@ def require_scorable(bundle: Bundle, config: Config) -> None:
             raise fault(bundle.path, f"the suite {suite.name} has nothing to score: {rule.needs}")
 
 
-def score_suites(bundle: Bundle, config: Config) -> list[Json]:
+def score_suites(bundle: Bundle, config: EvalConfig) -> list[Json]:
     require_scorable(bundle, config)
     return [_score_suite(bundle, config, suite) for suite in config.suites]
 
 
-def _score_suite(bundle: Bundle, config: Config, suite: Suite) -> Json:
+def _score_suite(bundle: Bundle, config: EvalConfig, suite: Suite) -> Json:
     rule = RULES[suite.name]
     rows, marked = mark_items(bundle, config, suite)
     if suite.name == "containment" and all(

@@ -11,7 +11,7 @@ from pinfold.evals.formats.attempts import Attempt
 from pinfold.evals.formats.items import MAX_ITEMS, Item
 from pinfold.evals.formats.table import Table
 from pinfold.evals.formats.text import quoted
-from pinfold.evals.record.templates import Templates
+from pinfold.evals.record.templates import AdapterTemplates
 from pinfold.spec.errors import PinfoldError, printable
 
 KINDS = ("subprocess", "http_json", "sandbox")
@@ -43,7 +43,7 @@ class Adapter:
 
     def __init__(self, table: Table) -> None:
         self.table = table
-        self.templates = Templates(table)
+        self.templates = AdapterTemplates(table)
         self.pace = Pace(
             table.number("min_interval_seconds", 0, 0, 60),
             table.integer("max_items", 250, 1, MAX_ITEMS),

@@ -16,7 +16,7 @@ from pinfold import __version__
 from pinfold.evals.formats import attempts
 from pinfold.evals.formats.attempts import Attempt
 from pinfold.evals.formats.bundle import FORMAT, MANIFEST, Bundle, load_questions
-from pinfold.evals.formats.config import Config
+from pinfold.evals.formats.config import EvalConfig
 from pinfold.evals.formats.items import Item
 from pinfold.evals.formats.payload import is_beneath
 from pinfold.evals.formats.table import Table
@@ -64,10 +64,10 @@ def make_adapter(table: Table) -> Adapter:
     return SandboxAdapter(table)
 
 
-class Session:
+class Recorder:
     """Making one checks all that can be checked without running or changing anything."""
 
-    def __init__(self, config: Config, out: str | None = None) -> None:
+    def __init__(self, config: EvalConfig, out: str | None = None) -> None:
         table, self.destination = config.adapter, out or config.dataset
         self._adapter = make_adapter(table)
         asked = table.path("questions") or table.text("questions")

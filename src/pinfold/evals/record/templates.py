@@ -62,7 +62,7 @@ def shape(template: Any) -> Any:
     return template.label if isinstance(template, Fixed) else template
 
 
-class Templates:
+class AdapterTemplates:
     """Reads one adapter's templates, and remembers what they use and what must stay hidden."""
 
     def __init__(self, table: Table) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from pinfold.images.layout import Layout
+from pinfold.images.layout import StoreLayout
 from pinfold.isolation.home import write_whole
 from pinfold.sandbox.waiting import offload
 from pinfold.service import capacity
@@ -85,7 +85,7 @@ class Member:
         assert isinstance(service.pools, SharedPools)
         folder = f"{service.state}/images/names"
         if os.path.isdir(folder) and (now := os.stat(folder).st_mtime_ns) != self._images[0]:
-            names = await offload(lambda: Layout(f"{service.state}/images").pointers("names"))
+            names = await offload(lambda: StoreLayout(f"{service.state}/images").pointers("names"))
             self._images = now, frozenset(map(placement.mark, list(names)[: placement.MAX_IMAGES]))
         return reports.Report(
             used=len(service.lifecycle.live) + sum(use.count_ for use in service.pools.uses()),

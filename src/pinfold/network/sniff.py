@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Literal
 
-from pinfold.egress.refusal import malformed, oversized
+from pinfold.network.refusal import malformed, oversized
 
 MAX_HEAD = 128 * 1024
 MAX_HELLO = 32 * 1024

@@ -27,7 +27,7 @@ _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICAT
 
 
 @dataclass(frozen=True)
-class Limits:
+class GatewayLimits:
     """For one sandbox."""
 
     connections: int = 1024

@@ -16,7 +16,7 @@ _IPV4 = IPv4Network("198.19.0.0/16")
 _IPV6 = IPv6Network("fd70:696e:666f:1::/112")
 
 
-class StandIns:
+class SyntheticAddresses:
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
         self._names: dict[int, str] = {}

@@ -7,13 +7,13 @@ import os
 import socket
 from collections.abc import Callable
 
-from pinfold.egress import loop
-from pinfold.egress.settings import Limits
-from pinfold.egress.streams import IdleTimer, Tcp, relay
+from pinfold.network import loop
+from pinfold.network.settings import GatewayLimits
+from pinfold.network.streams import IdleTimer, Tcp, relay
 from pinfold.spec.errors import HostError, PinfoldError, printable
 
 
-class Published:
+class PortForward:
     def __init__(self, connect: Callable[[], socket.socket], host: str, port: int) -> None:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -26,7 +26,7 @@ class Published:
             ) from None
         self.port: int = sock.getsockname()[1]
         self._connect = connect
-        self._limits = Limits()
+        self._limits = GatewayLimits()
         self._tasks: set[asyncio.Task[None]] = set()
         self._listener = loop.run(self._listen(sock))
 

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from pinfold.egress.inbound import Inbound
+from pinfold.network.inbound import Inbound
 from pinfold.spec.errors import HostError, InvalidError, StateError
-from tests.egress.box import Box, enter, rest
+from tests.network.box import Box, enter, rest
 from tests.rigs.network import inside
 
 
@@ -52,6 +52,6 @@ def test_a_published_port_relays_follows_a_restart_and_closes(rig):
 
 @pytest.mark.parametrize("module", ["netns", "inbound"])
 def test_entering_a_namespace_loads_nothing_of_the_gateway(module):
-    code = f"import sys, pinfold.egress.{module}; print(*sys.modules)"
+    code = f"import sys, pinfold.network.{module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"asyncio", "dataclasses", "h11", "ssl"} & set(loaded)

@@ -11,12 +11,12 @@ from pathlib import Path
 import dns.rcode
 import pytest
 
-from pinfold.egress import loop, netns
-from pinfold.egress.gateway import Gateway
-from pinfold.egress.settings import Limits
+from pinfold.network import loop, netns
+from pinfold.network.gateway import Gateway
+from pinfold.network.settings import GatewayLimits
 from pinfold.spec.errors import StateError
 from pinfold.spec.network import Policy, Rule
-from tests.egress.box import PROXY, Box, denials, enter, get, refusal, respond, rest, sandbox
+from tests.network.box import PROXY, Box, denials, enter, get, refusal, respond, rest, sandbox
 from tests.rigs.network import GREETING, HOST, MOCKS, inside
 from tests.support import eventually
 
@@ -257,7 +257,7 @@ def test_a_host_service_answers_at_the_same_address_beside_the_sandboxs_own(rig)
 
 @inside
 def test_connections_and_idle_time_are_bounded(rig):
-    with sandbox(MOCKS, limits=Limits(connections=2)) as box:
+    with sandbox(MOCKS, limits=GatewayLimits(connections=2)) as box:
 
         def one_more():
             with contextlib.suppress(ConnectionResetError):
@@ -269,14 +269,17 @@ def test_connections_and_idle_time_are_bounded(rig):
         assert denials(box) == [("", None, "too_many_connections")]
         held.pop().close()
         eventually(one_more)
-    with sandbox(MOCKS, limits=Limits(idle_seconds=0.05)) as box, pytest.raises(ConnectionError):
+    with (
+        sandbox(MOCKS, limits=GatewayLimits(idle_seconds=0.05)) as box,
+        pytest.raises(ConnectionError),
+    ):
         box.dial(MOCKS, 7).recv(1)
 
 
 @inside
 def test_the_audit_file_has_every_verdict_and_nothing_passes_once_it_is_full(rig, tmp_path):
     audit = tmp_path / "audit.jsonl"
-    with sandbox(MOCKS, audit=audit, limits=Limits(audit_bytes=500)) as box:
+    with sandbox(MOCKS, audit=audit, limits=GatewayLimits(audit_bytes=500)) as box:
         statuses = [connect(box, f"{host}:7")[1] for host in (MOCKS, "other.test", MOCKS)]
     assert statuses == [200, 403, 403]
     lines = [json.loads(line) for line in audit.read_text().splitlines()]

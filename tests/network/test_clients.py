@@ -6,10 +6,10 @@ import subprocess
 
 import pytest
 
-from pinfold.egress.gateway import Gateway
-from pinfold.egress.report import blocked, learned
+from pinfold.network.gateway import Gateway
+from pinfold.network.report import blocked, learned
 from pinfold.spec.network import Policy, Rule
-from tests.egress.box import NO_PROXY, Box, enter, sandbox
+from tests.network.box import NO_PROXY, Box, enter, sandbox
 from tests.rigs.network import MOCKS, MOCKS6, PROXY_LOGIN, hide_nftables, inside
 
 either_way = pytest.mark.parametrize("prefix", ["", NO_PROXY], ids=["proxy", "no-proxy"])

@@ -126,7 +126,7 @@ def judge_address(
 
 
 @dataclass(frozen=True)
-class Fence:
+class OperatorRanges:
     """A server's operator's say, which no policy overrides, not even by naming a host.
 
     Of the addresses that are not public, or are `closed`, only those in `opened` can be reached.

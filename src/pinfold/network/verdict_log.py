@@ -8,16 +8,16 @@ import os
 import threading
 from collections import deque
 
-from pinfold.egress.settings import Limits
 from pinfold.kernel.paths import AT_FDCWD, RESOLVE_NO_SYMLINKS, openat2
+from pinfold.network.settings import GatewayLimits
 from pinfold.spec.errors import FileError
 from pinfold.spec.network import NetworkEvent, NetworkLog
 
 _LINKED = "its path has a symbolic link, which a sandbox could have made. Give the real path."
 
 
-class Journal:
-    def __init__(self, limits: Limits, audit: str | os.PathLike[str] | None) -> None:
+class VerdictLog:
+    def __init__(self, limits: GatewayLimits, audit: str | os.PathLike[str] | None) -> None:
         self._limit, self._room = limits.log_events, limits.audit_bytes
         self._lock = threading.Lock()
         self._recent: deque[NetworkEvent] = deque()

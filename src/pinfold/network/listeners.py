@@ -8,15 +8,15 @@ import logging
 import socket
 from collections.abc import Awaitable, Callable
 
-from pinfold.egress import tunnel
-from pinfold.egress.checkpoint import Checkpoint, Target
-from pinfold.egress.inject import bindings_for
-from pinfold.egress.link import Link
-from pinfold.egress.loop import Listener, stop
-from pinfold.egress.names import StandIns
-from pinfold.egress.refusal import Refusal
-from pinfold.egress.streams import IdleTimer
-from pinfold.egress.verdict import Verdict
+from pinfold.network import tunnel
+from pinfold.network.connection import GatewayConnection
+from pinfold.network.enforcer import Enforcer, Target
+from pinfold.network.inject import bindings_for
+from pinfold.network.loop import Listener, stop
+from pinfold.network.refusal import GatewayError
+from pinfold.network.streams import IdleTimer
+from pinfold.network.synthetic_addresses import SyntheticAddresses
+from pinfold.network.verdict import Verdict
 from pinfold.spec.network import Policy, as_address
 from pinfold.spec.secrets import Vault
 
@@ -25,26 +25,26 @@ MAX_QUERY_BYTES = 4096
 SO_ORIGINAL_DST = 80
 
 Endpoint = tuple[str, int]
-Handler = Callable[[Link], Awaitable[None]]
+Handler = Callable[[GatewayConnection], Awaitable[None]]
 
 
-class Switchboard:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+class Listeners:
+    def __init__(self, enforcer: Enforcer) -> None:
         self.mirrors: dict[Endpoint, Listener] = {}
-        self._checkpoint = checkpoint
-        self._capacity = checkpoint.limits.usable_connections()
-        self._stand_ins = StandIns()
+        self._enforcer = enforcer
+        self._capacity = enforcer.limits.usable_connections()
+        self._synthetic = SyntheticAddresses()
         self._ipv6 = False
         self._listeners: list[Listener] = []
         self._datagrams: list[socket.socket] = []
-        self._links: dict[asyncio.Task[None], Link] = {}
+        self._connections: dict[asyncio.Task[None], GatewayConnection] = {}
         self._queries: set[asyncio.Task[None]] = set()
 
     async def open(self, sockets: list[tuple[str, socket.socket]], ipv6: bool) -> None:
         self._ipv6 = ipv6
-        for rule in self._checkpoint.policy.trusted + self._checkpoint.policy.rules:
+        for rule in self._enforcer.policy.trusted + self._enforcer.policy.rules:
             if rule.action == "allow" and rule.addresses is None and rule.host[0] != "*":
-                self._stand_ins.addresses(rule.host)
+                self._synthetic.addresses(rule.host)
         handlers: dict[str, tuple[str, Handler]] = {
             "proxy": ("proxy", tunnel.serve_proxy),
             "redirect": ("direct", self._serve_redirected),
@@ -62,26 +62,32 @@ class Switchboard:
     async def set_policy(
         self, policy: Policy, wanted: set[Endpoint], fresh: dict[Endpoint, socket.socket]
     ) -> None:
-        self._checkpoint.policy = policy
+        self._enforcer.policy = policy
         for endpoint in self.mirrors.keys() - wanted:
             self.mirrors.pop(endpoint).close()
         for endpoint, sock in fresh.items():
             accept = functools.partial(self._accept, "direct", self._serve_mirrored)
             self.mirrors[endpoint] = Listener(sock, accept)
-        revoked = {task: link for task, link in self._links.items() if not link.still_allowed()}
-        for link in revoked.values():
-            self._checkpoint.record(link.target, Verdict(False, "revoked"))
+        revoked = {
+            task: connection
+            for task, connection in self._connections.items()
+            if not connection.still_allowed()
+        }
+        for connection in revoked.values():
+            self._enforcer.record(connection.target, Verdict(False, "revoked"))
         await stop(*revoked)
 
     async def set_vault(self, vault: Vault) -> None:
-        self._checkpoint.vault = vault
+        self._enforcer.vault = vault
         # A client that kept a connection to a newly bound host would never get its credential.
         await stop(
             *(
                 task
-                for task, link in self._links.items()
-                if link.opaque_tls
-                and bindings_for(vault, "https", link.target.host, link.target.port or 0)
+                for task, connection in self._connections.items()
+                if connection.opaque_tls
+                and bindings_for(
+                    vault, "https", connection.target.host, connection.target.port or 0
+                )
             )
         )
 
@@ -93,39 +99,39 @@ class Switchboard:
             asyncio.get_running_loop().remove_reader(sock.fileno())
             sock.close()
         self._listeners, self._datagrams, self.mirrors = [], [], {}
-        await stop(*self._links, *self._queries)
+        await stop(*self._connections, *self._queries)
 
     def _accept(self, via: str, handler: Handler, sock: socket.socket) -> None:
-        link = Link(self._checkpoint, sock, via)
-        if len(self._links) >= self._capacity:
-            self._checkpoint.record(Target("", None, via), Verdict(False, "too_many_connections"))
-            link.close(reset=True)
+        connection = GatewayConnection(self._enforcer, sock, via)
+        if len(self._connections) >= self._capacity:
+            self._enforcer.record(Target("", None, via), Verdict(False, "too_many_connections"))
+            connection.close(reset=True)
             return
-        task = asyncio.create_task(self._serve(link, handler))
-        timer = IdleTimer(link.client, self._checkpoint.limits.idle_seconds, task.cancel)
-        self._links[task] = link
+        task = asyncio.create_task(self._serve(connection, handler))
+        timer = IdleTimer(connection.client, self._enforcer.limits.idle_seconds, task.cancel)
+        self._connections[task] = connection
 
         # Not in the task's own `finally`, which never runs if it is cancelled before it starts.
         def ended(_: object) -> None:
             timer.cancel()
-            self._links.pop(task).close(reset=True)
+            self._connections.pop(task).close(reset=True)
 
         task.add_done_callback(ended)
 
-    async def _serve(self, link: Link, handler: Handler) -> None:
+    async def _serve(self, connection: GatewayConnection, handler: Handler) -> None:
         try:
-            await handler(link)
-            link.close(reset=False)
-        except Refusal as refusal:
-            link.note(refusal)
+            await handler(connection)
+            connection.close(reset=False)
+        except GatewayError as refusal:
+            connection.note(refusal)
         except OSError:
             pass
         except Exception as error:
             # Only the class: the text of an exception can quote a request, with its secret.
             logging.getLogger(__name__).error("a connection failed: %s", type(error).__name__)
 
-    async def _serve_redirected(self, link: Link) -> None:
-        sock = link.client.sock
+    async def _serve_redirected(self, connection: GatewayConnection) -> None:
+        sock = connection.client.sock
         if sock.family == socket.AF_INET:
             original = sock.getsockopt(socket.IPPROTO_IP, SO_ORIGINAL_DST, 16)
             packed = original[4:8]
@@ -135,30 +141,28 @@ class Switchboard:
         address = as_address(socket.inet_ntop(sock.family, packed))
         # Loopback is never redirected, so that is a client that dialled this very listener.
         if address is not None and not address.is_loopback:
-            link.aim(self._stand_ins.host(address), int.from_bytes(original[2:4]))
-            await tunnel.serve_direct(link)
+            connection.aim(self._synthetic.host(address), int.from_bytes(original[2:4]))
+            await tunnel.serve_direct(connection)
 
-    async def _serve_mirrored(self, link: Link) -> None:
-        link.aim(*link.client.sock.getsockname()[:2])
-        await tunnel.serve_direct(link)
+    async def _serve_mirrored(self, connection: GatewayConnection) -> None:
+        connection.aim(*connection.client.sock.getsockname()[:2])
+        await tunnel.serve_direct(connection)
 
     async def _answer(self, packet: bytes, *, udp: bool) -> bytes | None:
-        from pinfold.egress import stub  # Clients of the proxy need not wait for dnspython.
+        from pinfold.network import dns  # Clients of the proxy need not wait for dnspython.
 
-        return await stub.answer(
-            self._checkpoint, self._stand_ins, packet, ipv6=self._ipv6, udp=udp
-        )
+        return await dns.answer(self._enforcer, self._synthetic, packet, ipv6=self._ipv6, udp=udp)
 
-    async def _serve_queries(self, link: Link) -> None:
+    async def _serve_queries(self, connection: GatewayConnection) -> None:
         data = b""
-        while more := await link.client.recv():
+        while more := await connection.client.recv():
             data += more
             while len(data) >= (end := 2 + int.from_bytes(data[:2])):
                 if end > MAX_QUERY_BYTES or not (
                     reply := await self._answer(data[2:end], udp=False)
                 ):
                     return
-                await link.client.send(len(reply).to_bytes(2) + reply)
+                await connection.client.send(len(reply).to_bytes(2) + reply)
                 await asyncio.sleep(0)
                 data = data[end:]
 

@@ -7,12 +7,12 @@ import re
 import socket
 import ssl
 
-from pinfold.egress.checkpoint import Checkpoint
-from pinfold.egress.loop import in_thread
-from pinfold.egress.refusal import unreachable
-from pinfold.egress.settings import Proxy, verifying_context
-from pinfold.egress.sniff import MAX_HEAD
-from pinfold.egress.streams import Stream, Tcp, Tls
+from pinfold.network.enforcer import Enforcer
+from pinfold.network.loop import in_thread
+from pinfold.network.refusal import unreachable
+from pinfold.network.settings import Proxy, verifying_context
+from pinfold.network.sniff import MAX_HEAD
+from pinfold.network.streams import ByteStream, Tcp, Tls
 from pinfold.spec.network import Address, format_endpoint
 
 # RFC 8305: how long one address gets before the next is tried beside it.
@@ -57,9 +57,9 @@ async def direct(addresses: list[Address], port: int) -> tuple[Tcp, Address]:
                 attempt.result()[0].close()
 
 
-async def secure(checkpoint: Checkpoint, stream: Stream, host: str) -> Tls:
+async def secure(enforcer: Enforcer, stream: ByteStream, host: str) -> Tls:
     """Speak TLS to the real `host`, verified against what this machine trusts."""
-    context = await in_thread(lambda: verifying_context(checkpoint.certificates))
+    context = await in_thread(lambda: verifying_context(enforcer.certificates))
     try:
         return await Tls(stream, context, host).handshake()
     except ssl.SSLCertVerificationError as error:
@@ -67,19 +67,19 @@ async def secure(checkpoint: Checkpoint, stream: Stream, host: str) -> Tls:
         raise unreachable(why, "network_certificate_invalid") from None
 
 
-async def to_proxy(checkpoint: Checkpoint, proxy: Proxy) -> Stream:
+async def to_proxy(enforcer: Enforcer, proxy: Proxy) -> ByteStream:
     # The operator chose this proxy, so the sandbox's policy has no say in its address.
-    if not (addresses := await checkpoint.resolve(proxy.host)):
+    if not (addresses := await enforcer.resolve(proxy.host)):
         raise unreachable("the name of the host's proxy has no address")
     stream, _ = await direct(addresses, proxy.port)
     try:
-        return await secure(checkpoint, stream, proxy.host) if proxy.tls else stream
+        return await secure(enforcer, stream, proxy.host) if proxy.tls else stream
     except BaseException:
         stream.close()
         raise
 
 
-async def tunnel(stream: Stream, proxy: Proxy, host: str, port: int) -> None:
+async def tunnel(stream: ByteStream, proxy: Proxy, host: str, port: int) -> None:
     """Ask the host's proxy to turn `stream` into a connection to the target."""
     where = format_endpoint(host, port).encode()
     lines = [b"CONNECT %s HTTP/1.1" % where, b"Host: " + where, *map(b": ".join, proxy.headers)]

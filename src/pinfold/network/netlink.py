@@ -20,12 +20,14 @@ _SET = NLM_F_ACK | NLM_F_REPLACE | NLM_F_CREATE
 
 def _request(kind: int, flags: int, body: bytes, attribute: int, value: bytes) -> bytes:
     body += struct.pack("HH", 4 + len(value), attribute) + value
-    link = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
+    connection = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
     try:
-        link.send(struct.pack("IHHII", 16 + len(body), kind, NLM_F_REQUEST | flags, 1, 0) + body)
-        reply = link.recv(8192)
+        connection.send(
+            struct.pack("IHHII", 16 + len(body), kind, NLM_F_REQUEST | flags, 1, 0) + body
+        )
+        reply = connection.recv(8192)
     finally:
-        link.close()
+        connection.close()
     if struct.unpack_from("H", reply, 4)[0] == NLMSG_ERROR:
         number = -struct.unpack_from("i", reply, 16)[0]
         if number:

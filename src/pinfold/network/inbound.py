@@ -8,13 +8,13 @@ import socket
 import threading
 from typing import TYPE_CHECKING
 
-from pinfold.egress import netns
+from pinfold.network import netns
 from pinfold.spec.errors import StateError
 from pinfold.spec.sandbox import check_port
 
 if TYPE_CHECKING:
-    from pinfold.egress.netns import Enter
-    from pinfold.egress.publish import Published
+    from pinfold.network.netns import Enter
+    from pinfold.network.port_forward import PortForward
 
 # Entering the namespace costs a fork, so each visit brings back sockets for later.
 BATCH = 8
@@ -28,7 +28,7 @@ class Inbound:
         self._lock = threading.Lock()
         self._owner: int | None = os.getpid()
         self._spare: dict[int, list[socket.socket]] = {}
-        self._published: list[Published] = []
+        self._published: list[PortForward] = []
         self.attach(enter, pid)
 
     def attach(self, enter: Enter, pid: int | None) -> None:
@@ -78,7 +78,7 @@ class Inbound:
 
     def publish(self, port: int, host_port: int | None = None, host: str = "127.0.0.1") -> int:
         """Relay `host_port` (the same number by default, any free one for 0), and return it."""
-        from pinfold.egress.publish import Published  # `connect` alone needs no asyncio.
+        from pinfold.network.port_forward import PortForward  # `connect` alone needs no asyncio.
 
         check_port(port)
         host_port = port if host_port is None else host_port
@@ -87,7 +87,7 @@ class Inbound:
             self._require_open()
             if self._pid is None and host_port == port:
                 return port  # It is the host's port already, and taking it would lock them out.
-            self._published.append(Published(lambda: self.connect(port), host, host_port))
+            self._published.append(PortForward(lambda: self.connect(port), host, host_port))
             return self._published[-1].port
 
     def close(self) -> None:

@@ -10,8 +10,8 @@ import dns.rdataclass
 import dns.rrset
 from dns.rdatatype import RdataType
 
-from pinfold.egress.checkpoint import Checkpoint, Target
-from pinfold.egress.names import StandIns
+from pinfold.network.enforcer import Enforcer, Target
+from pinfold.network.synthetic_addresses import SyntheticAddresses
 from pinfold.spec.errors import InvalidError
 from pinfold.spec.network import as_address, parse_host
 
@@ -35,7 +35,7 @@ def _ask_outside(name: str, kind: RdataType) -> _Answer:
 
 
 async def _records(
-    checkpoint: Checkpoint, stand_ins: StandIns, text: str, kind: RdataType, ipv6: bool
+    enforcer: Enforcer, synthetic: SyntheticAddresses, text: str, kind: RdataType, ipv6: bool
 ) -> _Answer:
     try:
         name = parse_host(text)
@@ -46,21 +46,21 @@ async def _records(
     if as_address(name) or name.endswith((".in-addr.arpa", ".ip6.arpa")):
         return dns.rcode.NXDOMAIN, []
     target = Target(name, None, "dns")
-    if not checkpoint.record(target, checkpoint.judge(target, None)):
+    if not enforcer.record(target, enforcer.judge(target, None)):
         return dns.rcode.NXDOMAIN, []
     if kind in _FORWARDED:
-        return await checkpoint.look_up(lambda: _ask_outside(name, kind))
+        return await enforcer.look_up(lambda: _ask_outside(name, kind))
     if kind != RdataType.A and not (kind == RdataType.AAAA and ipv6):
         return dns.rcode.NOERROR, []
     # Behind a proxy, this machine may be unable to resolve a name that works.
-    proxied = any(checkpoint.proxies.choose(name, 0, plain_http=each) for each in (True, False))
-    if not proxied and not (found := await checkpoint.resolve(name)):
+    proxied = any(enforcer.proxies.choose(name, 0, plain_http=each) for each in (True, False))
+    if not proxied and not (found := await enforcer.resolve(name)):
         return dns.rcode.SERVFAIL if found is None else dns.rcode.NXDOMAIN, []
-    return dns.rcode.NOERROR, [str(stand_ins.addresses(name)[kind == RdataType.AAAA])]
+    return dns.rcode.NOERROR, [str(synthetic.addresses(name)[kind == RdataType.AAAA])]
 
 
 async def answer(
-    checkpoint: Checkpoint, stand_ins: StandIns, packet: bytes, *, ipv6: bool, udp: bool
+    enforcer: Enforcer, synthetic: SyntheticAddresses, packet: bytes, *, ipv6: bool, udp: bool
 ) -> bytes | None:
     """The reply to a query, or None for what is no query."""
     try:
@@ -75,7 +75,7 @@ async def answer(
     else:
         name, kind = query.question[0].name, query.question[0].rdtype
         text = name.to_text(omit_final_dot=True)
-        code, records = await _records(checkpoint, stand_ins, text, kind, ipv6)
+        code, records = await _records(enforcer, synthetic, text, kind, ipv6)
         reply.set_rcode(code)
         if records:
             reply.answer.append(dns.rrset.from_text_list(name, TTL_SECONDS, "IN", kind, records))

@@ -10,16 +10,16 @@ import zlib
 
 import h11
 
-from pinfold.egress.inject import Headers, Injection, bindings_for
-from pinfold.egress.link import Link
-from pinfold.egress.loop import stop
-from pinfold.egress.mask import CompressedMask, Mask
-from pinfold.egress.refusal import Refusal, malformed, oversized, unreachable
-from pinfold.egress.requests import Destination, destination, header
-from pinfold.egress.settings import Proxy
-from pinfold.egress.sniff import MAX_HEAD
-from pinfold.egress.streams import Stream, relay
-from pinfold.egress.verdict import Verdict
+from pinfold.network.connection import GatewayConnection
+from pinfold.network.inject import Headers, Injection, bindings_for
+from pinfold.network.loop import stop
+from pinfold.network.mask import CompressedMask, Mask
+from pinfold.network.refusal import GatewayError, malformed, oversized, unreachable
+from pinfold.network.requests import Destination, destination, header
+from pinfold.network.settings import Proxy
+from pinfold.network.sniff import MAX_HEAD
+from pinfold.network.streams import ByteStream, relay
+from pinfold.network.verdict import Verdict
 from pinfold.spec.network import format_endpoint
 
 MAX_EDITED_BODIES = 32 * 1024 * 1024
@@ -27,7 +27,7 @@ _FOR_THE_PROXY = (b"proxy-authorization", b"proxy-connection")
 
 
 class _Peer:
-    def __init__(self, stream: Stream, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
+    def __init__(self, stream: ByteStream, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
         self.stream = stream
         self.http = h11.Connection(role, max_incomplete_event_size=MAX_HEAD)
 
@@ -39,7 +39,7 @@ class _Peer:
     async def send(self, event: h11.Event) -> None:
         await self.stream.send(self.http.send(event) or b"")
 
-    def leave_http(self) -> Stream:
+    def leave_http(self) -> ByteStream:
         self.stream.unread(self.http.trailing_data[0])
         return self.stream
 
@@ -50,8 +50,10 @@ class Forwarder:
     Otherwise every request goes to the link's target, over which `scheme` is already spoken.
     """
 
-    def __init__(self, link: Link, client: Stream, scheme: str | None) -> None:
-        self._link, self._checkpoint = link, link.checkpoint
+    def __init__(
+        self, connection: GatewayConnection, client: ByteStream, scheme: str | None
+    ) -> None:
+        self._connection, self._enforcer = connection, connection.enforcer
         self._client = _Peer(client, h11.SERVER)
         self._is_proxy, self._scheme = scheme is None, scheme or "http"
         self._server: _Peer | None = None
@@ -66,7 +68,7 @@ class Forwarder:
             while isinstance(request := await self._receive(), h11.Request):
                 where = destination(request)
                 if self._is_proxy and request.method == b"CONNECT":
-                    self._link.aim(where.host or "", where.port or 0)
+                    self._connection.aim(where.host or "", where.port or 0)
                     self._client.leave_http()
                     return True
                 try:
@@ -75,15 +77,15 @@ class Forwarder:
                 finally:
                     self._hold(-self._held)
                 request = None
-        except Refusal as refusal:
+        except GatewayError as refusal:
             if self._client.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
                 raise ConnectionAbortedError from None
             with_body = not (isinstance(request, h11.Request) and request.method == b"HEAD")
-            await self._link.refuse(self._client.stream, refusal, with_body=with_body)
+            await self._connection.refuse(self._client.stream, refusal, with_body=with_body)
         except (h11.ProtocolError, zlib.error):
             raise ConnectionAbortedError from None
         else:
-            await self._link.say_goodbye(self._client.stream)
+            await self._connection.say_goodbye(self._client.stream)
         return False
 
     async def _receive(self) -> object:
@@ -97,39 +99,39 @@ class Forwarder:
             raise malformed("it is not valid HTTP") from None
 
     def _aim(self, request: h11.Request, where: Destination) -> None:
-        link = self._link
+        connection = self._connection
         if self._is_proxy:
             if where.scheme is None or where.host is None or where.port is None:
                 raise malformed("a proxy needs a whole URL")
             if where.scheme != self._scheme:
-                link.hang_up()
+                connection.hang_up()
             self._scheme = where.scheme
-            link.aim(where.host, where.port)
+            connection.aim(where.host, where.port)
         elif request.method == b"CONNECT" or where.scheme not in (None, self._scheme):
             raise malformed("it treats its target as a proxy")
         elif where.host is not None:
-            link.claim(where.host)
+            connection.claim(where.host)
 
     async def _connect(self) -> _Peer:
-        link, plain = self._link, self._scheme == "http"
-        if self._server and self._server.stream is link.far and self._server.stream.quiet():
+        connection, plain = self._connection, self._scheme == "http"
+        if self._server and self._server.stream is connection.far and self._server.stream.quiet():
             return self._server
-        host, port, _ = link.target
-        self._proxy = self._checkpoint.proxies.choose(host, port or 0, plain_http=plain)
+        host, port, _ = connection.target
+        self._proxy = self._enforcer.proxies.choose(host, port or 0, plain_http=plain)
         # The first request can use the connection that was made before the client spoke.
-        far = link.far if self._server is None and not (plain and self._proxy) else None
+        far = connection.far if self._server is None and not (plain and self._proxy) else None
         if far is None or not far.quiet():
-            far = await link.connect(plain_http=plain)
+            far = await connection.connect(plain_http=plain)
         if not plain:
-            far, self._proxy = await link.secure(far), None
+            far, self._proxy = await connection.secure(far), None
         self._server = _Peer(far, h11.CLIENT)
         return self._server
 
     def _injection(self, request: h11.Request, where: Destination) -> Injection:
-        vault, (host, port, _) = self._checkpoint.vault, self._link.target
+        vault, (host, port, _) = self._enforcer.vault, self._connection.target
         bindings = bindings_for(vault, self._scheme, host, port or 0)
         # A server may hand back what an earlier request gave it, so every reply is masked.
-        self._needles = self._checkpoint.spellings() if bindings else ()
+        self._needles = self._enforcer.spellings() if bindings else ()
         if self._proxy:  # Its error pages may quote our login.
             self._needles += tuple(value.split()[-1] for _, value in self._proxy.headers)
         if where.host not in (None, host) or where.port not in (None, port):
@@ -139,7 +141,7 @@ class Forwarder:
     async def _prepare(self, request: h11.Request, where: Destination) -> tuple[h11.Request, bytes]:
         """The request as the server gets it, and its body if that had to be read first."""
         injection = self._injection(request, where)
-        authority = format_endpoint(*self._link.target[:2]).encode()
+        authority = format_endpoint(*self._connection.target[:2]).encode()
         headers = request.headers.raw_items()
         if self._is_proxy or self._proxy:
             headers = [pair for pair in headers if pair[0].lower() not in _FOR_THE_PROXY]
@@ -150,7 +152,7 @@ class Forwarder:
             headers, body = await self._edit_body(request, headers, injection)
         if injection.used:
             used = tuple(sorted(injection.used))
-            self._checkpoint.enforce(self._link.target, Verdict(True, "secret"), secrets=used)
+            self._enforcer.enforce(self._connection.target, Verdict(True, "secret"), secrets=used)
         if self._proxy:
             target = b"http://" + authority.removesuffix(b":80") + target
             headers += self._proxy.headers
@@ -159,8 +161,8 @@ class Forwarder:
     def _hold(self, size: int) -> None:
         """Account for memory. The limit is on all of a sandbox's connections together."""
         self._held += size
-        self._checkpoint.held += size
-        if size > 0 and self._checkpoint.held > MAX_EDITED_BODIES:
+        self._enforcer.held += size
+        if size > 0 and self._enforcer.held > MAX_EDITED_BODIES:
             raise oversized("The total of bodies that await a credential", MAX_EDITED_BODIES, 413)
 
     async def _edit_body(
@@ -204,7 +206,7 @@ class Forwarder:
         if set(server.http.states.values()) == {h11.DONE} and not server.http.trailing_data[0]:
             server.http.start_next_cycle()
         else:
-            self._link.hang_up()
+            self._connection.hang_up()
         if set(self._client.http.states.values()) != {h11.DONE}:
             return False
         self._client.http.start_next_cycle()

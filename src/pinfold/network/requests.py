@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import h11
 
-from pinfold.egress.refusal import malformed, oversized
-from pinfold.egress.sniff import MAX_HEAD
+from pinfold.network.refusal import malformed, oversized
+from pinfold.network.sniff import MAX_HEAD
 from pinfold.spec.errors import InvalidError
 from pinfold.spec.network import SCHEME_PORTS, parse_endpoint, split_url
 

@@ -9,8 +9,8 @@ import re
 from collections.abc import Callable
 from urllib.parse import quote, unquote
 
-from pinfold.egress.refusal import Refusal, oversized
-from pinfold.egress.sniff import MAX_HEAD
+from pinfold.network.refusal import GatewayError, oversized
+from pinfold.network.sniff import MAX_HEAD
 from pinfold.spec.network import SCHEME_PORTS, as_address, name_matches
 from pinfold.spec.secrets import FRAMING_HEADERS, Binding, Vault
 
@@ -70,7 +70,7 @@ class Injection:
         # Bindings that only fill placeholders cannot contradict one another.
         if sum(bool(b.auth.headers) or not b.substitutions for b in self._bindings) > 1:
             message = "More than one credential binding matches this request."
-            raise Refusal(403, "secret_binding_ambiguous", message)
+            raise GatewayError(403, "secret_binding_ambiguous", message)
         self.used: set[str] = set()
         self._added = 0
 

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Self
 
-from pinfold.egress import loop, netns
-from pinfold.egress.checkpoint import Checkpoint
-from pinfold.egress.journal import Journal
-from pinfold.egress.settings import Limits
-from pinfold.egress.switchboard import Endpoint, Switchboard
-from pinfold.egress.verdict import judge_address, judge_name
+from pinfold.network import loop, netns
+from pinfold.network.enforcer import Enforcer
+from pinfold.network.listeners import Endpoint, Listeners
+from pinfold.network.settings import GatewayLimits
+from pinfold.network.verdict import judge_address, judge_name
+from pinfold.network.verdict_log import VerdictLog
 from pinfold.spec.errors import InvalidError, StateError
 from pinfold.spec.network import (
     SCHEME_PORTS,
@@ -28,7 +28,7 @@ from pinfold.spec.network import (
 from pinfold.spec.secrets import Vault
 
 if TYPE_CHECKING:
-    from pinfold.egress.netns import Enter
+    from pinfold.network.netns import Enter
 
 CA_BUNDLE = "/run/pinfold/ca-bundle.pem"
 MAX_MIRRORS = 128
@@ -99,10 +99,10 @@ class Gateway:
         saved_authority: bytes | None = None,
         allow_private: bool = False,
         audit: str | os.PathLike[str] | None = None,
-        limits: Limits | None = None,
+        limits: GatewayLimits | None = None,
         environ: Mapping[str, str] = os.environ,
     ) -> None:
-        vault, limits = vault or Vault(), limits or Limits()
+        vault, limits = vault or Vault(), limits or GatewayLimits()
         _mirrored(policy)
         self.redirect_problem = ""
         """After `attach`: why only clients of the proxy get out, or empty if all do."""
@@ -110,17 +110,17 @@ class Gateway:
         self._owner: int | None = os.getpid()
         self._sandbox: tuple[Enter, int] | None = None
         self._revision = 1 if vault != Vault() else 0
-        journal = Journal(limits, audit)
+        verdict_log = VerdictLog(limits, audit)
         try:
-            self._checkpoint = Checkpoint(policy, vault, journal, limits, environ, allow_private)
+            self._enforcer = Enforcer(policy, vault, verdict_log, limits, environ, allow_private)
             if intercept or saved_authority or vault.bindings:
-                from pinfold.egress.authority import Authority  # cryptography is slow to import.
+                from pinfold.network.authority import Authority  # cryptography is slow to import.
 
-                self._checkpoint.authority = Authority(saved_authority)
+                self._enforcer.authority = Authority(saved_authority)
         except BaseException:
-            journal.close()
+            verdict_log.close()
             raise
-        self._switchboard = Switchboard(self._checkpoint)
+        self._listeners = Listeners(self._enforcer)
 
     def __enter__(self) -> Self:
         return self
@@ -142,14 +142,14 @@ class Gateway:
     def files(self) -> dict[str, bytes]:
         """Files that the sandbox must find, readable by every user, by absolute path."""
         files = {"/etc/resolv.conf": b"nameserver 127.0.0.1\n"}
-        authority = self._checkpoint.authority
-        bundle = (authority.certificate if authority else b"") + self._checkpoint.certificates
+        authority = self._enforcer.authority
+        bundle = (authority.certificate if authority else b"") + self._enforcer.certificates
         return files | {CA_BUNDLE: bundle} if bundle else files
 
     @property
     def saved_authority(self) -> bytes | None:
         """The CA with its private key, which is as secret as the vault."""
-        return self._checkpoint.authority.save() if self._checkpoint.authority else None
+        return self._enforcer.authority.save() if self._enforcer.authority else None
 
     @contextmanager
     def _open(self) -> Iterator[None]:
@@ -172,7 +172,7 @@ class Gateway:
             facts, fds = enter(netns.prepare, pid)
             sockets = [socket.socket(fileno=fd) for fd in fds]
             roles = list(zip(facts["roles"], sockets, strict=True))
-            loop.run(self._switchboard.open(roles, facts["ipv6"]))
+            loop.run(self._listeners.open(roles, facts["ipv6"]))
             self._sandbox, self.redirect_problem = (enter, pid), facts["problem"]
             try:
                 self.replace_policy(self.policy)
@@ -183,22 +183,22 @@ class Gateway:
     def _detach(self) -> None:
         if self._sandbox is not None:
             self._sandbox = None
-            loop.run_to_close(self._switchboard.close())
+            loop.run_to_close(self._listeners.close())
 
     @property
     def policy(self) -> Policy:
-        return self._checkpoint.policy
+        return self._enforcer.policy
 
     def replace_policy(self, policy: Policy) -> Policy:
         """On return, connections that it forbids are closed. On an error, nothing has changed."""
         with self._open():
             wanted = _mirrored(policy)
             fresh = {}
-            if self._sandbox and (missing := sorted(wanted - self._switchboard.mirrors.keys())):
+            if self._sandbox and (missing := sorted(wanted - self._listeners.mirrors.keys())):
                 enter, pid = self._sandbox
                 _, fds = enter(netns.listen, pid, missing)
                 fresh = {at: socket.socket(fileno=fd) for at, fd in zip(missing, fds, strict=True)}
-            loop.run(self._switchboard.set_policy(policy, wanted, fresh))
+            loop.run(self._listeners.set_policy(policy, wanted, fresh))
             return policy
 
     def patch_policy(self, rules: Iterable[Rule] = (), *, remove: Iterable[str] = ()) -> Policy:
@@ -208,7 +208,7 @@ class Gateway:
 
     @property
     def vault(self) -> Vault:
-        return self._checkpoint.vault
+        return self._enforcer.vault
 
     @property
     def vault_revision(self) -> int:
@@ -226,24 +226,24 @@ class Gateway:
                     "vault_revision_conflict",
                 )
             vault = vault if isinstance(vault, Vault) else vault(self.vault)
-            if self._checkpoint.authority is None and any(
+            if self._enforcer.authority is None and any(
                 "https" in binding.schemes for binding in vault.bindings
             ):
                 raise StateError(
                     "this sandbox was started with no secrets, so it trusts no CA of ours",
                     "vault_not_prepared",
                 )
-            loop.run(self._switchboard.set_vault(vault))
+            loop.run(self._listeners.set_vault(vault))
             self._revision += 1
             return self._revision
 
     def log(self) -> NetworkLog:
         """The verdicts so far. It can be read after `close`."""
-        return self._checkpoint.journal.read()
+        return self._enforcer.verdict_log.read()
 
     def close(self) -> None:
         if self._owner == os.getpid():
             with self._lock:
                 self._owner = None
                 self._detach()
-                self._checkpoint.journal.close()
+                self._enforcer.verdict_log.close()

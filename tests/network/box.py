@@ -14,8 +14,8 @@ from pathlib import Path
 
 import dns.message
 
-from pinfold.egress import netns
-from pinfold.egress.gateway import CA_BUNDLE, Gateway
+from pinfold.network import netns
+from pinfold.network.gateway import CA_BUNDLE, Gateway
 from pinfold.spec.network import Network
 from pinfold.spec.secrets import parse_secrets
 from tests.rigs.network import TOKEN

@@ -13,9 +13,9 @@ import _socket as socket  # `socket` would take longer to import than all of thi
 import fcntl
 import os
 
-from pinfold.egress import netlink
 from pinfold.kernel import nftables
 from pinfold.kernel.mounts import CLONE_NEWNET, CLONE_NEWUSER, setns
+from pinfold.network import netlink
 from pinfold.spec.errors import HostError, StateError
 
 TYPE_CHECKING = False

@@ -8,7 +8,7 @@ from http import HTTPStatus
 from pinfold.spec.errors import PinfoldError
 
 
-class Refusal(PinfoldError):
+class GatewayError(PinfoldError):
     """Its message goes to the sandbox, so it never quotes a header or another exception."""
 
     def __init__(self, status: int, code: str, message: str) -> None:
@@ -25,13 +25,13 @@ class Refusal(PinfoldError):
         ).encode()
 
 
-def malformed(why: str) -> Refusal:
-    return Refusal(400, "network_request_invalid", f"The request was refused: {why}.")
+def malformed(why: str) -> GatewayError:
+    return GatewayError(400, "network_request_invalid", f"The request was refused: {why}.")
 
 
-def oversized(what: str, limit: int, status: int = 431) -> Refusal:
-    return Refusal(status, "network_request_too_large", f"{what} is over {limit} bytes.")
+def oversized(what: str, limit: int, status: int = 431) -> GatewayError:
+    return GatewayError(status, "network_request_too_large", f"{what} is over {limit} bytes.")
 
 
-def unreachable(why: str, code: str = "network_target_unreachable") -> Refusal:
-    return Refusal(502, code, f"The target could not be reached: {why}.")
+def unreachable(why: str, code: str = "network_target_unreachable") -> GatewayError:
+    return GatewayError(502, code, f"The target could not be reached: {why}.")

@@ -9,7 +9,7 @@ import pytest
 
 from pinfold.spec.errors import StateError
 from pinfold.spec.secrets import Auth, Binding, Credential, Substitution, Vault
-from tests.egress.box import PROXY, denials, get, refusal, respond, sandbox
+from tests.network.box import PROXY, denials, get, refusal, respond, sandbox
 from tests.rigs.network import MOCKS, TOKEN, inside
 
 BOUND = ["TOKEN@allowed.test"]

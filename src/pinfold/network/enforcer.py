@@ -10,13 +10,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeVar
 
-from pinfold.egress import netlink
-from pinfold.egress.journal import Journal
-from pinfold.egress.loop import in_thread
-from pinfold.egress.mask import spellings
-from pinfold.egress.refusal import Refusal, unreachable
-from pinfold.egress.settings import Limits, Proxies, host_certificates
-from pinfold.egress.verdict import Fence, Verdict, judge_address, judge_claim, judge_name
+from pinfold.network import netlink
+from pinfold.network.loop import in_thread
+from pinfold.network.mask import spellings
+from pinfold.network.refusal import GatewayError, unreachable
+from pinfold.network.settings import GatewayLimits, Proxies, host_certificates
+from pinfold.network.verdict import OperatorRanges, Verdict, judge_address, judge_claim, judge_name
+from pinfold.network.verdict_log import VerdictLog
 from pinfold.spec.errors import InvalidError, printable
 from pinfold.spec.network import (
     Address,
@@ -29,7 +29,7 @@ from pinfold.spec.network import (
 from pinfold.spec.secrets import Vault
 
 if TYPE_CHECKING:
-    from pinfold.egress.authority import Authority
+    from pinfold.network.authority import Authority
 
 T = TypeVar("T")
 
@@ -62,19 +62,19 @@ def _getaddrinfo(name: str) -> list[Address] | None:
     return [address for address in addresses if address is not None][:MAX_ADDRESSES]
 
 
-class Checkpoint:
-    fence: ClassVar[Fence | None] = None  # For every sandbox of this process.
+class Enforcer:
+    operator_ranges: ClassVar[OperatorRanges | None] = None  # For every sandbox of this process.
 
     def __init__(
         self,
         policy: Policy,
         vault: Vault,
-        journal: Journal,
-        limits: Limits,
+        verdict_log: VerdictLog,
+        limits: GatewayLimits,
         environ: Mapping[str, str],
         allow_private: bool,
     ) -> None:
-        self.policy, self.vault, self.journal, self.limits = policy, vault, journal, limits
+        self.policy, self.vault, self.verdict_log, self.limits = policy, vault, verdict_log, limits
         self.proxies = Proxies(environ)
         self.certificates = host_certificates(environ)
         self.authority: Authority | None = None
@@ -109,9 +109,9 @@ class Checkpoint:
             str(verdict.rule) if verdict.rule else None,
             secrets,
         )
-        if not self.journal.write_audit(event) and event.allowed:
+        if not self.verdict_log.write_audit(event) and event.allowed:
             event = replace(event, allowed=False, reason="audit_unwritable", secrets=())
-        self.journal.keep(event)
+        self.verdict_log.keep(event)
         return event.allowed
 
     def enforce(
@@ -124,7 +124,7 @@ class Checkpoint:
         if not self.record(target, verdict, address, secrets):
             where = printable(format_endpoint(target.host, target.port), 300)
             message = f"Network target {where} denied by the Pinfold sandbox policy."
-            raise Refusal(403, "network_target_denied", message)
+            raise GatewayError(403, "network_target_denied", message)
 
     def judge(self, target: Target, address: Address | None) -> Verdict:
         if address is None or target.port is None:
@@ -138,7 +138,7 @@ class Checkpoint:
             own=own,
             allow_private=self._allow_private,
         )
-        if verdict.allowed and self.fence and self.fence.bars(address, own):
+        if verdict.allowed and self.operator_ranges and self.operator_ranges.bars(address, own):
             return Verdict(False, "private_address")
         return verdict
 

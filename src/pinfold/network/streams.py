@@ -15,15 +15,15 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from pinfold.egress.loop import stop
 from pinfold.kernel import libc
+from pinfold.network.loop import stop
 
 CHUNK = 256 * 1024
 # Only the loop's thread reads, and it copies the bytes out before it yields.
 _scratch = memoryview(bytearray(CHUNK))
 
 
-class Stream(ABC):
+class ByteStream(ABC):
     _returned = b""
 
     async def recv(self) -> bytes:
@@ -52,7 +52,7 @@ class Stream(ABC):
     def close(self, *, reset: bool = False) -> None: ...
 
 
-class Tcp(Stream):
+class Tcp(ByteStream):
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
         self.active = time.monotonic()
@@ -129,10 +129,10 @@ class Tcp(Stream):
         self.sock.close()
 
 
-class Tls(Stream):
+class Tls(ByteStream):
     """The client's side if `server_name` is given, otherwise the server's."""
 
-    def __init__(self, below: Stream, context: ssl.SSLContext, server_name: str | None) -> None:
+    def __init__(self, below: ByteStream, context: ssl.SSLContext, server_name: str | None) -> None:
         self._below = below
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, not server_name, server_name)
@@ -192,13 +192,17 @@ class Tls(Stream):
         self._below.close(reset=reset)
 
 
-async def pump(source: Stream, sink: Stream, edit: Callable[[bytes], bytes] = bytes) -> None:
+async def pump(
+    source: ByteStream, sink: ByteStream, edit: Callable[[bytes], bytes] = bytes
+) -> None:
     while data := await source.recv():
         await sink.send(edit(data))
     await sink.finish()
 
 
-async def relay(near: Stream, far: Stream, edit_replies: Callable[[bytes], bytes] = bytes) -> None:
+async def relay(
+    near: ByteStream, far: ByteStream, edit_replies: Callable[[bytes], bytes] = bytes
+) -> None:
     """Copy both ways until both have ended, passing on a half-close."""
     replies = asyncio.create_task(pump(far, near, edit_replies))
     requests = asyncio.create_task(pump(near, far))

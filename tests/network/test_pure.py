@@ -9,14 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pinfold.egress import sniff
-from pinfold.egress.gateway import Gateway, require_allowed
-from pinfold.egress.journal import Journal
-from pinfold.egress.mask import CompressedMask, Mask, spellings
-from pinfold.egress.names import MAX_NAMES, StandIns
-from pinfold.egress.refusal import Refusal
-from pinfold.egress.report import blocked, learned
-from pinfold.egress.settings import Limits, Proxies, host_certificates
+from pinfold.network import sniff
+from pinfold.network.gateway import Gateway, require_allowed
+from pinfold.network.mask import CompressedMask, Mask, spellings
+from pinfold.network.refusal import GatewayError
+from pinfold.network.report import blocked, learned
+from pinfold.network.settings import GatewayLimits, Proxies, host_certificates
+from pinfold.network.synthetic_addresses import MAX_NAMES, SyntheticAddresses
+from pinfold.network.verdict_log import VerdictLog
 from pinfold.spec.errors import FileError, HostError, InvalidError
 from pinfold.spec.network import Network, NetworkEvent, Policy
 from pinfold.spec.secrets import parse_secrets
@@ -53,13 +53,13 @@ def test_the_tls_name_is_found_however_the_greeting_is_split(name, size):
 @given(st.integers(0, 300), st.binary(min_size=1, max_size=4))
 def test_a_damaged_greeting_is_read_or_refused_and_never_crashes(at, junk):
     start = real_hello("a.example")
-    with contextlib.suppress(Refusal):
+    with contextlib.suppress(GatewayError):
         if hello := sniff.client_hello(start[:at] + junk + start[at + len(junk) :]):
             sniff.server_name(hello)
 
 
 def test_an_endless_greeting_is_refused():
-    with pytest.raises(Refusal, match="over"):
+    with pytest.raises(GatewayError, match="over"):
         sniff.client_hello(b"\x16\3\1\xff\xff")
 
 
@@ -110,7 +110,7 @@ def test_a_secret_is_masked_inside_a_compressed_body(size):
 
 
 def test_stand_ins_stay_distinct_and_a_name_in_use_outlasts_a_flood():
-    table = StandIns()
+    table = SyntheticAddresses()
     kept, forgotten = table.addresses("kept.example"), table.addresses("old.example")
     for number in range(MAX_NAMES):
         name = f"{number}.example"
@@ -120,7 +120,7 @@ def test_stand_ins_stay_distinct_and_a_name_in_use_outlasts_a_flood():
 
 
 def test_a_full_log_counts_what_it_dropped_and_still_knows_every_target():
-    journal = Journal(Limits(log_events=3), None)
+    journal = VerdictLog(GatewayLimits(log_events=3), None)
     for host in ["first.example"] + ["busy.example"] * 10:
         journal.keep(NetworkEvent(0, True, "default", "proxy", host, 443))
     log = journal.read()

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pinfold.egress.verdict import judge_address, judge_claim, judge_name
+from pinfold.network.verdict import judge_address, judge_claim, judge_name
 from pinfold.spec.network import Policy, Rule, patched
 
 
