@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from pinfold import Sandbox
 from pinfold.isolation.keeper_client import owner
 from pinfold.sandbox.origin import image_store
-from pinfold.spec.sandbox import RUNTIMES
+from pinfold.spec.runtimes import DEFAULT, RUNTIMES
 from pinfold.trees.remove import remove_tree
 from tests.gvisor.differences import DIFFERENCES
 from tests.rigs.images import busybox_rootfs, debian_rootfs
@@ -24,7 +24,7 @@ settings.load_profile("pinfold")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--runtime", choices=RUNTIMES, default=RUNTIMES[0], help="what sandboxes run on by default"
+        "--runtime", choices=RUNTIMES, default=DEFAULT, help="what sandboxes run on by default"
     )
     parser.addoption("--targets", help="what tests/contract runs on: all, or some by name")
 

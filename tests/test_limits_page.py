@@ -63,7 +63,7 @@ WHERE = {
     "images.transport": "REDIRECTS Nested",
     "isolation.git_config": "BYTES git reading",
     "isolation.repositories": "REPOSITORIES Git; ALTERNATES A repository's; TIPS A repository's",
-    "isolation.template": "TEMPLATES -",
+    "runtimes.namespaces.zygote": "ZYGOTES -",
     "isolation.tools": "LINKS_IN_A_BIN Links followed",
     "isolation.wire": "FDS -",
     "kernel.walk": "LINKS Links in one; PATH -; HELD -",

@@ -29,7 +29,7 @@ box = Sandbox(sys.argv[1], tools=False)
 box.run("echo x > .git/commondir")
 fork = box.fork()
 box.pause()
-print(keeper().pid, *box._twin._current.get().cgroup.folders.values(), flush=True)
+print(keeper().pid, *box._twin._current.get().machine.cgroup.folders.values(), flush=True)
 for pid in (keeper().pid, os.getpid()):
     os.kill(pid, signal.SIGKILL)
 """

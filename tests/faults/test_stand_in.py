@@ -50,7 +50,7 @@ def hostile(neighbour, pinfold_home):
         with replaced(pinfold_home):
             box.patch("")
         yield box
-    eventually(lambda: not os.path.exists(f"/proc/{instance(box).pid}"))
+    eventually(lambda: not os.path.exists(f"/proc/{instance(box).machine.pid}"))
     assert not os.path.exists(instance(box).scratch)
     assert output(neighbour, "echo fine") == "fine\n"
 

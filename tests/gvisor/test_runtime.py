@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from pinfold import HostError, InvalidError, Pool, Sandbox, StateError
-from pinfold.isolation import gvisor
+from pinfold.runtimes.gvisor import runtime as gvisor
 from tests.cli.rig import User
 from tests.gvisor.differences import DIFFERENCES
 from tests.sandbox.rig import output, read_until, refused

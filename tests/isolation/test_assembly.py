@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 from pinfold import PinfoldError, Sandbox
-from pinfold.isolation import plan, shares
+from pinfold.isolation import shares
 from pinfold.isolation.ids import find_program
 from pinfold.isolation.keeper_client import ids
 from pinfold.kernel.mounts import CLONE_NEWNS
-from pinfold.sandbox import instance
+from pinfold.runtimes import base, bubblewrap
 from pinfold.sandbox.connection import Connection
 from tests.cli.rig import PINFOLD, descendants, fails, tree, write
 from tests.support import eventually, need_program
@@ -67,7 +67,7 @@ def test_a_link_that_is_there_only_while_bubblewrap_mounts_diverts_nothing(
     # It waits at a gate, once the launcher has checked all that it can.
     wait = f'[ "$1" != --args ] || until [ -e {outside}/go ]; do /bin/sleep 0.01; done'
     gated = write(outside / "bwrap", f'#!/bin/sh\n{wait}\nexec {find_program("bwrap")} "$@"', 0o755)
-    monkeypatch.setattr(plan, "find_program", lambda _: str(gated))
+    monkeypatch.setattr(bubblewrap, "find_program", lambda _: str(gated))
     send = Connection.open
 
     def swap_before_execd_checks(self, op, *args, **options):
@@ -88,14 +88,14 @@ def test_a_link_that_is_there_only_while_bubblewrap_mounts_diverts_nothing(
 @pytest.mark.parametrize("review", [False, True])
 def test_a_link_that_comes_after_the_plan_stops_the_start(review, project, outside, monkeypatch):
     subprocess.run(["git", "init", "-q", "--template=", project / "part"], check=True)
-    keeper = instance.keeper
+    keeper = base.keeper
 
     def swap_first():
         (project / "part").rename(project / "aside")
         (project / "part").symlink_to(outside / "private")
         return keeper()
 
-    monkeypatch.setattr(instance, "keeper", swap_first)
+    monkeypatch.setattr(base, "keeper", swap_first)
     with pytest.raises(PinfoldError, match="link") as refusal:
         Sandbox(project, review=review)
     assert refusal.value.code == "bad_mount"

@@ -54,14 +54,14 @@ def test_sandboxes_die_with_a_killed_keeper_and_the_next_keeper_sweeps_up(home):
     instance, first = box._twin._current.get(), keeper()
     box.start("sleep 600").detach()
     os.kill(first.pid, signal.SIGKILL)
-    eventually(lambda: gone(instance.pid))
+    eventually(lambda: gone(instance.machine.pid))
     with pytest.raises(StateError) as caught:
         box.run(["true"])
     assert caught.value.code == "sandbox_lost"
     with Sandbox() as other:
         assert other.run(["true"]).ok
     eventually(lambda: not os.path.exists(first.folder))
-    assert not any(map(os.path.exists, instance.cgroup.folders.values()))
+    assert not any(map(os.path.exists, instance.machine.cgroup.folders.values()))
     box.close()
 
 
@@ -89,7 +89,7 @@ if os.fork() == 0:
     os.close(1)
     sys.stdin.read()
     os._exit(0)
-print(box._twin._current.get().pid, flush=True)
+print(box._twin._current.get().machine.pid, flush=True)
 os._exit(0)
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -99,7 +99,7 @@ os._exit(0)
 
 
 def test_no_id_of_a_sandbox_is_the_hosts_root(box):
-    status = Path(f"/proc/{box._twin._current.get().pid}/status").read_text()
+    status = Path(f"/proc/{box._twin._current.get().machine.pid}/status").read_text()
     ids = [line.split()[1:] for line in status.splitlines() if line.startswith(("Uid:", "Gid:"))]
     assert "0" not in ids[0] + ids[1]
     assert int(ids[0][0]) == keeper_client.ids().uids[0][1]

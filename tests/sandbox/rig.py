@@ -73,7 +73,7 @@ def execd_kib(box, name="VmRSS"):
     if instance(box).spec.runtime == "gvisor":  # It keeps no high-water mark.
         status, name = output(box, ["cat", "/proc/1/status"]), "VmRSS"
     else:
-        status = Path(f"/proc/{instance(box).pid}/status").read_text()
+        status = Path(f"/proc/{instance(box).machine.pid}/status").read_text()
     return int(status.partition(name + ":")[2].split()[0])
 
 
@@ -81,7 +81,7 @@ def execd_descriptors(box):
     """Only root may list them. Anyone may read their number, since Linux 6.2."""
     if instance(box).spec.runtime == "gvisor":
         return len(output(box, ["ls", "/proc/1/fd"]).split())
-    folder = f"/proc/{instance(box).pid}/fd"
+    folder = f"/proc/{instance(box).machine.pid}/fd"
     return os.stat(folder).st_size or len(os.listdir(folder))
 
 

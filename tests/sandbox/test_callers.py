@@ -96,7 +96,7 @@ def test_a_forked_child_gets_errors_from_its_parents_sandbox_and_can_make_its_ow
 def test_a_dropped_sandbox_is_cleared_away():
     box = Sandbox()
     box.run("sleep 900 &")
-    paths = (instance(box).scratch, f"/proc/{instance(box).pid}")
+    paths = (instance(box).scratch, f"/proc/{instance(box).machine.pid}")
     del box
     gc.collect()
     eventually(lambda: not any(map(os.path.exists, paths)))
@@ -115,7 +115,7 @@ def test_callers_get_an_error_when_the_sandbox_goes_away(end, monkeypatch, tmp_p
         if end == "close":
             box.close()
         else:
-            os.kill(instance(box).pid if end == "execd" else keeper().pid, signal.SIGKILL)
+            os.kill(instance(box).machine.pid if end == "execd" else keeper().pid, signal.SIGKILL)
         errors = [call.exception() for call in calls]
         assert [(type(error), error.code) for error in errors] == [(StateError, code)] * 4
         with refused(code, PinfoldError):

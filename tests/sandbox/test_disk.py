@@ -46,7 +46,7 @@ def test_a_hog_is_ended_while_a_neighbour_is_being_measured(start):
 def test_an_idle_sandbox_is_not_walked_for_its_neighbours_writes(monkeypatch):
     monkeypatch.setattr(disk, "_LONGEST_UNMEASURED", 3600)
     with Sandbox(disk="8Mi") as idle, Sandbox(disk="8Mi") as hog:
-        need(instance(idle).cgroup.cpu_seconds() is not None, "there are no cgroups")
+        need(instance(idle).machine.cgroup.cpu_seconds() is not None, "there are no cgroups")
         idle.pause()
         instance(idle).disk.check(now=True)
         walks = []

@@ -74,7 +74,7 @@ def test_an_image_needs_no_libc_and_root_is_not_the_hosts(busybox):
         box.run("echo >>/etc/hosts")
         assert box.changes() == [Change("/etc/hosts", "changed"), Change("/etc/new", "added")]
         for kind in ("uid", "gid"):
-            with open(f"/proc/{box._twin._current.get().pid}/{kind}_map") as extents:
+            with open(f"/proc/{box._twin._current.get().machine.pid}/{kind}_map") as extents:
                 assert min(int(line.split()[1]) for line in extents) > 0
 
 

@@ -20,9 +20,9 @@ from contextlib import ExitStack, closing, suppress
 import uvloop
 
 from pinfold.api import logs, roles
-from pinfold.isolation import gvisor
 from pinfold.isolation.home import write_whole
 from pinfold.kernel.process import pidfd_open, pidfd_send_signal
+from pinfold.runtimes.base import runtime_named
 from pinfold.sandbox import hosted
 from pinfold.service.core import Service, open_store, record_stop, server_folder
 from pinfold.service.settings import Settings
@@ -48,8 +48,7 @@ def serve(settings: Settings, say: Callable[[str], None]) -> None:
         if settings.role == "node":
             listeners.append(stack.enter_context(_listen(settings.host, settings.peer_port)))
         if settings.role != "api":
-            if check_runtime(settings.runtime) == "gvisor":
-                gvisor.find()
+            runtime_named(check_runtime(settings.runtime)).require()
             hosted.begin()
             lock = stack.enter_context(open(f"{server_folder()}/lock", "w"))
             fcntl.lockf(lock, fcntl.LOCK_EX)  # The kernel tells `stop` who holds this kind.

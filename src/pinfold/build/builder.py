@@ -23,9 +23,10 @@ from pinfold.build.stages import BuildPlan, declare
 from pinfold.images import limits, reference
 from pinfold.images.model import Image, Lease
 from pinfold.images.unpack import unpack_layers
+from pinfold.isolation import scratch
 from pinfold.isolation.home import state_dir
 from pinfold.isolation.keeper_client import owner
-from pinfold.sandbox import origin, scratch
+from pinfold.sandbox import origin
 from pinfold.spec.errors import ImageError, InvalidError, PinfoldWarning, printable
 from pinfold.spec.sandbox import check_env, make_spec
 

@@ -16,6 +16,7 @@ from pinfold.isolation.home import state_dir, write_whole
 from pinfold.isolation.mount import within
 from pinfold.spec.errors import InvalidError, printable
 from pinfold.spec.limits import DEFAULT_PIDS, parse_limits
+from pinfold.spec.runtimes import RUNTIMES, can
 from pinfold.spec.sandbox import shown
 
 MAX_BYTES = 1 << 20
@@ -143,8 +144,9 @@ class ConfigFile:
                 return all(workspace and within(os.path.realpath(p), workspace) for p in value)
             if name == "pids":
                 return (parse_limits(pids=value).pids or 0) <= DEFAULT_PIDS
-            strictest = (name, value) in (("network", "deny"), ("runtime", "gvisor"))
-            return name in _HARMLESS or value in (False, []) or strictest
+            if name == "runtime":
+                return value in RUNTIMES and can(value, "own_kernel")
+            return name in _HARMLESS or value in (False, []) or (name, value) == ("network", "deny")
 
         return [name for name, value in self.settings.items() if not narrows(name, value)]
 

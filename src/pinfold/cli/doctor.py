@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 import warnings
-from typing import TYPE_CHECKING, Literal
+from functools import partial
+from typing import TYPE_CHECKING
 
 import click
 
@@ -12,7 +13,8 @@ from pinfold.cli.flags import json_flag
 from pinfold.cli.listing import show_json
 from pinfold.cli.progress import working
 from pinfold.spec.errors import PinfoldError
-from pinfold.spec.sandbox import check_runtime
+from pinfold.spec.runtimes import RUNTIMES
+from pinfold.spec.sandbox import RuntimeName, check_runtime
 
 if TYPE_CHECKING:
     from pinfold.isolation.doctor import Finding
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 _COLOURS = {"ok": "green", "warning": "yellow", "failure": "red"}
 
 
-def _trial(name: str, runtime: Literal["bubblewrap", "gvisor"]) -> Finding:
+def _trial(runtime: RuntimeName, name: str) -> Finding:
     from pinfold.isolation.doctor import Finding
     from pinfold.sandbox.blocking import Sandbox
 
@@ -38,23 +40,6 @@ def _trial(name: str, runtime: Literal["bubblewrap", "gvisor"]) -> Finding:
     return Finding(name, "ok", "started one and ran a command in it")
 
 
-def _gvisor() -> Finding:
-    """Its lack is a failure only where it is the default runtime."""
-    from pinfold.isolation import gvisor
-    from pinfold.isolation.doctor import Finding
-
-    lacking: Literal["failure", "warning"]
-    lacking = "failure" if check_runtime(None) == "gvisor" else "warning"
-    try:
-        path, release = gvisor.find()
-    except PinfoldError:
-        detail = f"no runsc of {gvisor.OLDEST} or later, so --runtime gvisor is refused"
-        return Finding("gVisor", lacking, detail, gvisor.INSTALL)
-    trial = _trial("gVisor", "gvisor")
-    status = lacking if trial.status == "failure" else trial.status
-    return Finding("gVisor", status, f"runsc {release} at {path}: {trial.detail}")
-
-
 @click.command()
 @json_flag
 def doctor(as_json: bool) -> None:
@@ -67,9 +52,12 @@ def doctor(as_json: bool) -> None:
       pinfold doctor
     """
     from pinfold.isolation.doctor import examine
+    from pinfold.runtimes.base import runtime_named
 
     with working("Checking"):
-        findings = [*examine(), _gvisor(), _trial("sandbox", "bubblewrap")]
+        findings, chosen = examine(), check_runtime(None)
+        for each in reversed(RUNTIMES):  # The default's trial is the last word.
+            findings.append(runtime_named(each).examine(partial(_trial, each), each == chosen))
     if as_json:
         show_json([finding._asdict() for finding in findings])
     else:

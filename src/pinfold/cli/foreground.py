@@ -16,6 +16,7 @@ from pinfold.sandbox.instance import Instance
 from pinfold.sandbox.values import Result
 from pinfold.sandbox.waiting import Expired, drive
 from pinfold.spec.errors import PinfoldError, printable
+from pinfold.spec.runtimes import can
 
 if TYPE_CHECKING:
     from pinfold.cli.terminal import HostTerminal
@@ -42,7 +43,8 @@ class Foreground:
 
     def run(self, command: list[str], timeout: float | None) -> Result:
         fields = processes.command_fields(command, None, None, timeout, None)
-        streams = self._streams = Streams(reopen=self._instance.spec.runtime == "gvisor")
+        reopen = not can(self._instance.spec.runtime, "blocking_streams")
+        streams = self._streams = Streams(reopen)
         fields["stdio"] = streams.stdio
         if ttys := [fd for fd, kind in enumerate(streams.stdio) if kind == "terminal"]:
             from pinfold.cli.terminal import HostTerminal

@@ -117,7 +117,7 @@ class Local(Opened):
 
     async def save(self) -> Saved:
         """It is held by a scratch folder, so the keeper removes it even if we are killed."""
-        from pinfold.sandbox import scratch
+        from pinfold.isolation import scratch
         from pinfold.sandbox.snapshots import Unstored
 
         record, holder = await offload(lambda: self.box._current.history().capture_apart())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pinfold.spec.runtimes import RUNTIMES
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -25,7 +27,7 @@ OPTIONS = {
     "no-tools": (SWITCH, "", "Hide the tools on your PATH that lie outside the system folders."),
     "userns": (SWITCH, "", "Let the command make user namespaces, as browsers do."),
     "filesystem": (ONE, "workspace|host", "With host, all your files are there, and writable."),
-    "runtime": (ONE, "bubblewrap|gvisor", "With gvisor, it does not run on the host's kernel."),
+    "runtime": (ONE, "|".join(RUNTIMES), "With gvisor, it does not run on the host's kernel."),
     "image": (ONE, "REF", "Run in this OCI image, pulling it if need be."),
     "snapshot": (ONE, "ID|NAME", "Start from this snapshot."),
     "user": (ONE, "USER[:GROUP]", "Run as this user of the image."),

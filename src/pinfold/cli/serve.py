@@ -11,6 +11,7 @@ from pinfold.cli.flags import PATH
 from pinfold.cli.messages import say
 from pinfold.cli.progress import working
 from pinfold.spec.extras import needing
+from pinfold.spec.runtimes import RUNTIMES
 
 
 @click.command()
@@ -60,7 +61,7 @@ from pinfold.spec.extras import needing
 )
 @click.option(
     "--runtime",
-    type=click.Choice(["bubblewrap", "gvisor"]),
+    type=click.Choice([*RUNTIMES]),
     help="With gvisor, no sandbox runs on the host's kernel.",
 )
 @click.option(

@@ -5,15 +5,17 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import _socket
 import os
+import sys
 
-from pinfold.isolation import cleanup, launcher, wire
+from pinfold.isolation import cleanup, wire
 from pinfold.kernel import process
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from collections.abc import Callable
 
-    from pinfold.isolation.keeper import Keeper
+    from pinfold.isolation.cgroups import Parent
+    from pinfold.isolation.supervisor import Launch
 
 
 def _put_aside(manifest: bytes) -> int:
@@ -33,8 +35,9 @@ class Box:
     kept, the sandbox outlasts its lease, and only "remove" ends it.
     """
 
-    def __init__(self, keeper: Keeper, lease: _socket.socket, plan: Any, execd_fd: int) -> None:
-        self._keeper, self._lease = keeper, lease
+    def __init__(self, launch: Launch, parent: Parent, gone: Callable[[Box], None]) -> None:
+        loop, lease, plan = launch.supervisor, launch.lease, launch.plan
+        self._loop, self._lease, self._on_gone = loop, lease, gone
         self._init: int | None = None
         self._pid: int | None = None
         self._remove = self._removing = self._answer_stop = False
@@ -42,33 +45,22 @@ class Box:
         self._kept: list[int] = []  # A file with the manifest, execd's socket, and any others.
         self.key: str | None = None
         self.scratch: str = plan["scratch"]
-        keeper.hold(plan["runtime"])
-        namespaces = launcher.Namespaces(plan, keeper.ids)
+        __import__(launcher := launch.order["launcher"])
         # Before the cgroup exists, or a keeper killed in between would leave it to nobody.
-        cleanup.record(plan, keeper.cgroup_parent().locate(plan["name"]).state())
-        self._cgroup = keeper.cgroup_parent().create(plan["name"], *plan["limits"])
-        self._info, info = os.pipe()
-        fork = None
+        cleanup.record(plan, parent.locate(plan["name"]).state())
+        self._cgroup = launch.cgroup = parent.create(plan["name"], *launch.order["limits"])
+        self._info, launch.info_fd = os.pipe()
+        launch.fork = lambda work: loop.fork(work, lease, self._child_ended)
         try:
-            fork = keeper.templates.order(plan, namespaces.sandbox, self._cgroup, execd_fd)
-            self._bwrap: int | None = keeper.fork(
-                lambda: launcher.launch(
-                    plan, namespaces, keeper.inherited, self._cgroup, lease, execd_fd, info, fork
-                ),
-                lease,
-                self._bwrap_ended,
-            )
+            self._child: int | None = sys.modules[launcher].start(launch)
         except BaseException:
             os.close(self._info)
             self._cgroup.remove()
             raise
         finally:
-            os.close(info)
-            if fork:
-                fork.close()
-        keeper.boxes.add(self)
-        keeper.watch(self._info, self._read_info)
-        keeper.watch(lease.fileno(), self._read_lease)
+            os.close(launch.info_fd)
+        loop.watch(self._info, self._read_info)
+        loop.watch(lease.fileno(), self._read_lease)
 
     def _tell(self, value: object) -> None:
         try:
@@ -81,14 +73,14 @@ class Box:
         self._said += more
         if more and b"}" not in self._said:
             return
-        self._keeper.unwatch(self._info)
+        self._loop.unwatch(self._info)
         os.close(self._info)
         self._info = -1
         if more:
             pid = int(self._said.split(b":")[1].split(b",")[0].split()[0])
             try:
                 self._init = process.pidfd_open(pid)
-                self._keeper.watch(self._init, self._init_ended)
+                self._loop.watch(self._init, self._init_ended)
                 self._pid = pid
             except OSError:
                 pass
@@ -108,7 +100,7 @@ class Box:
         return self.stop(remove=verb == "remove")
 
     def _drop_lease(self) -> None:
-        self._keeper.unwatch(self._lease.fileno())
+        self._loop.unwatch(self._lease.fileno())
         self._lease.close()
 
     def _let_go(self) -> None:
@@ -123,46 +115,46 @@ class Box:
         wire.send(lease, ("ok", facts), self._kept[1:2])
         self._drop_lease()
         self._lease = lease
-        self._keeper.watch(lease.fileno(), self._read_lease)
+        self._loop.watch(lease.fileno(), self._read_lease)
 
     def stop(self, remove: bool) -> None:
         if remove:
             self._remove, self.key = True, None
-            self._keeper.unwatch(self._lease.fileno())
+            self._loop.unwatch(self._lease.fileno())
         try:
             if self._init is not None:
-                # bubblewrap is left to reap it, and then ends by itself.
+                # Our child is left to reap it, and then ends by itself.
                 process.pidfd_send_signal(self._init, _signal.SIGKILL)
-            elif self._bwrap is not None:
-                os.kill(self._bwrap, _signal.SIGKILL)
+            elif self._child is not None:
+                os.kill(self._child, _signal.SIGKILL)
         except ProcessLookupError:
             pass
-        if self._bwrap is not None or self._init is not None:
+        if self._child is not None or self._init is not None:
             self._cgroup.thaw()  # Under cgroup v1, a frozen process cannot die.
         self._settle()
 
-    def _bwrap_ended(self) -> None:
-        assert self._bwrap is not None
+    def _child_ended(self) -> None:
+        assert self._child is not None
         try:
             # Killed during start-up, bubblewrap leaves a child that waits for it for ever.
-            os.killpg(self._bwrap, _signal.SIGKILL)
+            os.killpg(self._child, _signal.SIGKILL)
         except (ProcessLookupError, PermissionError):
             pass
-        self._bwrap = None
-        if b"forked" not in self._said:  # A template's fork outlives bubblewrap.
+        self._child = None
+        if b"forked" not in self._said:  # A zygote's fork outlives our child.
             self._cgroup.thaw()
         self._settle()
 
     def _init_ended(self) -> None:
         assert self._init is not None
-        self._keeper.unwatch(self._init)
+        self._loop.unwatch(self._init)
         os.close(self._init)
         self._init = None
         self._settle()
 
     def _settle(self) -> None:
         """Take the next step, once no process is left. PID 1 is the last of them to end."""
-        if self._bwrap is not None or self._init is not None or self._info >= 0:
+        if self._child is not None or self._init is not None or self._info >= 0:
             return
         if self._answer_stop:
             self._answer_stop = False
@@ -170,15 +162,15 @@ class Box:
         if self._remove and not self._removing:
             self._removing = True
             try:
-                self._keeper.fork(self._clean, self._lease, self._gone)
+                self._loop.fork(self._clean, self._lease, self._gone)
             except OSError:  # No process to be had. The keeper's last sweep will do it.
                 self._gone()
 
     def _clean(self) -> None:
-        cleanup.remove(self.scratch, self._keeper.ids, self._tell)
+        cleanup.remove(self.scratch, self._loop.ids, self._tell)
         self._tell(None)
 
     def _gone(self) -> None:
         self._let_go()
         wire.hang_up(self._lease)
-        self._keeper.forget(self)
+        self._on_gone(self)

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from pinfold.isolation import cgroups
-from pinfold.isolation.ids import Ids, find_program
-from pinfold.isolation.plan import MISSING_BUBBLEWRAP
+from pinfold.isolation.ids import MISSING_BUBBLEWRAP, Ids, find_program
 from pinfold.spec.errors import HostError, printable
 
 APPARMOR_PROFILE = Path(__file__).with_name("bwrap.apparmor")

@@ -28,6 +28,11 @@ from pinfold.spec.ids import ID_COUNT
 _ROOT_BASE = 0x70000000
 _ALL_IDS = 2**32 - 1
 
+MISSING_BUBBLEWRAP = (
+    "Pinfold requires bubblewrap 0.6 or later, and bwrap is not installed. "
+    "Install it: sudo apt install bubblewrap (or dnf, pacman or zypper)."
+)
+
 Extents = list[tuple[int, int, int]]  # As in uid_map: inside, outside, count.
 
 

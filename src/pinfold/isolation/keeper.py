@@ -1,7 +1,7 @@
 """The keeper: a small process that owns what would otherwise outlive a killed caller.
 
 It starts sandboxes and tears them down, and runs jobs that need other namespaces. It has one
-thread, so it can fork safely, and bubblewrap's `--die-with-parent` means what it says. Slow work
+thread, so it can fork safely, and a child's parent-death signal means what it says. Slow work
 is done in a child, so one sandbox never holds up another.
 
 When its caller ends, however it ends, the keeper ends every sandbox and removes its own folder.
@@ -18,100 +18,52 @@ import _socket
 import fcntl
 import gc
 import os
-import select
 import sys
 
-from pinfold.isolation import cgroups, cleanup, launcher, wire
+from pinfold.isolation import cgroups, cleanup, wire
 from pinfold.isolation.box import Box
 from pinfold.isolation.ids import Ids, become_root
-from pinfold.isolation.template import Templates
+from pinfold.isolation.supervisor import Launch, Supervisor
 from pinfold.kernel import process
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Any
 
 _CONTROL_FD = 3
 _LOCK_FD = 4
 
 
-class Keeper:
+class KeeperServer:
     def __init__(self, folder: str, caller: int, label: str) -> None:
-        self.folder = folder
-        self.caller = caller
-        self.ids = Ids()
-        self.inherited = launcher.Inherited()
-        self.boxes: set[Box] = set()
-        self.templates = Templates(self)
-        self._parent: cgroups.Parent | None = None
-        self._poll = select.epoll()
-        self._readers: dict[int, Callable[[], None]] = {}
-        self._children: dict[int, Callable[[], None]] = {}
-        self._jobs: set[int] = set()
-        self._held: set[str] = set()
+        self._folder, self._caller = folder, caller
         self._label = label  # Only a lasting keeper has one.
+        self._loop = Supervisor()
+        self._ids = self._loop.ids
+        self._boxes: set[Box] = set()
+        self._jobs: set[int] = set()
+        self._pythons: set[str] = set()
+        self._parent: cgroups.Parent | None = None
         self._given = _socket.socket(fileno=_CONTROL_FD)  # To the caller, or listening for one.
         self._given.setblocking(True)
+        self._loop.private.add(self._given)
         self._control: _socket.socket | None = None if label else self._given
         self._ending = False
-
-    def cgroup_parent(self) -> cgroups.Parent:
-        if self._parent is None:
-            self._parent = cgroups.find_parent(self.caller)
-        return self._parent
-
-    def hold(self, python: str) -> None:
-        """Keep a staged Python from being pruned. A sandbox may outlast its caller by weeks."""
-        if python not in self._held:
-            fcntl.flock(os.open(python, os.O_RDONLY), fcntl.LOCK_SH)
-            self._held.add(python)
-
-    def watch(self, fd: int, reader: Callable[[], None]) -> None:
-        self._readers[fd] = reader
-        self._poll.register(fd, select.EPOLLIN)
-
-    def unwatch(self, fd: int) -> None:
-        if self._readers.pop(fd, None):
-            self._poll.unregister(fd)
-
-    def fork(
-        self, work: Callable[[], None], sock: _socket.socket | None, then: Callable[[], None]
-    ) -> int:
-        """Do `work` in a child, which reports a failure on `sock`. Once it ends, call `then`."""
-        pid = os.fork()
-        if pid:
-            self._children[pid] = then
-            return pid
-        try:
-            _signal.set_wakeup_fd(-1)
-            for inherited in filter(None, (self._given, self._control)):
-                inherited.close()  # Or the keeper would seem alive for as long as this child is.
-            for number in (_signal.SIGCHLD, _signal.SIGTERM):
-                _signal.signal(number, _signal.SIG_DFL)
-            work()
-        except BaseException as error:
-            if sock:
-                wire.send_failure(sock, error)
-        finally:
-            os._exit(0)
 
     def serve(self) -> None:
         wake, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         _signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         for number in (_signal.SIGCHLD, _signal.SIGTERM):
             _signal.signal(number, lambda *_: None)
-        self.watch(wake, lambda: self._signalled(os.read(wake, 65536)))
-        self.watch(_CONTROL_FD, self._welcome if self._label else self._accept)
+        self._loop.watch(wake, lambda: self._signalled(os.read(wake, 65536)))
+        self._loop.watch(_CONTROL_FD, self._welcome if self._label else self._accept)
         if not self._label:
             self._watch_caller()
-        if abandoned := cleanup.claim_abandoned(os.path.dirname(self.folder)):
-            self.fork(lambda: cleanup.sweep(abandoned, self.ids), None, lambda: None)
-        while not self._ending or self.boxes or self._children:
-            # One at a time: a reader may close descriptors whose numbers the next one reuses.
-            for fd, _ in self._poll.poll(-1, 1):
-                self._readers[fd]()
-        cleanup.sweep([self.folder], self.ids)
+        if abandoned := cleanup.claim_abandoned(os.path.dirname(self._folder)):
+            self._loop.fork(lambda: cleanup.sweep(abandoned, self._ids), None, lambda: None)
+        while not self._ending or self._boxes or self._loop.children:
+            self._loop.step()
+        cleanup.sweep([self._folder], self._ids)
 
     def _welcome(self) -> None:
         sock = _socket.socket(fileno=self._given._accept()[0])  # type: ignore[attr-defined]
@@ -122,67 +74,66 @@ class Keeper:
             sock.close()
             return
         self._forget_caller()
-        self.caller, self._control = pid, sock
-        self.watch(sock.fileno(), self._accept)
+        self._caller, self._control = pid, sock
+        self._loop.private.add(sock)
+        self._loop.watch(sock.fileno(), self._accept)
         # What the last server was in the middle of. Listed now, before the next makes its own.
-        names = {f"{self.folder}/{name}" for name in os.listdir(self.folder)}
-        if strays := names - {box.scratch for box in self.boxes}:
-            self.fork(lambda: cleanup.remove_each(strays, self.ids), None, lambda: None)
+        names = {f"{self._folder}/{name}" for name in os.listdir(self._folder)}
+        if strays := names - {box.scratch for box in self._boxes}:
+            self._loop.fork(lambda: cleanup.remove_each(strays, self._ids), None, lambda: None)
         try:
-            wire.send(sock, (self._label, self.folder, os.getpid()))
+            wire.send(sock, (self._label, self._folder, os.getpid()))
         except ConnectionError:
             pass
 
     def _forget_caller(self) -> None:
         if self._control:
-            self.unwatch(self._control.fileno())
+            self._loop.unwatch(self._control.fileno())
+            self._loop.private.remove(self._control)
             self._control.close()
             self._control = None
         for pid in self._jobs:
             os.kill(pid, _signal.SIGKILL)
 
-    def forget(self, box: Box) -> None:
-        self.boxes.remove(box)
-        if not (self.boxes or self._control):
+    def _forget(self, box: Box) -> None:
+        self._boxes.remove(box)
+        if not (self._boxes or self._control):
             self._end()
 
     def _watch_caller(self) -> None:
         # The socket alone would not do: a process that the caller forked may hold it open.
         def gone() -> None:
-            self.unwatch(pidfd)
+            self._loop.unwatch(pidfd)
             self._end()
 
         try:
-            pidfd = process.pidfd_open(self.caller)
+            pidfd = process.pidfd_open(self._caller)
         except ProcessLookupError:
             return self._end()
-        return self.watch(pidfd, gone)
+        return self._loop.watch(pidfd, gone)
 
     def _signalled(self, numbers: bytes) -> None:
         if _signal.SIGTERM in numbers:
             self._end()
-        try:
-            while pid := os.waitpid(-1, os.WNOHANG)[0]:
-                self._children.pop(pid, lambda: None)()
-        except ChildProcessError:
-            pass
+        self._loop.reap()
 
     def _end(self) -> None:
         self._ending = True
         self._forget_caller()
         if self._given.fileno() >= 0:
-            self.unwatch(_CONTROL_FD)
+            self._loop.unwatch(_CONTROL_FD)
             self._given.close()
-        for box in list(self.boxes):
+        for box in list(self._boxes):
             box.stop(remove=True)
-        self.templates.end()
+        for sock in self._loop.lifelines:
+            sock.shutdown(_socket.SHUT_RDWR)  # Our children hold copies of it.
 
     def _accept(self) -> None:
         assert self._control
         try:
             _, passed = wire.receive(self._control)
         except EOFError:
-            return self._forget_caller() if any(box.key for box in self.boxes) else self._end()
+            return self._forget_caller() if any(box.key for box in self._boxes) else self._end()
         if not passed:  # Out of descriptors. The caller sees its socket close.
             return None
         sock = _socket.socket(fileno=passed[0])
@@ -191,12 +142,12 @@ class Keeper:
         try:
             (verb, *arguments), fds = wire.receive(sock)
             if verb == "launch":
-                Box(self, sock, arguments[0], fds[0])
+                self._launch(Launch(self._loop, sock, arguments[0], arguments[1], fds[0]))
             elif verb == "kept":
-                wire.send(sock, ("ok", [box.key for box in self.boxes if box.key]))
+                wire.send(sock, ("ok", [box.key for box in self._boxes if box.key]))
                 sock.close()
             elif verb == "take_over":
-                next(box for box in self.boxes if box.key == arguments[0]).hand_over(sock)
+                next(box for box in self._boxes if box.key == arguments[0]).hand_over(sock)
             else:
                 self._call(sock, *arguments)
         except Exception as error:
@@ -207,10 +158,18 @@ class Keeper:
                 os.close(fd)
         return None
 
+    def _launch(self, launch: Launch) -> None:
+        # The lock keeps a staged Python from being pruned. A sandbox may outlast its caller.
+        if (python := launch.plan["python"]) not in self._pythons:
+            fcntl.flock(os.open(python, os.O_RDONLY), fcntl.LOCK_SH)
+            self._pythons.add(python)
+        self._parent = self._parent or cgroups.find_parent(self._caller)
+        self._boxes.add(Box(launch, self._parent, self._forget))
+
     def _call(
         self, sock: _socket.socket, role: str, module: str, name: str, args: Any, search: list[str]
     ) -> None:
-        userns = self.ids.for_owner() if role == "owner" else None
+        userns = self._ids.for_owner() if role == "owner" else None
 
         def work() -> None:
             process.prctl(process.PR_SET_PDEATHSIG, _signal.SIGKILL)
@@ -224,17 +183,17 @@ class Keeper:
             wire.send(sock, ("ok", value), fds)
 
         def called_off() -> None:
-            self.unwatch(sock.fileno())
+            self._loop.unwatch(sock.fileno())
             os.kill(pid, _signal.SIGKILL)
 
         def done() -> None:
             self._jobs.remove(pid)
-            self.unwatch(sock.fileno())
+            self._loop.unwatch(sock.fileno())
             wire.hang_up(sock)
 
-        pid = self.fork(work, sock, done)
+        pid = self._loop.fork(work, sock, done)
         self._jobs.add(pid)
-        self.watch(sock.fileno(), called_off)
+        self._loop.watch(sock.fileno(), called_off)
 
 
 def main() -> None:
@@ -252,5 +211,5 @@ def main() -> None:
     process.prctl(process.PR_SET_NAME, b"pinfold-keeper")
     process.prctl(process.PR_SET_CHILD_SUBREAPER, 1)
     gc.freeze()  # Or a collection in a child would copy every page that it visits.
-    Keeper(sys.argv[2], int(sys.argv[3]), sys.argv[4]).serve()
+    KeeperServer(sys.argv[2], int(sys.argv[3]), sys.argv[4]).serve()
     os._exit(0)

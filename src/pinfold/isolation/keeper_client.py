@@ -24,8 +24,10 @@ if TYPE_CHECKING:
 
     T = TypeVar("T")
 
+# The usual launcher is loaded at once, while the caller is still making its plan.
 _BOOT = (
-    "import sys; sys.path.append(sys.argv[1]); from pinfold.isolation.keeper import main; main()"
+    "import sys; sys.path.append(sys.argv[1]); import pinfold.runtimes.namespaces.launcher; "
+    "from pinfold.isolation.keeper import main; main()"
 )
 _PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 

@@ -11,14 +11,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 from pinfold.isolation import git_config, host_root, runtime
-from pinfold.isolation.ids import Ids, find_program
+from pinfold.isolation.ids import Ids
 from pinfold.isolation.mount import HOST_KINDS, RUNTIME_PATH, Mount, covering, in_order, within
-from pinfold.isolation.runtimes import runtime_for
 from pinfold.isolation.scaffold import nearest, open_source
 from pinfold.isolation.shares import WORKSPACE, Shares, real_workspace
 from pinfold.isolation.tools import SYSTEM_PATH, Tools
-from pinfold.spec.errors import HostError, InvalidError, printable
-from pinfold.spec.limits import DEFAULT_PIDS
+from pinfold.spec.errors import InvalidError, printable
+from pinfold.spec.runtimes import can
 from pinfold.spec.sandbox import Spec
 
 HOSTNAME = "pinfold"
@@ -39,30 +38,28 @@ class Tree(TypedDict):
 
 
 class Plan(TypedDict):
+    """A sandbox as any runtime is to build it."""
+
     name: str
     scratch: str
-    bwrap: str
-    runtime: str
-    command: list[str]
-    forkable: bool  # Its execd may come from a template.
-    environment: dict[str, str]
-    seccomp: str
+    python: str  # The staged Python, which is mounted at RUNTIME_PATH.
+    userns: bool  # Commands may make namespaces of their own.
+    guard: bool  # No setuid file may be left in a folder of the host.
     hostname: str
     host_network: bool
     hosted: bool
     image: bool
     user: tuple[int, int]
-    one_id: bool  # bubblewrap makes a user namespace in which only `user` exists.
-    staged: bool  # See launcher.py.
+    one_id: bool  # It has a user namespace in which only `user` exists.
+    staged: bool  # See runtimes/launcher.py.
     shift: bool  # The caller is root, and the sandbox runs on unused ids.
     swap: tuple[int, int]  # The ids inside that are an ordinary caller's own.
     owners: dict[str, tuple[int, int]]  # Of the host paths to bind, less those within another.
     capabilities: list[str]
     mounts: list[tuple[str, str, str, str]]
-    jail: list[tuple[str, str, str, str]]  # A runtime's own files, when it is not bubblewrap.
     trees: dict[str, Tree]
     folders: list[tuple[str, int, tuple[int, int]]]  # To make in the root tree: path, mode, owner.
-    limits: tuple[int | None, float | None, int | None, int]
+    limits: tuple[int | None, float | None, int | None]  # Memory, CPUs and processes.
     cpus: list[int]
     undo: dict[str, Any]
 
@@ -114,16 +111,23 @@ class Planner:
     """`plan` is for the keeper, `setup` for execd, and `layout` for the caller."""
 
     def __init__(
-        self, spec: Spec, origin: Origin, extras: Extras, ids: Ids, scratch: str, shift: bool
+        self,
+        spec: Spec,
+        origin: Origin,
+        extras: Extras,
+        ids: Ids,
+        state: str,
+        scratch: str,
+        shift: bool,
     ) -> None:
         self._spec, self._origin, self._ids, self._shift = spec, origin, ids, shift
-        self.runs_on = runtime_for(spec)
+        self._user = host_root.account() if can(spec.runtime, "any_account") else ("root", 0, 0)
         self._image = origin.account is not None
-        self._state = os.path.dirname(os.path.dirname(os.path.dirname(scratch)))
+        self._state = state
         self._one_id = not self._image or ids.count == 1
         self.source = real_workspace(spec.workspace) if spec.workspace else None
         self.home = origin.home or extras.home or host_root.home_path()
-        self.account = origin.account or (*self.runs_on.account()[1:], [], self.home)
+        self.account = origin.account or (*self._user[1:], [], self.home)
         # Who owns the sandbox's own files, in the namespace that the launcher works in.
         self.owner = (0, 0) if self._one_id else self.account[:2]
         self.trees = {"root": Tree(layers=list(origin.root), review=None, owner=(0, 0))}
@@ -142,14 +146,13 @@ class Planner:
             mounts = self._image_root() if self._image else self._host_root(extras, steers, shared)
         self._runtime = runtime.runtime_dir(self._state)
         self._cpus = _choose_cpus(spec.limits.cpus)
-        mounts += self._kernel_mounts() + self._network_files(extras) + self.runs_on.mounts()
+        mounts += self._kernel_mounts() + self._network_files(extras)
         self.env |= {**origin.env, **spec.env, **extras.env}  # A placeholder wins over its secret.
         if spec.gpus:
             mounts += self._gpus()
         self.mounts = _without_hidden_links(in_order(mounts + self._shares.mounts))
         self.plan = self._plan(scratch, extras)
         self.setup = self._setup()
-        self.runs_on.adapt(spec, self.plan, self.setup)
         self.layout = Layout(
             workspace=self.workspace,
             source=self.source,
@@ -209,6 +212,8 @@ class Planner:
 
     def _host_root(self, extras: Extras, workspace: str | None, shared: list[Mount]) -> list[Mount]:
         self.env["LANG"] = "C.UTF-8"
+        if self.account[0] == 0:  # GNU tar would try to restore owners, and fail.
+            self.env["TAR_OPTIONS"] = "--no-same-owner"
         mounts = []
         for path, mode in (("/tmp", 0o1777), ("/var/tmp", 0o1777), (self.home, 0o700)):
             if path == self.home == self.workspace and not self.source:
@@ -226,7 +231,7 @@ class Planner:
         if identity := git_config.carried(self._shares.git_settings):
             mounts.append(Mount("data", identity, "/etc/gitconfig"))
         own = host_root.system_mounts()
-        own += host_root.account_files(self.env["HOME"], *self.runs_on.account())
+        own += host_root.account_files(self.env["HOME"], *self._user)
         return mounts + [m for m in own if covering(folders, m.dest) is None]
 
     def _whole_host(self, extras: Extras) -> list[Mount]:
@@ -302,15 +307,7 @@ class Planner:
 
     def _plan(self, scratch: str, extras: Extras) -> Plan:
         spec, owners = self._spec, self._owners()
-        bwrap = find_program("bwrap")
-        if bwrap is None:
-            raise HostError(MISSING_BUBBLEWRAP, "missing_program")
         self._guard = self._ids.real_root and bool(self.host_folders())
-        if self._guard and spec.userns and spec.runtime == "bubblewrap":
-            raise InvalidError(
-                "when root runs Pinfold, userns cannot go with a writable host folder: it would "
-                "let the sandbox leave a privileged program there. Run as an ordinary user."
-            )
         capabilities = _IMAGE_CAPABILITIES.split() + ([] if self._guard else ["SETFCAP"])
         privileged = self._image and (not self._one_id or self.account[0] == 0)
         overlays = any(tree["layers"] or tree["review"] for tree in self.trees.values())
@@ -320,12 +317,9 @@ class Planner:
         return Plan(
             name=os.path.basename(scratch),
             scratch=scratch,
-            bwrap=bwrap,
-            runtime=self._runtime,
-            command=runtime.command(self._runtime),
-            forkable=not extras.host_network and runtime.has_glibc(self._runtime),
-            environment=runtime.ENVIRONMENT,
-            seccomp=f"{self._runtime}/seccomp{'-userns' if spec.userns else ''}",
+            python=self._runtime,
+            userns=spec.userns,
+            guard=self._guard,
             hostname=HOSTNAME,
             host_network=extras.host_network,
             hosted=extras.hosted,
@@ -338,17 +332,16 @@ class Planner:
             owners=owners,
             capabilities=[f"CAP_{name}" for name in capabilities] if privileged else [],
             mounts=[mount.row() for mount in self.mounts],
-            jail=[],
             trees=self.trees,
             folders=self._folders,
-            limits=(spec.limits.memory, spec.limits.cpus, spec.limits.pids, DEFAULT_PIDS),
+            limits=(spec.limits.memory, spec.limits.cpus, spec.limits.pids),
             cpus=self._cpus,
             undo={**self._shares.undo, "reclaim": reclaim, "since": time.time_ns() - 2 * 10**9},
         )
 
     def _setup(self) -> dict[str, Any]:
         spec = self._spec
-        # bubblewrap binds by path, which another sandbox on the same folder could change under it.
+        # A launcher may bind by path, which another sandbox on the same folder could change.
         bound = [(m.dest, _status(m.source)) for m in self.mounts if m.kind in HOST_KINDS]
         return {
             "image": self._image,
@@ -363,12 +356,6 @@ class Planner:
             "largest_file": spec.limits.disk,
             "expected": [(dest, f"{info.st_dev}:{info.st_ino}") for dest, info in bound],
         }
-
-
-MISSING_BUBBLEWRAP = (
-    "Pinfold requires bubblewrap 0.6 or later, and bwrap is not installed. "
-    "Install it: sudo apt install bubblewrap (or dnf, pacman or zypper)."
-)
 
 
 def _status(source: str) -> os.stat_result:

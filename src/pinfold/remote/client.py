@@ -25,7 +25,8 @@ from pinfold.sandbox.waiting import offload
 from pinfold.spec.errors import InvalidError, PinfoldError
 from pinfold.spec.limits import Quantity
 from pinfold.spec.network import Network, Policy
-from pinfold.spec.sandbox import RUNTIMES, check_text, make_spec
+from pinfold.spec.runtimes import DEFAULT
+from pinfold.spec.sandbox import check_text, make_spec
 from pinfold.spec.secrets import Vault
 
 P = ParamSpec("P")
@@ -72,7 +73,7 @@ class AsyncServer:
     ) -> AsyncRemoteSandbox:
         """A new sandbox, which `close` deletes. docs/remote.md describes the settings."""
         settings = {name: value for name, value in locals().items() if name not in _NOT_IN_SPEC}
-        spec = make_spec(**settings, runtime=RUNTIMES[0])
+        spec = make_spec(**settings, runtime=DEFAULT)
         vault, chosen = spec.vault or Vault(), spec.network or Network()
         if chosen.mode == "host":
             raise InvalidError("a server does not share its network", "network_mode_invalid")

@@ -15,7 +15,7 @@ from pinfold.sandbox.values import Change, Usage
 from pinfold.sandbox.waiting import offload
 from pinfold.spec.errors import InvalidError, StateError
 from pinfold.spec.limits import Quantity
-from pinfold.spec.sandbox import Spec, StrPath, check_flag, make_spec, require_linux
+from pinfold.spec.sandbox import RuntimeName, Spec, StrPath, check_flag, make_spec, require_linux
 
 if TYPE_CHECKING:
     import socket
@@ -68,7 +68,7 @@ class AsyncSandbox(Session):
         allow_private: bool = False,
         secrets: Sequence[str] | Vault = (),
         audit: StrPath | None = None,
-        runtime: Literal["bubblewrap", "gvisor"] | None = None,
+        runtime: RuntimeName | None = None,
     ) -> None:
         require_linux()
         settings = {name: value for name, value in locals().items() if name != "self"}
@@ -97,7 +97,7 @@ class AsyncSandbox(Session):
         await self.close()
 
     def _start(self) -> None:
-        from pinfold.sandbox import scratch
+        from pinfold.isolation import scratch
 
         self._current.require_ours()
         with self._lock:
@@ -108,8 +108,8 @@ class AsyncSandbox(Session):
                 self._launch(record, scratch.new())
 
     def _launch(self, record: Record | None, folder: str) -> None:
+        from pinfold.isolation import scratch
         from pinfold.isolation.plan import Extras
-        from pinfold.sandbox import scratch
         from pinfold.sandbox.instance import Instance
 
         extras = (self._extras or Extras())._replace(programs=self._programs)
@@ -274,7 +274,8 @@ class AsyncSandbox(Session):
         await offload(lambda: self._rollback(_record(snapshot)), interrupted="finish")
 
     def _rollback(self, record: Record) -> None:
-        from pinfold.sandbox import origin, scratch
+        from pinfold.isolation import scratch
+        from pinfold.sandbox import origin
 
         with self._lock, scratch.temporary() as holder:
             if self._closed:

@@ -81,7 +81,7 @@ class DiskLimit:
         moved = abs(before - self._free)
         self._stale |= moved > 0
         if moved or self._unclaimed:
-            was, self._cpu = self._cpu, instance.cgroup.cpu_seconds()
+            was, self._cpu = self._cpu, instance.machine.cgroup.cpu_seconds()
             if was is None or was != self._cpu:
                 self._moved, moved = self._moved + self._unclaimed + moved, 0
             self._unclaimed = moved

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from pinfold.isolation import layers
+from pinfold.isolation import layers, scratch
 from pinfold.isolation.keeper_client import ids, owner
 from pinfold.isolation.mount import rebase, within
-from pinfold.sandbox import jobs, origin, scratch
+from pinfold.sandbox import jobs, origin
 from pinfold.sandbox.instance import Instance
 from pinfold.sandbox.origin import Record
 from pinfold.sandbox.values import Change
@@ -40,7 +40,7 @@ class _Tree:
         self.last: str | None = None  # The layer of the last capture.
         self.view: dict[str, Any] = {"overlay": bool(self.lowers)}
         if own:
-            made = {p for path in instance.scaffold[name] for p in _with_parents(path)}
+            made = {p for path in instance.machine.scaffold[name] for p in _with_parents(path)}
             self.view["scaffold"] = (self.index, sorted(made))
         if name == "root" and layout.image:
             self.ids = {"swap": layout.id_swap}

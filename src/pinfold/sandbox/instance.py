@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import _socket
 import os
-import select
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from pinfold.isolation import wire
-from pinfold.isolation.cgroups.group import Cgroup
-from pinfold.isolation.keeper_client import Keeper, ids, keeper, owner
+from pinfold.isolation import scratch as scratches
+from pinfold.isolation.home import state_dir
+from pinfold.isolation.keeper_client import Keeper, ids, owner
 from pinfold.isolation.plan import Extras, Origin, Planner
-from pinfold.isolation.runtimes import runtime_for
-from pinfold.kernel.atfork import no_fork
-from pinfold.sandbox import scratch as scratches
+from pinfold.runtimes.base import Machine, runtime_named, take_over
 from pinfold.sandbox.connection import FORKED, Connection, Fields, Stream
 from pinfold.sandbox.origin import ONE_ID, Record, Start, acquire
 from pinfold.sandbox.waiting import drive, offload
@@ -30,8 +25,8 @@ from pinfold.spec.errors import (
     PinfoldWarning,
     StateError,
     afresh,
-    printable,
 )
+from pinfold.spec.runtimes import can
 from pinfold.spec.sandbox import Spec
 from pinfold.trees.index import write_index
 
@@ -43,7 +38,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _PATIENCE = 120
-_SIGCONT, _SIGSTOP = 18, 19
 _NOT_SHIFTED = (
     "{reason} The sandbox therefore runs as the host's root, though without any capability."
 )
@@ -52,26 +46,6 @@ _NOT_SHIFTED = (
 def warn(notices: Sequence[str]) -> None:
     for notice in notices:
         warnings.warn(notice, PinfoldWarning, stacklevel=2)
-
-
-def _why_gone(scratch: str, cause: Callable[[], str | None]) -> PinfoldError:
-    try:
-        with open(f"{scratch}/log", "rb") as file:
-            said = printable(os.fsdecode(file.read(4000)).strip())
-    except OSError:
-        said = ""
-    return StateError(cause() or said or "the sandbox ended unexpectedly", "sandbox_lost")
-
-
-def _await_greeting(greeting: Stream, lease: _socket.socket) -> None:
-    """If the keeper is killed now, bubblewrap's child may hold execd's socket and never start."""
-    deadline = time.monotonic() + _PATIENCE
-    while not drive(greeting.bell.until(lambda: greeting.ended, 0.2)):
-        (hung_up := select.poll()).register(lease, select.POLLRDHUP)
-        if hung_up.poll(0):
-            raise StateError("the keeper process ended unexpectedly", "sandbox_lost")
-        if time.monotonic() > deadline:
-            raise StateError(f"execd did not answer within {_PATIENCE} s", "sandbox_lost")
 
 
 class Instance:
@@ -104,14 +78,13 @@ class Instance:
     def _begin(self, spec: Spec, scratch: str) -> None:
         self.spec = spec
         self.scratch = scratch
-        self.state = os.path.dirname(os.path.dirname(os.path.dirname(scratch)))
+        self.state = state_dir()
         self.paused = False
         self.awaits_deletion = True  # Or `close` leaves Pinfold's own files to the keeper.
         self.disk: DiskLimit | None = None
         self.lock = threading.RLock()  # For stopping, pausing and capturing.
         self._resumed_at = 0.0
         self.process = os.getpid()
-        self._lease: _socket.socket | None = None
 
     def _boot(self, origin: Origin, extras: Extras, scratch: str) -> list[str]:
         shift = ids().real_root and self.spec.filesystem != "host"
@@ -121,55 +94,48 @@ class Instance:
             if error.code != "no_staging":
                 raise
             # These never run as the host's root.
-            if origin.root or extras.hosted or not self._runtime.may_be_host_root:
+            if origin.root or extras.hosted or not can(self.spec.runtime, "unmapped_root"):
                 raise HostError(str(error), "launch_failed") from None
             notices = self._launch(origin, extras, scratches.new(), shift=False)
             return [_NOT_SHIFTED.format(reason=error), *notices]
 
     def _launch(self, origin: Origin, extras: Extras, scratch: str, shift: bool) -> list[str]:
         self.scratch = scratch
-        planner = Planner(self.spec, origin, extras, ids(), scratch, shift)
-        self.layout, self._runtime = planner.layout, planner.runs_on
+        planner = Planner(self.spec, origin, extras, ids(), self.state, scratch, shift)
+        self.layout = planner.layout
         for name in self.layout.trees:
             os.mkdir(f"{scratch}/{name}", 0o755)
         cancellation.check()
-        ask = keeper().ask
-        with no_fork:
-            ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
-            try:
-                for end in (ours, theirs):
-                    end.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, 1 << 20)
-                self._lease = ask(("launch", planner.plan), [theirs.fileno()])
-            finally:
-                theirs.close()
-        self.connection = Connection(ours, partial(_why_gone, scratch, self._runtime.cause))
         try:
-            self._greet(self._lease, planner.setup)
-        except BaseException as error:
-            self._end()
-            unexplained = ("sandbox_lost", "launch_failed", *["no_staging"] * (not shift))
-            if isinstance(error, PinfoldError) and error.code in unexplained:
+            self._connect(runtime_named(self.spec.runtime).start(planner.plan))
+            self._greet(planner.setup)
+        except PinfoldError as error:
+            if error.code in ("sandbox_lost", "launch_failed", *["no_staging"] * (not shift)):
                 from pinfold.isolation.doctor import explain_failure
 
                 raise explain_failure(str(error)) from None
             raise
         return planner.notices
 
-    def _greet(self, lease: _socket.socket, setup: Fields) -> None:
-        if (report := wire.result(lease)[0]) is None:  # The keeper's word that there is no PID 1.
-            raise StateError("the process that was starting it was killed", "sandbox_lost")
-        self.scaffold, cgroup = report
-        self.cgroup = Cgroup.from_state(cgroup)
-        with ExitStack() as opened:
-            counters = self._runtime.counters(self.cgroup)
+    def _connect(self, machine: Machine, taken_over: bool = False) -> None:
+        self.machine = machine
+        self.connection = Connection(machine.socket, machine.why_ended, taken_over)
+
+    def _greet(self, setup: Fields) -> None:
+        with ExitStack() as opened, ExitStack() as failing:
+            failing.callback(self._end)
+            setup, counters = self.machine.setup(setup)
             fds = [opened.enter_context(open(path, "rb", 0)).fileno() for path in counters.values()]
-            setup = setup | {"counters": list(counters)}
-            greeting = self.connection.open("setup", setup, fds=fds)
+            greeting = self.connection.open("setup", setup | {"counters": [*counters]}, fds=fds)
             self._take_baselines()  # While execd starts.
-            _await_greeting(greeting, lease)
+            deadline = time.monotonic() + _PATIENCE
+            while not drive(greeting.bell.until(lambda: greeting.ended, 0.2)):
+                self.machine.require_keeper()
+                if time.monotonic() > deadline:
+                    raise StateError(f"execd did not answer within {_PATIENCE} s", "sandbox_lost")
             drive(greeting.result())
-        self.pid: int = wire.result(lease)[0]
-        self._runtime.confirm(self.pid)
+            self.machine.confirm()
+            failing.pop_all()
 
     def _take_baselines(self) -> None:
         for name in self.layout.trees:
@@ -219,7 +185,7 @@ class Instance:
     @property
     def is_open(self) -> bool:
         """Its files are still there, though its processes may not be."""
-        return self._lease is not None
+        return not self.machine.removed
 
     def require_open(self) -> None:
         if not self.is_open:
@@ -265,24 +231,16 @@ class Instance:
             raise
 
     def _freeze(self) -> None:
-        if self.cgroup.can_freeze:
-            self.cgroup.freeze()
-        else:
+        if not self.machine.freezes_all:
             drive(self.tell("stop_all", {}).result())
-            self._signal_execd(_SIGSTOP)
+        self.machine.freeze()
         self._resumed_at = float("inf")
 
     def _thaw(self) -> None:
         self._resumed_at = time.monotonic()
-        if self.cgroup.can_freeze:
-            self.cgroup.thaw()
-        else:
-            self._signal_execd(_SIGCONT)
+        self.machine.thaw()
+        if not self.machine.freezes_all:
             self.tell("continue_all", {})
-
-    def _signal_execd(self, number: int) -> None:
-        for pid in self._runtime.execd_pids(self.pid):
-            os.kill(pid, number)
 
     def stop(self, reason: str) -> None:
         """End every process, and keep the files."""
@@ -290,15 +248,7 @@ class Instance:
             self.require_open()
             self.connection.close(StateError(reason))
             self.paused = False
-            self._ask_keeper(("stop",))
-
-    def _ask_keeper(self, request: tuple[object, ...], fds: Sequence[int] = ()) -> None:
-        assert self._lease is not None
-        try:
-            wire.send(self._lease, request, fds)
-        except ConnectionError:
-            pass  # Reading the answer reports it.
-        wire.result(self._lease)
+            self.machine.stop()
 
     def keep(self, key: str, spec: Spec, hosting: Hosting) -> None:
         """Have a lasting keeper hold on to this for `take_over`. `spec` is its settings by now."""
@@ -307,37 +257,32 @@ class Instance:
         with self.lock:
             self.require_running()
             disk = self.disk.baseline if self.disk else None
-            run = Run(self.paused, self.scaffold, disk, self._runtime.state)
+            run = Run(self.paused, self.machine.scaffold, disk, self.machine.state)
             manifest = encode(Manifest(spec, self.layout, self.start.base, run, hosting))
             image = [self.start.lease.fileno()] if self.start.lease else []
-            self._ask_keeper(("keep", key, manifest), [self.connection.fileno(), *image])
+            self.machine.keep(key, manifest, image)
 
     @classmethod
     def take_over(cls, holder: Keeper, key: str) -> tuple[Instance, Hosting]:
         """A sandbox that an earlier process had kept. One that cannot be used is removed."""
         from pinfold.sandbox.manifest import decode
 
-        lease = holder.ask(("take_over", key))
-        (manifest, scratch, pid, cgroup), fds = wire.result(lease)
-        sock, self = _socket.socket(fileno=fds[0]), cls.__new__(cls)
+        (held, manifest), self = take_over(holder, key), cls.__new__(cls)
         try:
             spec, self.layout, base, run, hosting = decode(manifest)
-            self._begin(spec, scratch)
-            self.start, self._runtime = Start.again(base, self.state), runtime_for(spec)
+            self._begin(spec, held.scratch)
+            self.start = Start.again(base, self.state)
         except Exception:
-            sock.close()
-            wire.send(lease, ("remove",))
-            lease.close()
+            held.socket.close()
+            Machine(held, {}).remove()
             raise
-        self._lease, self.pid, self.cgroup = lease, pid, Cgroup.from_state(cgroup)
-        self.paused, self.scaffold, disk, self._runtime.state = run
-        explain = partial(_why_gone, scratch, self._runtime.cause)
-        self.connection = Connection(sock, explain, taken_over=True)
+        self._connect(runtime_named(spec.runtime).machine(held, run.machine), taken_over=True)
+        self.paused, self.machine.scaffold = run.paused, run.scaffold
         try:
             if not self.paused:
                 self._thaw()  # That process may have been killed in the middle of a snapshot.
-            if disk is not None:
-                self._limit_disk(disk)
+            if run.disk_baseline is not None:
+                self._limit_disk(run.disk_baseline)
         except Exception as error:
             self.connection.close(StateError(str(error), "sandbox_lost"))
         return self, hosting
@@ -353,30 +298,9 @@ class Instance:
         self.connection.close(StateError(reason))
         with self.lock:
             self.paused = False
-            lease, self._lease = self._lease, None
-            if lease is None:
-                return []
-            notices: list[str] = []
-            try:
-                wire.send(lease, ("remove",))
-                while not isinstance(answer := wire.result(lease)[0], list):
-                    pass  # Reports from a launch that was called off.
-                notices += answer
-                if self.awaits_deletion:
-                    wire.result(lease)
-                    lease.recv(1)
-            except (StateError, ConnectionError):
-                if cgroup := getattr(self, "cgroup", None):  # The keeper was killed.
-                    cgroup.remove()
-                scratches.discard(self.scratch)
-            except PinfoldError as error:
-                notices.append(f"cleaning up after the sandbox failed: {error}")
-            finally:
-                wire.hang_up(lease)
-            return notices
+            return self.machine.remove(self.awaits_deletion)
 
     def __del__(self) -> None:
-        # The keeper does the rest, when it sees the lease close.
-        if (lease := getattr(self, "_lease", None)) is not None and os.getpid() == self.process:
-            wire.hang_up(lease)
+        if hasattr(self, "machine") and os.getpid() == self.process:
+            self.machine.release()
             self.start.close()

@@ -81,12 +81,3 @@ def nest(stack: list[str], layer: str, path: str, below: list[str]) -> None:
     place = "/".join([layer, *names])
     merge(stack, place, durable=False)
     os.setxattr(place, "user.overlay.opaque", b"y")
-
-
-def discard(scratch: str) -> tuple[None, list[int]]:
-    """Remove a folder that no sandbox was launched in."""
-    from pinfold.isolation import cleanup
-    from pinfold.isolation.ids import Ids
-
-    cleanup.remove(scratch, Ids())
-    return None, []

@@ -75,9 +75,9 @@ class Networking:
         return extras._replace(env=self._gateway.env, files=self._gateway.files)
 
     def attach(self, instance: Instance) -> None:
-        self.inbound.attach(enter, None if self._on_host else instance.pid)
+        self.inbound.attach(enter, None if self._on_host else instance.machine.netns_pid)
         if self._gateway:
-            self._gateway.attach(enter, instance.pid)
+            self._gateway.attach(enter, instance.machine.netns_pid)
             if problem := self._gateway.redirect_problem:
                 warn([f"only clients that obey proxy variables can get out: {problem}"])
 

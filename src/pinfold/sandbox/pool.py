@@ -40,8 +40,9 @@ class _Root:
         return self._found
 
     def _look_up(self, held: ExitStack) -> dict[str, Any]:
+        from pinfold.isolation import scratch
         from pinfold.isolation.home import state_dir
-        from pinfold.sandbox import origin, scratch
+        from pinfold.sandbox import origin
         from pinfold.sandbox.snapshots import Unstored, record_of
 
         (image, snapshot), state = self._given, state_dir()

@@ -33,8 +33,9 @@ from pinfold.spec.sandbox import (
 )
 
 if sys.platform == "linux":  # Elsewhere, `pinfold.Snapshot` can still be imported.
+    from pinfold.isolation import scratch
     from pinfold.isolation.keeper_client import owner
-    from pinfold.sandbox import jobs, origin, scratch
+    from pinfold.sandbox import jobs, origin
 
 if TYPE_CHECKING:
     from pinfold.sandbox.history import History

@@ -22,7 +22,7 @@ def _disk_bytes(instance: Instance) -> int:
 async def counters(instance: Instance) -> dict[str, Any]:
     """All but the disk, whose measuring walks the sandbox's files."""
     instance.require_running()
-    found: dict[str, Any] = dict(instance.cgroup.usage())
+    found: dict[str, Any] = dict(instance.machine.usage())
     if None in (found["cpu_seconds"], found["memory_bytes"], found["pids"]):
         with instance.open("usage", {}) as stream:
             counted = await stream.result()

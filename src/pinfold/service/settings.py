@@ -25,7 +25,7 @@ from pinfold.service.model import HOST_IMAGE, NAME, Egress, Recipe
 from pinfold.spec.errors import InvalidError, printable
 from pinfold.spec.limits import parse_limits
 from pinfold.spec.network import Network, parse_endpoint
-from pinfold.spec.sandbox import MAX_TIMEOUT
+from pinfold.spec.sandbox import MAX_TIMEOUT, RuntimeName
 
 DEFAULT_TENANT = "default"
 DATABASE = "PINFOLD_DATABASE"
@@ -153,7 +153,7 @@ class Settings(_Section):
     tenants: dict[Name, Tenant] = {}
     pools: dict[Name, Pool] = {}
     shared_volumes: dict[Name, Path] = {}
-    runtime: Literal["bubblewrap", "gvisor"] | None = None
+    runtime: RuntimeName | None = None
     database: Annotated[str, AfterValidator(_database)] | None = Field(default=None, repr=False)
     cluster_networks: list[Range] = []
     role: Literal["api", "node"] | None = None

@@ -5,14 +5,18 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pinfold.spec.errors import HostError, InvalidError, printable
 from pinfold.spec.limits import Gpus, Limits, parse_gpus, parse_limits
+from pinfold.spec.runtimes import DEFAULT, RUNTIMES, can
 
 if TYPE_CHECKING:
     from pinfold.spec.network import Network
+    from pinfold.spec.runtimes import RuntimeName as RuntimeName
     from pinfold.spec.secrets import Vault
+else:
+    RuntimeName = Literal[*RUNTIMES]
 
 StrPath = str | os.PathLike[str]
 
@@ -20,7 +24,6 @@ MAX_PATHS = 500
 MAX_TIMEOUT = 10 * 365 * 86400
 _MAX_VARIABLE = 128 * 1024 - 1  # The kernel's limit for one NAME=value.
 _FILESYSTEMS = ("workspace", "host")
-RUNTIMES = ("bubblewrap", "gvisor")
 
 
 class Spec(NamedTuple):
@@ -44,7 +47,7 @@ class Spec(NamedTuple):
     vault: Vault | None
     allow_private: bool
     audit: str | None
-    runtime: str = RUNTIMES[0]
+    runtime: RuntimeName = DEFAULT
 
 
 def require_linux(what: str = "a sandbox on this machine") -> None:
@@ -112,14 +115,16 @@ def make_spec(
     return spec
 
 
-def check_runtime(value: object) -> str:
+def check_runtime(value: object) -> RuntimeName:
     """The runtime that was asked for, or else the one that PINFOLD_RUNTIME names."""
     name = "runtime"
     if value is None:
-        name, value = "PINFOLD_RUNTIME", os.environ.get("PINFOLD_RUNTIME") or RUNTIMES[0]
-    if not isinstance(value, str) or value.lower() not in RUNTIMES:
-        raise InvalidError(f'{name} must be "bubblewrap" or "gvisor", not {shown(value)}')
-    return value.lower()
+        name, value = "PINFOLD_RUNTIME", os.environ.get("PINFOLD_RUNTIME") or DEFAULT
+    for known in RUNTIMES:
+        if isinstance(value, str) and value.lower() == known:
+            return known
+    choices = " or ".join(f'"{known}"' for known in RUNTIMES)
+    raise InvalidError(f"{name} must be {choices}, not {shown(value)}")
 
 
 def _network(settings: dict[str, Any]) -> Network | None:
@@ -151,9 +156,10 @@ def _check_together(spec: Spec) -> None:
             raise InvalidError(f'{name} needs a gateway: give allow, or network "open"')
     if spec.filesystem == "host" and spec.limits.disk:
         raise InvalidError('disk cannot be used with filesystem="host"')
-    if spec.runtime == "gvisor" and (spec.gpus or spec.filesystem == "host"):
-        name = "gpus" if spec.gpus else 'filesystem="host"'
-        raise InvalidError(f"{name} cannot be used with the gvisor runtime")
+    if spec.gpus and not can(spec.runtime, "gpus"):
+        raise InvalidError(f"gpus cannot be used with the {spec.runtime} runtime")
+    if spec.filesystem == "host" and not can(spec.runtime, "host_filesystem"):
+        raise InvalidError(f'filesystem="host" cannot be used with the {spec.runtime} runtime')
     if both := set(spec.ro) & set(spec.rw):
         raise InvalidError(f"{printable(min(both))} is given as both ro and rw")
     if spec.review and spec.workspace is None:

@@ -16,9 +16,9 @@ from typing import cast
 from weakref import WeakValueDictionary
 
 from pinfold.images import reference
-from pinfold.isolation import layers
+from pinfold.isolation import layers, scratch
 from pinfold.isolation.keeper_client import ids, owner
-from pinfold.sandbox import jobs, origin, scratch
+from pinfold.sandbox import jobs, origin
 from pinfold.sandbox import snapshots as stored
 from pinfold.sandbox.waiting import offload
 from pinfold.service.model import Packed, Parcel

@@ -1,4 +1,4 @@
-"""The keeper's child that becomes bubblewrap.
+"""The keeper's child that builds a plan's files, and then becomes bubblewrap.
 
 bubblewrap alone cannot mount an overlay or shift ids. When a plan needs either, it is *staged*:
 this process takes a mount namespace of its own, assembles every source under a tmpfs there, and
@@ -11,37 +11,24 @@ import _signal  # type: ignore[import-not-found]
 import errno
 import os
 
-from pinfold.isolation import bubblewrap, scaffold, template, wire
+from pinfold.isolation import scaffold
 from pinfold.isolation.assembly import assemble, attach
 from pinfold.isolation.ids import become_root
 from pinfold.isolation.mount import HOST_KINDS, Mount, rebase, within
 from pinfold.isolation.scaffold import open_source
 from pinfold.kernel import mounts as kernel
 from pinfold.kernel import process
+from pinfold.runtimes import bubblewrap
 from pinfold.spec.errors import HostError, printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import _socket
-
-    from pinfold.isolation.cgroups import Cgroup
     from pinfold.isolation.ids import Ids
     from pinfold.isolation.plan import Plan
+    from pinfold.isolation.supervisor import Launch
 
 _STAGE = "/tmp"
 _BENCH = "bench"  # For `assembly`: on the stage, or else in the scratch folder.
-
-
-class Inherited:
-    """What the keeper changes for itself, and gives back to each sandbox."""
-
-    def __init__(self) -> None:
-        self.umask = os.umask(0o022)
-        self.files = process.getrlimit(process.RLIMIT_NOFILE)
-        process.setrlimit(process.RLIMIT_NOFILE, self.files[1], self.files[1])
-
-    def umask_for(self, plan: Plan) -> int:
-        return 0o022 if plan["image"] else self.umask
 
 
 class Namespaces:
@@ -61,54 +48,62 @@ class Namespaces:
                 self.idmaps[path] = ids.for_mount(owner, user)
 
 
-def launch(
-    plan: Plan,
-    spaces: Namespaces,
-    inherited: Inherited,
-    cgroup: Cgroup,
-    lease: _socket.socket,
-    execd_fd: int,
-    info_fd: int,
-    fork: _socket.socket | None,
-) -> None:
-    """Prepare, report on `lease` what was made, and exec. Returns only by raising."""
-    os.setsid()
-    os.dup2(execd_fd, 0)
-    os.dup2(template.open_log(plan), 2)
-    seccomp = os.open(plan["seccomp"], os.O_RDONLY)
-    cgroup.join()
-    if plan["cpus"]:
-        os.sched_setaffinity(0, plan["cpus"])
-    for path in plan["undo"]["placeholders"]:
-        _make_placeholder(path)
-    mounts = [Mount(*row) for row in plan["mounts"]]
-    trees = _stage(plan, mounts, spaces) if plan["staged"] else _plain_trees(plan)
-    mounts, made = scaffold.build(mounts, trees, plan)
-    bench = f"{_STAGE if plan['staged'] else plan['scratch']}/{_BENCH}"
-    mounts = assemble(mounts, trees, plan, bench)
-    forked = template.await_fork(fork) if fork else None
-    if fork and forked:
-        passed = [forked[1], fork.fileno(), os.dup(fork.fileno())]
-        options, command = bubblewrap.for_fork(*passed), bubblewrap.NOTHING
-    else:
-        passed = [seccomp, info_fd]
-        options, command = bubblewrap.confining(plan), plan["command"]
-        options += ["--seccomp", str(seccomp), "--info-fd", str(info_fd)]
-    options += bubblewrap.mounting(plan, mounts, _content)
-    # In a descriptor, the host's paths stay out of the process list.
-    argv = ["bwrap", "--args", str(_hold("\0".join(options) + "\0")), *command]
-    for fd in passed:
-        os.set_inheritable(fd, True)
-    os.umask(inherited.umask_for(plan))
-    process.setrlimit(process.RLIMIT_NOFILE, *inherited.files)
-    _signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
-    wire.send(lease, ("ok", (made, cgroup.state())))
-    if forked:  # In bubblewrap's place.
-        os.write(info_fd, b'{"child-pid": %d, "forked": true}' % forked[0])
-    try:
-        os.execve(plan["bwrap"], argv, plan["environment"])
-    except OSError as error:
-        os.write(2, os.fsencode(f"cannot run {plan['bwrap']}: {error.strerror}\n"))
+class Launcher:
+    """It is made in the keeper. The child calls `build`, and then `confine` or `execute`."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch, self._plan = launch, launch.plan
+        self._order: bubblewrap.Order = launch.order
+        self.spaces = Namespaces(launch.plan, launch.supervisor.ids)
+
+    def build(self, mounts: list[Mount]) -> list[Mount]:
+        """Prepare this process and the sandbox's files. Gives what is left for bubblewrap."""
+        launch, plan = self._launch, self._plan
+        os.setsid()
+        os.dup2(launch.execd_fd, 0)
+        os.dup2(launch.open_log(), 2)
+        self._seccomp = os.open(f"{plan['python']}/{self._order['seccomp']}", os.O_RDONLY)
+        launch.cgroup.join()
+        if plan["cpus"]:
+            os.sched_setaffinity(0, plan["cpus"])
+        for path in plan["undo"]["placeholders"]:
+            _make_placeholder(path)
+        trees = _stage(plan, mounts, self.spaces) if plan["staged"] else _plain_trees(plan)
+        mounts, self._made = scaffold.build(mounts, trees, plan)
+        bench = f"{_STAGE if plan['staged'] else plan['scratch']}/{_BENCH}"
+        return assemble(mounts, trees, plan, bench)
+
+    def confine(self, mounts: list[Mount]) -> None:
+        """Run the order's command as PID 1, with bubblewrap confining it."""
+        passed = [self._seccomp, self._launch.info_fd]
+        options = bubblewrap.confining(self._plan, self._order["capabilities"], *passed)
+        self.execute(options, mounts, self._order["command"], passed)
+
+    def execute(
+        self,
+        options: list[str],
+        mounts: list[Mount],
+        command: list[str],
+        passed: list[int],
+        init: int | None = None,
+    ) -> None:
+        """Report, and exec. `init` is PID 1, if bubblewrap does not start that."""
+        launch, bwrap = self._launch, self._order["bwrap"]
+        options = options + bubblewrap.mounting(mounts, _content)
+        # In a descriptor, the host's paths stay out of the process list.
+        argv = ["bwrap", "--args", str(_hold("\0".join(options) + "\0")), *command]
+        for fd in passed:
+            os.set_inheritable(fd, True)
+        os.umask(launch.umask)
+        process.setrlimit(process.RLIMIT_NOFILE, *launch.supervisor.files)
+        _signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
+        launch.report(self._made)
+        if init:
+            os.write(launch.info_fd, b'{"child-pid": %d, "forked": true}' % init)
+        try:
+            os.execve(bwrap, argv, self._order["environment"])
+        except OSError as error:
+            os.write(2, os.fsencode(f"cannot run {bwrap}: {error.strerror}\n"))
 
 
 def _make_placeholder(path: str) -> None:

@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+from pinfold.isolation.ids import MISSING_BUBBLEWRAP, find_program
 from pinfold.isolation.mount import RUNTIME_PATH, Mount
+from pinfold.spec.errors import HostError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import TypedDict
 
     from pinfold.isolation.plan import Plan
 
-GUEST_ROOT = "/sandbox"
+    class Order(TypedDict):
+        """What a runtime that uses bubblewrap sends to the keeper, beside the plan."""
+
+        launcher: str
+        limits: tuple[int | None, float | None, int | None, int]  # As `cgroups.Parent.create` has.
+        bwrap: str
+        command: list[str]
+        environment: dict[str, str]
+        capabilities: list[str]
+        seccomp: str  # A filter of the staged Python's.
+
+
 _BINDS = {
     "system": "--ro-bind",
     "ro": "--ro-bind",
@@ -25,21 +39,27 @@ _BINDS = {
 NOTHING = [f"{RUNTIME_PATH}/lib/ld.so", "--verify", f"{RUNTIME_PATH}/bin/python"]
 
 
-def for_template(runtime: str) -> list[str]:
-    """No root but the runtime. Its capabilities are those of the sandboxes' user namespace."""
+def find() -> str:
+    if path := find_program("bwrap"):
+        return path
+    raise HostError(MISSING_BUBBLEWRAP, "missing_program")
+
+
+def for_zygote(python: str) -> list[str]:
+    """No root but the staged Python. It has every capability in the sandboxes' namespace."""
     args = ["--die-with-parent", "--as-pid-1", "--cap-add", "ALL"]
     args += ["--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-net"]
-    return [*args, "--proc", "/proc", "--ro-bind", runtime, RUNTIME_PATH, "--remount-ro", "/"]
+    return [*args, "--proc", "/proc", "--ro-bind", python, RUNTIME_PATH, "--remount-ro", "/"]
 
 
 def for_fork(pid_namespace: int, status: int, block: int) -> list[str]:
-    """What goes with `mounting` when a template's fork is PID 1, and does the rest itself."""
+    """What goes with `mounting` when a zygote's fork is PID 1, and does the rest itself."""
     args = ["--pidns", pid_namespace, "--json-status-fd", status, "--block-fd", block]
     return [*map(str, args), "--cap-drop", "ALL"]
 
 
-def confining(plan: Plan) -> list[str]:
-    """The options for the namespaces and capabilities of `plan`."""
+def confining(plan: Plan, capabilities: list[str], seccomp: int, info: int) -> list[str]:
+    """The options for the namespaces of `plan`, when bubblewrap starts PID 1."""
     # No --new-session: the launcher has already left the caller's terminal, and a single process
     # group lets the keeper kill a sandbox that is only half started.
     args = ["--die-with-parent", "--as-pid-1", "--hostname", plan["hostname"]]
@@ -49,17 +69,15 @@ def confining(plan: Plan) -> list[str]:
     if plan["one_id"]:
         uid, gid = plan["user"]
         args += ["--unshare-user", "--uid", str(uid), "--gid", str(gid)]
-    args += ["--cap-drop", "ALL"]
-    for capability in plan["capabilities"]:
+    args += ["--seccomp", str(seccomp), "--info-fd", str(info), "--cap-drop", "ALL"]
+    for capability in capabilities:
         args += ["--cap-add", capability]
     return args
 
 
-def mounting(plan: Plan, mounts: list[Mount], hold: Callable[[Mount], int]) -> list[str]:
+def mounting(mounts: list[Mount], hold: Callable[[Mount], int]) -> list[str]:
     """The options for `mounts`. `hold` gives a descriptor from which to read a file's content."""
     args: list[str] = []
-    if plan["jail"]:
-        mounts = _jailed(plan, mounts)
     bound: list[str] = []
     for mount in mounts:
         if mount.kind in _BINDS:
@@ -83,23 +101,3 @@ def mounting(plan: Plan, mounts: list[Mount], hold: Callable[[Mount], int]) -> l
     if mounts[0].dest != "/":
         args += ["--remount-ro", "/"]
     return [*args, "--chdir", "/"]
-
-
-def is_guests(path: str) -> bool:
-    """Whether another kernel would show the host's mount at `path`, and not its own."""
-    return path == RUNTIME_PATH or path.split("/")[1] not in ("proc", "sys", "dev")
-
-
-def _jailed(plan: Plan, mounts: list[Mount]) -> list[Mount]:
-    """The tree of another runtime, which has the sandbox's at GUEST_ROOT and is its kernel."""
-    jail = [Mount("proc", "", "/proc"), Mount("dev", "", "/dev"), Mount("tmpfs", "0700", "/tmp")]
-    jail += [Mount(*row) for row in plan["jail"]]
-    for mount in mounts:
-        dest = (GUEST_ROOT + mount.dest).rstrip("/")
-        if mount.kind in ("proc", "dev"):
-            jail.append(Mount("tmpfs", "0755", dest))
-        elif is_guests(mount.dest):
-            jail.append(Mount(mount.kind, mount.source, dest))
-        if mount.dest == RUNTIME_PATH:
-            jail.append(mount)
-    return jail

@@ -3,10 +3,10 @@ import subprocess
 import pytest
 
 from pinfold import Sandbox
-from pinfold.isolation import bubblewrap
 from pinfold.isolation.ids import _swapped
 from pinfold.isolation.keeper_client import Keeper
 from pinfold.isolation.mount import Mount
+from pinfold.runtimes import bubblewrap
 
 # What `bwrap --help` lists in version 0.6, the one in Ubuntu 22.04, less what has no use here.
 OLDEST = """
@@ -26,8 +26,12 @@ def test_only_options_that_the_oldest_supported_bubblewrap_has_are_used(
     monkeypatch.setattr(Keeper, "ask", lambda *args: asked.append(args[1]) or ask(*args))
     Sandbox(tmp_path, image=busybox if root == "image" else None).close()
     [plan] = [request[1] for request in asked if request[0] == "launch"]
-    words = bubblewrap.mounting(plan, [Mount(*row) for row in plan["mounts"]], lambda _: 3)
-    words += bubblewrap.confining(plan) + bubblewrap.for_fork(3, 4, 5) + bubblewrap.for_template("")
+    words = bubblewrap.mounting([Mount(*row) for row in plan["mounts"]], lambda _: 3)
+    words += (
+        bubblewrap.confining(plan, plan["capabilities"], 3, 4)
+        + bubblewrap.for_fork(3, 4, 5)
+        + bubblewrap.for_zygote("")
+    )
     options = {word for word in words if word.startswith("--")}
     assert {"--unshare-net", "--unshare-pid", "--cap-drop"} <= options <= set(OLDEST.split())
 
@@ -47,7 +51,7 @@ def test_an_images_preload_list_does_not_reach_execd(debian):
         box.rootfs.write("/etc/ld.so.preload", library)
         with box.fork() as fork:
             assert "libpcre2" in fork.run("cat /proc/self/maps").stdout
-            pid = fork._twin._current.get().pid
+            pid = fork._twin._current.get().machine.pid
             with open(f"/proc/{pid}/maps") as maps:
                 mapped = maps.read()
     assert "libc" in mapped

@@ -6,8 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pinfold.isolation.keeper_client import enter, keeper
-from pinfold.sandbox import jobs
+from pinfold.isolation.keeper_client import enter, ids, keeper
 from pinfold.spec.errors import HostError, PinfoldError
 
 
@@ -27,9 +26,16 @@ def discard(path: str) -> None:
         pass
     except OSError:
         try:
-            enter(jobs.discard, path)
+            enter(_remove, path)
         except (PinfoldError, OSError):
             pass  # The keeper tries again when it ends.
+
+
+def _remove(path: str) -> tuple[None, list[int]]:
+    from pinfold.isolation import cleanup
+
+    cleanup.remove(path, ids())
+    return None, []
 
 
 @contextmanager

@@ -36,7 +36,7 @@ def parent(pid):
 
 
 def template_of(box):
-    above = parent(instance(box).pid)
+    above = parent(instance(box).machine.pid)
     return above if Path(f"/proc/{above}/comm").read_text() == "pinfold-forker\n" else None
 
 
@@ -88,14 +88,14 @@ def test_a_fork_shares_no_namespace_with_its_template_or_another_fork(forked, bu
         return {os.readlink(f"/proc/{pid}/ns/{name}") for name in NAMESPACES}
 
     with Sandbox(image=busybox) as other:
-        ours = namespaces(instance(forked).pid)
-        for pid in (instance(other).pid, template_of(forked), os.getpid()):
+        ours = namespaces(instance(forked).machine.pid)
+        for pid in (instance(other).machine.pid, template_of(forked), os.getpid()):
             assert not ours & namespaces(pid)
 
 
 def test_a_fork_starts_alone_and_with_no_descriptor_of_the_templates(forked):
     assert running(forked) == ""
-    held = {os.readlink(fd) for fd in Path(f"/proc/{instance(forked).pid}/fd").iterdir()}
+    held = {os.readlink(fd) for fd in Path(f"/proc/{instance(forked).machine.pid}/fd").iterdir()}
     templates = {os.readlink(fd) for fd in Path(f"/proc/{template_of(forked)}/fd").iterdir()}
     assert held & templates == {"/dev/null"}
     assert not [name for name in held if name.startswith(("mnt:", "pid:")) or "tasks" in name]
@@ -104,9 +104,9 @@ def test_a_fork_starts_alone_and_with_no_descriptor_of_the_templates(forked):
 def test_a_fork_holds_nothing_of_an_earlier_sandbox(forked, busybox):
     canary = os.urandom(12).hex()
     with Sandbox(image=busybox, env={"CANARY": canary}) as earlier:
-        assert canary.encode() in memory(instance(earlier).pid)
+        assert canary.encode() in memory(instance(earlier).machine.pid)
     with Sandbox(image=busybox) as later:
-        assert canary.encode() not in memory(instance(later).pid)
+        assert canary.encode() not in memory(instance(later).machine.pid)
 
 
 def memory(pid):
@@ -122,7 +122,7 @@ def memory(pid):
 def test_a_command_cannot_write_to_the_program_that_it_was_forked_from():
     Sandbox(memory="256Mi").close()
     with Sandbox(memory="256Mi") as box:
-        program = os.open(f"/proc/{instance(box).pid}/exe", os.O_PATH)
+        program = os.open(f"/proc/{instance(box).machine.pid}/exe", os.O_PATH)
         try:
             assert template_of(box)
             assert os.fstatvfs(program).f_flag & os.ST_RDONLY

@@ -1,0 +1,210 @@
+"""`Runtime` starts a plan, and `Machine` is what then runs. Everything here may block."""
+
+from __future__ import annotations
+
+import _socket
+import os
+import select
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from pinfold.isolation import scratch as scratches
+from pinfold.isolation import wire
+from pinfold.isolation.cgroups.group import Cgroup
+from pinfold.isolation.keeper_client import Keeper, keeper
+from pinfold.kernel.atfork import no_fork
+from pinfold.spec.errors import PinfoldError, StateError, printable
+from pinfold.spec.runtimes import RUNTIMES
+from pinfold.spec.sandbox import RuntimeName
+
+if TYPE_CHECKING:
+    from pinfold.isolation.cgroups.group import Usage
+    from pinfold.isolation.doctor import Finding
+    from pinfold.isolation.plan import Plan
+
+_SIGCONT, _SIGSTOP = 18, 19
+
+
+class Held(NamedTuple):
+    """What the keeper holds for a sandbox, whatever its runtime."""
+
+    lease: _socket.socket
+    socket: _socket.socket
+    scratch: str
+    pid: int = 0
+    cgroup: Cgroup = Cgroup(0, {})
+
+
+class Machine:
+    """A sandbox's processes and its scratch folder, from launch until `remove`.
+
+    As it stands, execd is the host's process `pid`. A runtime for which more is true extends it.
+    Only one thread at a time may call `stop`, `keep` or `remove`.
+
+    Attributes:
+        socket: execd's SEQPACKET socket, which whoever talks to execd takes over.
+        pid: The host's id of the sandbox's first process. It is known once `confirm` returns.
+        scaffold: For each tree, the paths that the launcher made in it.
+        state: JSON data that the runtime needs in order to take the sandbox over.
+    """
+
+    def __init__(self, held: Held, state: dict[str, Any]) -> None:
+        self._lease, self.socket, self.scratch, self.pid, self.cgroup = held
+        self.state = state
+        self.scaffold: dict[str, list[str]] = {}
+        self.removed = False
+
+    @classmethod
+    def launch(cls, plan: Plan, order: Mapping[str, Any], state: dict[str, Any]) -> Self:
+        """Have the keeper run `order["launcher"]`. Returns once the sandbox's files are ready."""
+        ask = keeper().ask
+        with no_fork:
+            ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+            try:
+                for end in (ours, theirs):
+                    end.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, 1 << 20)
+                lease = ask(("launch", plan, order), [theirs.fileno()])
+            finally:
+                theirs.close()
+        self = cls(Held(lease, ours, plan["scratch"]), state)
+        try:
+            if (report := wire.result(lease)[0]) is None:  # The keeper's word: there is no PID 1.
+                raise StateError("the process that was starting it was killed", "sandbox_lost")
+        except BaseException:
+            ours.close()
+            self.remove()
+            raise
+        self.scaffold, self.cgroup = report[0], Cgroup.from_state(report[1])
+        return self
+
+    def setup(self, fields: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+        """What execd is told first, and the cgroup's files that tell it why a command failed."""
+        return fields, self.cgroup.counter_files()
+
+    def require_keeper(self) -> None:
+        """If the keeper is killed during a start, execd's socket may stay open and silent."""
+        (hung_up := select.poll()).register(self._lease, select.POLLRDHUP)
+        if hung_up.poll(0):
+            raise StateError("the keeper process ended unexpectedly", "sandbox_lost")
+
+    def confirm(self) -> None:
+        """Check a sandbox whose execd has answered, before it is given any command."""
+        self.pid = wire.result(self._lease)[0]
+
+    @property
+    def netns_pid(self) -> int:
+        """A process of the host that is in the sandbox's network namespace."""
+        return self.pid
+
+    def usage(self) -> Usage:
+        """What the host can count. The rest is None, and is for execd to say."""
+        return self.cgroup.usage()
+
+    @property
+    def freezes_all(self) -> bool:
+        """If not, `freeze` stops only execd, which must first have stopped the rest."""
+        return self.cgroup.can_freeze
+
+    def freeze(self) -> None:
+        return self.cgroup.freeze() if self.freezes_all else self._signal_execd(_SIGSTOP)
+
+    def thaw(self) -> None:
+        return self.cgroup.thaw() if self.freezes_all else self._signal_execd(_SIGCONT)
+
+    def _signal_execd(self, number: int) -> None:
+        os.kill(self.pid, number)
+
+    def why_ended(self) -> PinfoldError:
+        """For when execd's socket has closed unasked."""
+        try:
+            with open(f"{self.scratch}/log", "rb") as file:
+                said = printable(os.fsdecode(file.read(4000)).strip())
+        except OSError:
+            said = ""
+        return StateError(said or "the sandbox ended unexpectedly", "sandbox_lost")
+
+    def stop(self) -> None:
+        """End every process, and keep the files."""
+        self._ask(("stop",))
+
+    def keep(self, key: str, manifest: bytes, locks: Sequence[int]) -> None:
+        """Let it outlive this process, with `locks` held, until `take_over` asks for `key`."""
+        self._ask(("keep", key, manifest), [self.socket.fileno(), *locks])
+
+    def _ask(self, request: tuple[object, ...], fds: Sequence[int] = ()) -> None:
+        try:
+            wire.send(self._lease, request, fds)
+        except ConnectionError:
+            pass  # Reading the answer reports it.
+        wire.result(self._lease)
+
+    def remove(self, wait: bool = True) -> list[str]:
+        """End it, and make the user's folders safe. Gives what the user should be told.
+
+        Without `wait`, the keeper may still be deleting Pinfold's own files.
+        """
+        notices: list[str] = []
+        if self.removed:
+            return notices
+        self.removed = True
+        try:
+            wire.send(self._lease, ("remove",))
+            while not isinstance(answer := wire.result(self._lease)[0], list):
+                pass  # Reports from a launch that was called off.
+            notices += answer
+            if wait:
+                wire.result(self._lease)
+                self._lease.recv(1)
+        except (StateError, ConnectionError):  # The keeper was killed.
+            self.cgroup.remove()
+            scratches.discard(self.scratch)
+        except PinfoldError as error:
+            notices.append(f"cleaning up after the sandbox failed: {error}")
+        finally:
+            self.release()
+        return notices
+
+    def release(self) -> None:
+        """Leave it to the keeper, which removes it unless it is kept. This never blocks."""
+        wire.hang_up(self._lease)
+
+
+def take_over(holder: Keeper, key: str) -> tuple[Held, bytes]:
+    """A sandbox that an earlier process had kept, and its manifest."""
+    lease = holder.ask(("take_over", key))
+    (manifest, scratch, pid, cgroup), (fd,) = wire.result(lease)
+    return Held(lease, _socket.socket(fileno=fd), scratch, pid, Cgroup.from_state(cgroup)), manifest
+
+
+class Runtime(ABC):
+    """One way to run a plan. `machine` is the class of what it starts."""
+
+    machine: type[Machine] = Machine
+
+    def __init__(self, name: RuntimeName) -> None:
+        self.name = name
+        self.capabilities = RUNTIMES[name][1]
+
+    @abstractmethod
+    def require(self) -> None:
+        """Raise HostError, with the fix, if a program that it needs is not installed."""
+
+    @abstractmethod
+    def examine(self, trial: Callable[[str], Finding], chosen: bool) -> Finding:
+        """Its line in `pinfold doctor`.
+
+        `trial` runs a command in it, and gives a finding of that name. `chosen` is whether
+        sandboxes get this runtime unless they ask for another.
+        """
+
+    @abstractmethod
+    def start(self, plan: Plan) -> Machine:
+        """Launch `plan`, which it does not change, or refuse what it cannot do by name."""
+
+
+def runtime_named(name: RuntimeName) -> Runtime:
+    __import__(module := f"pinfold.runtimes.{RUNTIMES[name][0]}.runtime")
+    found: Runtime = sys.modules[module].RUNTIME(name)
+    return found

@@ -1,0 +1,1 @@
+"""Commands run on the host's kernel, in namespaces that bubblewrap makes."""
