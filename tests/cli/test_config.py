@@ -1,9 +1,9 @@
 import pytest
 
 from pinfold.cli.config import ConfigFile
-from pinfold.cli.run_options import OPTIONS, SWITCH
 from pinfold.cli.settings import sandbox_arguments, with_config
 from pinfold.spec.errors import InvalidError
+from pinfold.spec.settings import FLAGS
 from tests.cli.rig import fails, write
 
 SAMPLE = 'timeout = 60\n\n[env]\nWHO = "é"\nVERSION = 3.10\n'
@@ -43,8 +43,8 @@ def test_trust_can_be_revoked_while_the_file_is_gone(user, config):
 
 def test_every_key_needs_trust_unless_it_is_known_to_be_harmless(config):
     harmless = set()
-    for name in OPTIONS.keys() - {"config", "no-config"}:
-        write(config, f"{name} = " + ("true" if OPTIONS[name][0] == SWITCH else '"99999"'))
+    for name in FLAGS.keys() - {"config", "no-config"}:
+        write(config, f"{name} = " + ("true" if FLAGS[name].arity == "switch" else '"99999"'))
         if name == "ro":
             write(config, 'ro = "/srv"')
         try:

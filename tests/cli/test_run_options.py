@@ -6,13 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pinfold.cli.run_command import run
-from pinfold.cli.run_options import OPTIONS, parse_plain
+from pinfold.cli.run_options import parse_plain
+from pinfold.spec.settings import FLAGS
 
-FLAGS = st.sampled_from([f"--{name}" for name in OPTIONS])
+LONG = st.sampled_from([f"--{name}" for name in FLAGS])
 OTHERS = st.sampled_from(
     ["", "-", "--", "-x", "-e", "-w", "a", "a=b", "0", "--r", "--no_tools", "é"]
 )
-WORDS = FLAGS | OTHERS | st.builds("{}={}".format, FLAGS, OTHERS)
+WORDS = LONG | OTHERS | st.builds("{}={}".format, LONG, OTHERS)
 
 
 @settings(max_examples=300)
@@ -39,4 +40,4 @@ def test_help_and_the_manual_name_every_flag(user):
     shown = user.pinfold("run", "--help").stdout
     manual = (Path(__file__).parents[2] / "docs/cli.md").read_text()
     assert "pinfold run -- pytest" in shown
-    assert [n for n in OPTIONS if f"--{n} " not in shown or f"`--{n}" not in manual] == []
+    assert [n for n in FLAGS if f"--{n} " not in shown or f"`--{n}" not in manual] == []

@@ -22,8 +22,8 @@ from pinfold.api.app import create_app
 from pinfold.api.e2b.door import Door
 from pinfold.api.mcp import tools
 from pinfold.cli import config
-from pinfold.cli.run_options import OPTIONS
 from pinfold.service.settings import Settings
+from pinfold.spec.settings import FLAGS
 from tests.cli.mistakes import commands
 
 LIST = Path(__file__).parents[1] / "surface.txt"
@@ -211,7 +211,7 @@ def describe():
         "Commands and flags": command_line(),
         "Routes": routes(),
         "MCP tools": mcp_tools(),
-        "Keys of pinfold.toml": (f"{key}: {OPTIONS[key][0]}" for key in sorted(config._KEYS)),
+        "Keys of pinfold.toml": (f"{key}: {FLAGS[key].arity}" for key in sorted(config._KEYS)),
         "The server's settings": sorted(server_settings()),
         "Environment variables": _mentioned(r"\bPINFOLD_[A-Z_]+"),
         "Metrics": _mentioned(r'(?:Counter|Histogram|Gauge|Family)\(\s*"(pinfold_\w+)"'),

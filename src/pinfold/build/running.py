@@ -13,8 +13,8 @@ from pinfold.sandbox import origin
 from pinfold.sandbox.blocking import Process, Sandbox
 from pinfold.sandbox.snapshots import Unstored
 from pinfold.spec.errors import ImageError, printable
+from pinfold.spec.settings import NETWORK, having
 
-_NETWORK = ("network", "allow", "allow_subdomains", "deny", "allow_private", "secrets", "audit")
 _SCRIPT = "/dev/shm/.heredoc"  # Not in the root, so not in the layer.
 _TAIL = 30
 _LONGEST_LINE = 2000
@@ -30,7 +30,8 @@ def run(
 ) -> list[str]:
     """Gives the new layer's folder, which lasts as long as `holder`."""
     if step.flags.get("network") == "none":
-        options = {name: value for name, value in options.items() if name not in _NETWORK}
+        online = [row.name for row in having(NETWORK)]
+        options = {name: value for name, value in options.items() if name not in online}
     env = {**options.get("env", {}), **settings.variables}
     # With the root as the workspace, there is no /workspace unless the Dockerfile makes one.
     start: Any = Unstored(origin.bare(image, workspace="/"))

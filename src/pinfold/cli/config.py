@@ -11,31 +11,15 @@ import sys
 import tomllib
 from typing import Any
 
-from pinfold.cli.run_options import MANY, OPTIONS, SWITCH
 from pinfold.isolation.home import state_dir, write_whole
-from pinfold.isolation.mount import within
 from pinfold.spec.errors import InvalidError, printable
-from pinfold.spec.limits import DEFAULT_PIDS, parse_limits
-from pinfold.spec.runtimes import RUNTIMES, can
 from pinfold.spec.sandbox import shown
+from pinfold.spec.settings import FLAGS, HARMLESS
 
 MAX_BYTES = 1 << 20
 # In case it is a FIFO or a terminal.
 _GENTLY = 0 if sys.platform == "win32" else os.O_NONBLOCK | os.O_NOCTTY
-_KEYS = [name for name in OPTIONS if not name.endswith("config")]
-_PATHS = ("workspace", "ro", "rw", "home", "save-diff", "audit")
-# Whatever their values, these give the command nothing that it would not otherwise have.
-_HARMLESS = (
-    "timeout",
-    "review",
-    "cwd",
-    "no-workspace",
-    "no-tools",
-    "memory",
-    "cpus",
-    "disk",
-    "deny",
-)
+_KEYS = [name for name in FLAGS if not name.endswith("config")]
 _PASTED = {
     "\u201c": "curly quotes, and TOML needs straight ones",
     "\xa0": "a no-break space, and TOML needs plain ones",
@@ -110,14 +94,14 @@ class ConfigFile:
 
     def _value(self, name: str, value: object) -> Any:
         """The value as the flag would have given it."""
-        kind = OPTIONS[name][0]
-        if kind == SWITCH:
+        row = FLAGS[name]
+        if row.arity == "switch":
             if not isinstance(value, bool):
                 raise self._error(f"{name} must be true or false")
             return value
-        if kind != MANY:
+        if row.arity == "one":
             return self._text(name, value)
-        if isinstance(value, dict) and name in ("env", "alias"):
+        if isinstance(value, dict) and row.kind in ("env", "aliases"):
             if any("=" in key for key in value):
                 raise self._error(f"a name in {name} has an =")
             return [f"{key}={self._text(name, item)}" for key, item in value.items()]
@@ -125,8 +109,8 @@ class ConfigFile:
 
     def _text(self, name: str, value: object) -> str:
         if isinstance(value, bool) or not isinstance(value, str | int) or "\0" in str(value):
-            raise self._error(f"{name} takes {OPTIONS[name][1]}, as a string or a number")
-        if name in _PATHS:
+            raise self._error(f"{name} takes {FLAGS[name].metavar}, as a string or a number")
+        if FLAGS[name].kind in ("path", "paths"):
             if value == "":
                 raise self._error(f"{name} has an empty path")
             path = os.path.join(os.path.dirname(self.path), os.path.expanduser(str(value)))
@@ -138,15 +122,10 @@ class ConfigFile:
         """The keys that give a command more than it would have without this file."""
 
         def narrows(name: str, value: Any) -> bool:
-            if name == "env":
-                return all("=" in entry for entry in value)
-            if name == "ro":
-                return all(workspace and within(os.path.realpath(p), workspace) for p in value)
-            if name == "pids":
-                return (parse_limits(pids=value).pids or 0) <= DEFAULT_PIDS
-            if name == "runtime":
-                return value in RUNTIMES and can(value, "own_kernel")
-            return name in _HARMLESS or value in (False, []) or (name, value) == ("network", "deny")
+            row = FLAGS[name]
+            if row.traits & HARMLESS or value in (False, []):
+                return True
+            return row.safe is not None and row.safe(value, workspace)
 
         return [name for name, value in self.settings.items() if not narrows(name, value)]
 

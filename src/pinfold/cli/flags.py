@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from pinfold.cli.run_options import MANY, OPTIONS, SHORT, SWITCH
+from pinfold.spec.settings import FLAGS
 
 # It checks nothing, as each command has its own words for that. It makes a shell offer files.
 PATH = click.Path(readable=False)
@@ -16,10 +16,10 @@ json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 def run_option(name: str, help: str | None = None) -> click.Option:
     """One of the flags of `pinfold run`."""
-    kind, metavar, text = OPTIONS[name]
-    names = [f"--{name}", *(short for short, long in SHORT.items() if long == f"--{name}")]
-    if kind == SWITCH:
-        return click.Option(names, is_flag=True, help=help or text)
+    row = FLAGS[name]
+    names, metavar, text = [f"--{name}", *row.short.split()], row.metavar, help or row.help
+    if row.arity == "switch":
+        return click.Option(names, is_flag=True, help=text)
 
     def choices(_: click.Context, __: click.Parameter, start: str) -> list[str]:
         return [word for word in metavar.split("|") if word.islower() and word.startswith(start)]
@@ -27,7 +27,7 @@ def run_option(name: str, help: str | None = None) -> click.Option:
     how: dict[str, Any] = {"shell_complete": choices}
     if metavar in ("DIR", "PATH", "FILE"):
         how = {"type": PATH}
-    return click.Option(names, multiple=kind == MANY, metavar=metavar, help=help or text, **how)
+    return click.Option(names, multiple=row.arity == "many", metavar=metavar, help=text, **how)
 
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:

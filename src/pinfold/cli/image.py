@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pinfold.cli.flags import PATH, json_flag, run_option
+from pinfold.cli.flags import PATH, given, json_flag, run_option
 from pinfold.cli.listing import show_json, show_table, when
 from pinfold.cli.progress import pull_progress, working
 from pinfold.spec.errors import InvalidError, PinfoldError, printable
+from pinfold.spec.settings import BUILD, has_allowlist, having
 
 if TYPE_CHECKING:
     from pinfold.images.store import ImageStore
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
 _platform = click.option(
     "--platform", metavar="linux/ARCH[/VARIANT]", help="Take this platform, not this machine's."
 )
-# The flags of `pinfold run` that apply to each RUN.
-_OF_RUN = "allow allow-subdomains deny allow-private secret audit memory cpus pids disk"
 
 
 def _store() -> ImageStore:
@@ -122,10 +121,10 @@ def build(
       pinfold image build -t app:test --target test --build-arg VERSION=2 .
     """
     from pinfold.build import builder
+    from pinfold.cli.settings import as_arguments
 
-    flags["secrets"] = flags.pop("secret")
-    sandbox = {name: value for name, value in flags.items() if value not in (None, (), False)}
-    if not sandbox.keys() & {"allow", "allow_subdomains"}:
+    sandbox = as_arguments(given(flags))
+    if not has_allowlist(sandbox):
         sandbox.setdefault("network", "open")
     arguments = {}
     for name, sign, value in (item.partition("=") for item in build_arg):
@@ -140,8 +139,8 @@ def build(
     click.echo(builder.build(request).id)
 
 
-build.params.append(run_option("network", "Default: open, or allowlist with --allow."))
-build.params += map(run_option, _OF_RUN.split())
+_HELP = {"network": "Default: open, or allowlist with --allow."}
+build.params += (run_option(row.flag, _HELP.get(row.flag)) for row in having(BUILD))
 
 
 @image.command()

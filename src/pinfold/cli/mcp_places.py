@@ -16,17 +16,14 @@ from pinfold.cli.messages import say
 from pinfold.sandbox.core import AsyncSandbox
 from pinfold.sandbox.waiting import offload
 from pinfold.spec.errors import HostError, InvalidError, PinfoldError, printable
+from pinfold.spec.network import Network
+from pinfold.spec.settings import ALLOWS, ANYWHERE, SERVER, having
 
 if TYPE_CHECKING:
     from pinfold.remote.sandbox import AsyncRemoteSandbox, RemoteSnapshot
 
 # What decides the next session's access, or what a client runs outside the sandbox.
 _GUARDED = (read.CONFIG_NAME, ".mcp.json", ".claude", ".codex", ".cursor", ".gemini", ".vscode")
-# The settings that a sandbox of a server can honour: one that exists, and a new one.
-_FOR_ANY = ("timeout", "publish", "config", "no-config", "no-workspace", "no-tools")
-_FOR_NEW = (
-    "image snapshot env memory cpus pids disk gpus network allow allow-subdomains deny secret"
-)
 # How long a server keeps the sandbox of a client that has died. The first that it allows is used.
 _LEASES = (3600, 600, 60)
 _RENEW_SECONDS = 20
@@ -39,8 +36,8 @@ class Opened(ABC):
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings, self._ports = settings, read.published(settings)
-        hosts = [*settings.get("allow", ())]
-        hosts += [f"*.{domain}" for domain in settings.get("allow-subdomains", ())]
+        allowed = Network.parse(**{row.name: settings.get(row.flag, ()) for row in having(ALLOWS)})
+        hosts = [rule.target for rule in allowed.policy.rules] if allowed.policy else []
         mode = "open" if settings.get("learn") else settings.get("network")
         if mode in ("open", "host"):
             note = "The network is open."
@@ -182,7 +179,7 @@ class Remote(Opened):
     def __init__(self, settings: dict[str, Any], url: str | None, id: str | None) -> None:
         from pinfold.remote.client import connect
 
-        honoured = [*_FOR_ANY, *([] if id else _FOR_NEW.split())]
+        honoured = [row.flag for row in having(ANYWHERE if id else ANYWHERE | SERVER)]
         if refused := [
             n for n, v in settings.items() if n not in honoured and v not in (False, [])
         ]:
@@ -202,9 +199,8 @@ class Remote(Opened):
         self.box = self._server.get(id) if id else self._order(_LEASES[0])
 
     def _order(self, lease: int) -> AsyncRemoteSandbox:
-        arguments = read.sandbox_arguments(self._settings)
-        names = ["secrets" if n == "secret" else n.replace("-", "_") for n in _FOR_NEW.split()]
-        order = {name: arguments[name] for name in names if name in arguments}
+        arguments = read.as_arguments(self._settings)
+        order = {row.name: arguments[row.name] for row in having(SERVER) if row.name in arguments}
         return self._server.sandbox(**order, timeout=lease, metadata={"client": "mcp"})
 
     async def _open(self) -> None:

@@ -15,17 +15,17 @@ from pinfold.cli import settings as read
 from pinfold.cli.flags import PATH, given, run_option
 from pinfold.cli.messages import INTERRUPTED, say, write_all
 from pinfold.cli.progress import counting
-from pinfold.cli.run_options import OPTIONS
 from pinfold.isolation.mount import follow_links, within
 from pinfold.spec.errors import FileError, InvalidError, StateError, printable
 from pinfold.spec.limits import parse_size
+from pinfold.spec.settings import FLAGS
 
 if TYPE_CHECKING:
     from pinfold.sandbox.blocking import Process, Sandbox
     from pinfold.sandbox.notebook.document import Document
     from pinfold.sandbox.notebook.values import CellText, CodeContext, Display
 
-_SHARED = [name for name in OPTIONS if name not in ("entrypoint", "timeout")]
+_SHARED = [name for name in FLAGS if name not in ("entrypoint", "timeout")]
 _LAB_PATIENCE = 120
 
 

@@ -8,7 +8,7 @@ import click
 
 from pinfold.cli.flags import PATH, given, run_option
 from pinfold.cli.messages import OWN_FAILURE
-from pinfold.cli.run_options import OPTIONS
+from pinfold.spec.settings import FLAGS
 
 
 class _Run(click.Command):
@@ -22,7 +22,7 @@ class _Run(click.Command):
 
 @click.command(
     cls=_Run,
-    params=[*map(run_option, OPTIONS)],
+    params=[*map(run_option, FLAGS)],
     context_settings={"allow_interspersed_args": False},
 )
 @click.argument("command", nargs=-1, type=PATH)

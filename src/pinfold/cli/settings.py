@@ -3,28 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from pinfold.isolation.mount import within
 from pinfold.spec.errors import InvalidError, printable
 from pinfold.spec.sandbox import check_timeout, shown
+from pinfold.spec.settings import ARGUMENTS, FLAGS, NETWORK, having
 
 CONFIG_NAME = "pinfold.toml"
-_AS_THEY_ARE = (
-    "cwd userns filesystem runtime image snapshot user memory cpus pids disk gpus "
-    "network allow allow-subdomains deny allow-private"
-)
-# A flag on the left puts aside the file's keys on the right, which would contradict it.
-_OVERRULES = {
-    "workspace": ("no-workspace",),
-    "no-workspace": ("workspace", "review", "apply", "save-diff"),
-    "image": ("snapshot",),
-    "snapshot": ("image",),
-    "review": ("apply",),
-    "learn": ("network",),
-}
-_NEED_A_NETWORK = ("allow", "allow-subdomains", "deny", "allow-private", "secret", "audit", "learn")
 
 
 def with_config(flags: dict[str, Any]) -> dict[str, Any]:
@@ -40,8 +27,8 @@ def with_config(flags: dict[str, Any]) -> dict[str, Any]:
     from pinfold.cli.config import ConfigFile
 
     config = ConfigFile(path)
-    overruled = [key for name in flags for key in _OVERRULES.get(name, ())]
-    overruled += _NEED_A_NETWORK if flags.get("network") == "deny" else ()
+    overruled = [key for name in flags for key in FLAGS[name].overrules]
+    overruled += [row.flag for row in having(NETWORK)] if flags.get("network") == "deny" else []
     merged = {name: value for name, value in config.settings.items() if name not in overruled}
     for name, value in flags.items():
         merged[name] = merged.get(name, []) + value if isinstance(value, list) else value
@@ -80,19 +67,27 @@ def _absolute(given: str) -> str:
     return os.path.abspath(_path(given))
 
 
+def as_arguments(settings: dict[str, Any]) -> dict[str, Any]:
+    """The library's arguments for these flags, and no others."""
+    readers: dict[str, Callable[[Any], Any]] = {
+        "path": _absolute,
+        "paths": lambda paths: [*map(_absolute, paths)],
+        "aliases": lambda entries: dict(map(_alias, entries)),
+        "env": variables,
+    }
+    arguments = {}
+    for name, row in ARGUMENTS.items():
+        if (value := settings.get(row.flag)) is not None:
+            value = readers[row.kind](value) if row.kind in readers else value
+            arguments[name] = not value if row.default is True else value
+    return arguments
+
+
 def sandbox_arguments(settings: dict[str, Any]) -> dict[str, Any]:
-    arguments = {n.replace("-", "_"): settings[n] for n in _AS_THEY_ARE.split() if n in settings}
+    arguments = as_arguments({"ro": [], "rw": []} | settings | {"workspace": None})
     arguments |= {
-        "workspace": _workspace(settings),
-        "ro": [*map(_absolute, settings.get("ro", ()))],
-        "rw": [*map(_absolute, settings.get("rw", ()))],
-        "alias": dict(map(_alias, settings.get("alias", ()))),
-        "home": _absolute(settings["home"]) if "home" in settings else None,
-        "audit": _absolute(settings["audit"]) if "audit" in settings else None,
-        "env": variables(settings.get("env", ())),
+        "workspace": _workspace(settings),  # It stays relative, which makes it suspect.
         "review": bool(settings.get("review") or settings.get("apply") or "save-diff" in settings),
-        "tools": not settings.get("no-tools"),
-        "secrets": settings.get("secret", ()),
         "track_changes": False,
     }
     if settings.get("learn"):

@@ -9,6 +9,7 @@ from pinfold.spec.errors import InvalidError
 from pinfold.spec.limits import Gpus, Limits
 from pinfold.spec.network import Policy, Rule
 from pinfold.spec.secrets import Binding, Vault
+from pinfold.spec.settings import ARGUMENTS
 
 Json = dict[str, Any]
 
@@ -48,14 +49,11 @@ def origin_json(
 
 
 def limits_json(limits: Limits, gpus: Gpus | None) -> dict[str, str]:
-    found = {
-        "memory": limits.memory,
-        "cpu": limits.cpus and f"{round(limits.cpus * 1000)}m",
-        "pids": limits.pids,
-        "ephemeral-storage": limits.disk,
-        "gpu": f"device={','.join(map(str, gpus))}" if isinstance(gpus, tuple) else gpus,
+    values = limits._asdict() | {
+        "cpus": limits.cpus and f"{round(limits.cpus * 1000)}m",
+        "gpus": f"device={','.join(map(str, gpus))}" if isinstance(gpus, tuple) else gpus,
     }
-    return {name: str(value) for name, value in found.items() if value}
+    return {ARGUMENTS[name].resources[0]: str(value) for name, value in values.items() if value}
 
 
 def _binding_json(binding: Binding) -> Json:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pinfold.spec.errors import HostError, InvalidError, printable
 from pinfold.spec.limits import Gpus, Limits, parse_gpus, parse_limits
 from pinfold.spec.runtimes import DEFAULT, RUNTIMES, can
+from pinfold.spec.settings import ARGUMENTS, CONFINES, GATEWAY, having
 
 if TYPE_CHECKING:
     from pinfold.spec.network import Network
@@ -58,61 +59,32 @@ def require_linux(what: str = "a sandbox on this machine") -> None:
         )
 
 
-def make_spec(
-    *,
-    workspace: object = None,
-    ro: object = (),
-    rw: object = (),
-    alias: object = None,
-    home: object = None,
-    env: object = None,
-    cwd: object = None,
-    review: object = False,
-    track_changes: object = True,
-    tools: object = True,
-    userns: object = False,
-    filesystem: object = "workspace",
-    image: object = None,
-    user: object = None,
-    gpus: object = None,
-    memory: Any = None,
-    cpus: Any = None,
-    pids: Any = None,
-    disk: Any = None,
-    secrets: Any = (),
-    allow_private: object = False,
-    audit: object = None,
-    runtime: object = None,
-    **network: Any,
-) -> Spec:
-    """Check the settings of a sandbox. They are those of `Sandbox`."""
-    if filesystem not in _FILESYSTEMS:
-        raise InvalidError(f'filesystem must be "workspace" or "host", not {shown(filesystem)}')
-    spec = Spec(
-        workspace=None if workspace is None else check_path("workspace", workspace),
-        ro=_absolute_paths("ro", ro),
-        rw=_absolute_paths("rw", rw),
-        alias=_aliases(alias),
-        home=None if home is None else check_path("home", home),
-        env=check_env(env),
-        cwd=None if cwd is None else check_path("cwd", cwd),
-        review=check_flag("review", review),
-        track_changes=check_flag("track_changes", track_changes) or review is True,
-        tools=check_flag("tools", tools),
-        userns=check_flag("userns", userns),
-        filesystem=str(filesystem),
-        image=None if image is None or image == "host" else check_text("image", image),
-        user=check_user(user),
-        limits=parse_limits(memory, cpus, pids, disk),
-        gpus=parse_gpus(gpus),
-        network=_network(network),
-        vault=_vault(secrets),
-        allow_private=check_flag("allow_private", allow_private),
-        audit=None if audit is None else os.path.abspath(check_path("audit", audit)),
-        runtime=check_runtime(runtime),
-    )
-    _check_together(spec)
+def make_spec(**given: Any) -> Spec:
+    """Check the settings of a sandbox, which are the table's ARGUMENTS."""
+    if unknown := given.keys() - ARGUMENTS.keys():
+        raise InvalidError(f"there is no setting {shown(min(unknown))}")
+    values: dict[str, Any] = {}
+    limits: dict[str, Any] = {}
+    network: dict[str, Any] = {}
+    parts = {"limit": limits, "mode": network, "rules": network, "snapshot": {}}
+    for name, row in ARGUMENTS.items():
+        value = given.get(name, row.default)
+        if row.kind in parts:  # These are checked together, or by whoever has the snapshots.
+            parts[row.kind][name] = value
+        else:
+            values[name] = _CHECKS[row.kind](name, value)
+    values["track_changes"] |= values["review"]
+    values["audit"] = values["audit"] and os.path.abspath(values["audit"])
+    values["vault"] = values.pop("secrets")
+    spec = Spec(**values, limits=parse_limits(**limits), network=_network(network))
+    _check_together(spec, values | limits)
     return spec
+
+
+def _filesystem(name: str, value: object) -> str:
+    if value not in _FILESYSTEMS:
+        raise InvalidError(f'{name} must be "workspace" or "host", not {shown(value)}')
+    return str(value)
 
 
 def check_runtime(value: object) -> RuntimeName:
@@ -150,12 +122,10 @@ def _vault(secrets: Any) -> Vault | None:
     return parse_secrets(secrets, os.environ)
 
 
-def _check_together(spec: Spec) -> None:
-    for name in ("audit", "allow_private"):
-        if getattr(spec, name) and not (spec.network and spec.network.policy):
-            raise InvalidError(f'{name} needs a gateway: give allow, or network "open"')
-    if spec.filesystem == "host" and spec.limits.disk:
-        raise InvalidError('disk cannot be used with filesystem="host"')
+def _check_together(spec: Spec, values: dict[str, Any]) -> None:
+    for row in having(GATEWAY):
+        if values[row.name] and not (spec.network and spec.network.policy):
+            raise InvalidError(f'{row.name} needs a gateway: give allow, or network "open"')
     if spec.gpus and not can(spec.runtime, "gpus"):
         raise InvalidError(f"gpus cannot be used with the {spec.runtime} runtime")
     if spec.filesystem == "host" and not can(spec.runtime, "host_filesystem"):
@@ -164,11 +134,9 @@ def _check_together(spec: Spec) -> None:
         raise InvalidError(f"{printable(min(both))} is given as both ro and rw")
     if spec.review and spec.workspace is None:
         raise InvalidError("review needs a workspace whose changes it can hold back")
-    if spec.filesystem == "host":
-        # Each of these promises something that the host's own, writable files would undo.
-        for name in ("image", "review", "ro", "rw", "alias", "home"):
-            if getattr(spec, name):
-                raise InvalidError(f'{name} cannot be used with filesystem="host"')
+    for row in having(CONFINES) if spec.filesystem == "host" else ():
+        if values[row.name]:
+            raise InvalidError(f'{row.name} cannot be used with filesystem="host"')
 
 
 def shown(value: object) -> str:
@@ -280,3 +248,19 @@ def _aliases(alias: object) -> dict[str, str]:
     if len(alias) > MAX_PATHS:
         raise InvalidError(f"alias has {len(alias)} paths, and the limit is {MAX_PATHS}")
     return {_absolute("alias", k): check_path("an alias's target", v) for k, v in alias.items()}
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "switch": check_flag,
+    "path": lambda name, value: None if value is None else check_path(name, value),
+    "inner path": lambda name, value: None if value is None else check_path(name, value),
+    "paths": _absolute_paths,
+    "aliases": lambda _, value: _aliases(value),
+    "env": lambda _, value: check_env(value),
+    "filesystem": _filesystem,
+    "runtime": lambda _, value: check_runtime(value),
+    "image": lambda name, value: None if value in (None, "host") else check_text(name, value),
+    "user": lambda _, value: check_user(value),
+    "gpus": lambda _, value: parse_gpus(value),
+    "secrets": lambda _, value: _vault(value),
+}

@@ -16,21 +16,14 @@ from pinfold.service.model import IDLE, Bucket, Claim, Egress, Hook, HostFolder,
 from pinfold.spec.errors import InvalidError
 from pinfold.spec.limits import Gpus, Limits, parse_gpus, parse_limits
 from pinfold.spec.sandbox import shown
+from pinfold.spec.settings import SETTINGS
 
 Page = Annotated[int, Query(ge=1)]
 PageSize = Annotated[int, Query(ge=1, le=MAX_PAGE, alias="pageSize")]
 States = Annotated[list[str] | None, Query()]
 
 _RENEW = "access.renew.extend.seconds"
-_RESOURCES = {
-    "cpu": "cpus",
-    "memory": "memory",
-    "pids": "pids",
-    "disk": "disk",
-    "ephemeral-storage": "disk",
-    "gpu": "gpus",
-    "nvidia.com/gpu": "gpus",
-}
+_RESOURCES = {spelling: row.name for row in SETTINGS for spelling in row.resources}
 _LABEL = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 _KEY = rf"([a-z0-9]([-a-z0-9.]{{0,251}}[a-z0-9])?/)?{_LABEL}"
 

@@ -25,13 +25,12 @@ from pinfold.sandbox.snapshots import Snapshot
 from pinfold.spec.errors import FileError, InvalidError, PinfoldError, StateError, printable
 from pinfold.spec.network import Policy
 from pinfold.spec.sandbox import make_spec
+from pinfold.spec.settings import EVAL, has_allowlist, having
 
-_LIMITS = ("memory", "cpus", "pids", "disk")
-_LISTS = ("allow", "allow_subdomains", "secrets")
+_SINGLE = [row.name for row in having(EVAL) if row.arity == "one"]
+_LISTS = [row.name for row in having(EVAL) if row.arity == "many"]
 _OWN_KEYS = (
     "image",
-    "user",
-    "runtime",
     "setup",
     "setup_allow",
     "setup_timeout_seconds",
@@ -45,16 +44,14 @@ _CHECK_OUTPUT = 4000
 
 class SandboxAdapter(Adapter):
     def __init__(self, table: Table) -> None:
-        super().__init__(table.only(*KEYS, *_LIMITS, *_LISTS, *_OWN_KEYS))
+        super().__init__(table.only(*KEYS, *_SINGLE, *_LISTS, *_OWN_KEYS))
         self._call = Call(self, longest=_LONGEST)
         self._setup = self._read_setup()
         self._setup_timeout = table.number("setup_timeout_seconds", 900, 0.1, _LONGEST)
         self._check_timeout = table.number("check_timeout_seconds", 60, 0.1, _LONGEST)
         self._image = table.text("image", "host")
         self._settings: dict[str, Any] = {}
-        self._settings |= {
-            key: table.values[key] for key in (*_LIMITS, "user", "runtime") if key in table.values
-        }
+        self._settings |= {key: table.values[key] for key in _SINGLE if key in table.values}
         self._settings |= {key: table.strings(key) for key in _LISTS}
         allow = [*self._settings["allow"], *table.strings("setup_allow")]
         self._setup_settings = _logged(self._settings | {"image": self._image, "allow": allow})
@@ -261,7 +258,7 @@ class SandboxAdapter(Adapter):
 def _logged(settings: dict[str, Any]) -> dict[str, Any]:
     """A gateway runs even with nothing allowed, as only it can log what the agent tried."""
     given = {key: value for key, value in settings.items() if value != []}
-    if "allow" in given or "allow_subdomains" in given:
+    if has_allowlist(given):
         return given
     return given | {"network": Policy((), default="deny")}
 
