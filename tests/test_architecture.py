@@ -20,7 +20,7 @@ def test_every_package_and_module_on_the_map_exists():
 def test_every_package_is_on_the_map():
     folders = (path.parent.relative_to(SOURCE) for path in SOURCE.glob("*/**/__init__.py"))
     packages = {".".join(folder.parts) for folder in folders}
-    assert packages - QUOTED == {"service.migrations.versions"}
+    assert packages - QUOTED == {"service.records.migrations.versions"}
 
 
 def test_the_layers_on_the_map_are_those_that_are_enforced():

@@ -1,7 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
-from pinfold.api.opensandbox import orders, schema
+from pinfold.api.opensandbox import convert, schema
 
 PLAIN = {"image": {"uri": "alpine"}, "entrypoint": ["sh"], "resourceLimits": {"cpu": "250m"}}
 POOL = {"extensions": {"poolRef": "warm"}}
@@ -90,5 +90,5 @@ def test_models_take_either_spelling_and_fill_in_the_defaults():
 
 
 def test_only_an_empty_policy_is_open():
-    assert orders.egress(schema.NetworkPolicy()) is None
-    assert orders.egress(schema.NetworkPolicy(egress=[])).default == "deny"
+    assert convert.egress(schema.NetworkPolicy()) is None
+    assert convert.egress(schema.NetworkPolicy(egress=[])).default == "deny"

@@ -174,12 +174,12 @@ def test_the_server_reads_the_settings_as_they_were_given(full, tmp_path):
     [
         (
             "settings",
-            settings.Settings,
+            settings.ServerSettings,
             "host port role database node_name node_service nodes peer_port drain_seconds "
             "api_keys api_key_file tls_cert tls_key shared_volumes",
         ),
         ("tenant", settings.Tenant, "api_keys api_key_file shared_volumes"),
-        ("pool", settings.Pool, ""),
+        ("pool", settings.PoolSettings, ""),
     ],
 )
 def test_the_values_schema_has_every_setting_of_the_server(section, model, the_charts_own):

@@ -19,10 +19,10 @@ from pydantic import BaseModel
 
 import pinfold
 from pinfold.api.app import create_app
-from pinfold.api.e2b.door import Door
+from pinfold.api.e2b.dispatch import Dispatcher
 from pinfold.api.mcp import tools
 from pinfold.cli import config
-from pinfold.service.settings import Settings
+from pinfold.service.settings import ServerSettings
 from pinfold.spec.settings import FLAGS
 from tests.cli.mistakes import commands
 
@@ -172,8 +172,8 @@ def _routes(router, before=""):
 
 
 def routes():
-    service = MagicMock(settings=Settings())  # No request is made, so nothing is asked of it.
-    door = Door(None, service)
+    service = MagicMock(settings=ServerSettings())  # No request is made, so nothing is asked of it.
+    door = Dispatcher(None, service)
     found = {*_routes(create_app(service)), *_routes(door._rest, "E2B ")}
     for port, router in door._own.items():
         found |= set(_routes(router, f"E2B :{port}"))
@@ -192,7 +192,7 @@ def mcp_tools():
             yield f"{tool.called}()"
 
 
-def server_settings(model=Settings, before=""):
+def server_settings(model=ServerSettings, before=""):
     for name, field in model.model_fields.items():
         yield before + name
         for each in typing.get_args(field.annotation):

@@ -1,9 +1,9 @@
 import pytest
 
 from pinfold import InvalidError
-from pinfold.service import schedule
+from pinfold.service.node import schedule
 from pinfold.service.settings import load
-from pinfold.service.tenants import Keys
+from pinfold.service.tenants.keys import Keys
 
 TEXT = (
     'port = 9\nallow_host_paths = ["data"]\n\n[tenants.a]\napi_keys = ["k"]\nmax_memory = "1Gi"\n'

@@ -10,7 +10,7 @@ import pytest
 
 from pinfold import HostError, ImageError, PinfoldWarning, Sandbox, Snapshot
 from pinfold.isolation.keeper_client import ids, owner
-from pinfold.service.store import Store
+from pinfold.service.records.store import Store
 from pinfold.trees.remove import remove_tree
 from tests.rigs.server import serving
 from tests.support import eventually, need

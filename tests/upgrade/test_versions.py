@@ -29,7 +29,7 @@ EVALS = {
     "evals/grade/report.py": ("report.json", ["format_version"]),
     "evals/grade/lexical.py": ("report.json", ["provenance", "judge", "version"]),
 }
-MIGRATIONS = "service/migrations/versions"
+MIGRATIONS = "service/records/migrations/versions"
 WITHOUT_FIXTURE = {
     "build/builder.py": "it is hashed into the cache's keys, so another version only misses",
     "isolation/wire.py": "a keeper of another version is refused",
@@ -71,7 +71,7 @@ def in_fixtures(scratch):
     for folder in HERE.glob("running-*"):
         manifest = json.loads((folder / "manifest.json").read_text())
         yield "sandbox/manifest.py", manifest["format"]
-        yield "service/live.py", dig(manifest["server"]["note"], ["format"])
+        yield "service/managed/sandbox.py", dig(manifest["server"]["note"], ["format"])
         yield "trees/index.py", marshal.loads((folder / "root.index").read_bytes())[0]
     for archive in HERE.glob("state-*.tar.gz"):
         with tarfile.open(archive) as tar:

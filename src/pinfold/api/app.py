@@ -12,11 +12,11 @@ from pinfold.api.access import EGRESS_PORT, EXECD_PORT
 from pinfold.api.auth import ServiceOf, admit, api_key
 from pinfold.api.console import routes as console
 from pinfold.api.console.sockets import BrowserTokens
-from pinfold.api.e2b.door import Door
-from pinfold.api.envelope import Envelope
+from pinfold.api.e2b.dispatch import Dispatcher
 from pinfold.api.forwarding import Declining, Forwarding
 from pinfold.api.framework import new_app
 from pinfold.api.metrics import Metrics
+from pinfold.api.middleware import RequestMiddleware
 from pinfold.api.native import images, sockets
 from pinfold.api.native import routes as native
 from pinfold.api.opensandbox import (
@@ -71,12 +71,16 @@ def create_app(service: Service) -> FastAPI:
 
 def _middleware(service: Service, metrics: Metrics) -> list[Middleware]:
     """Outermost first."""
-    layers = [Middleware(Envelope, service, metrics)]
+    layers = [Middleware(RequestMiddleware, service, metrics)]
     if service.replica:
         layers.append(Middleware(Forwarding, service.replica))
     elif service.settings.role == "node":
         layers.append(Middleware(Declining))
-    doors = Middleware(Door, service), Middleware(BrowserTokens), Middleware(endpoints.PortDoor)
+    doors = (
+        Middleware(Dispatcher, service),
+        Middleware(BrowserTokens),
+        Middleware(endpoints.PortProxyMiddleware),
+    )
     return [*layers, *doors]
 
 

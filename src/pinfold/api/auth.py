@@ -9,7 +9,7 @@ from fastapi.security import APIKeyHeader
 from starlette.requests import HTTPConnection
 
 from pinfold.service.core import Service
-from pinfold.service.fairness import meter
+from pinfold.service.tenants.fairness import meter
 
 _HEADER = "OPEN-SANDBOX-API-KEY"
 

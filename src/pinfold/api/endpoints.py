@@ -1,4 +1,4 @@
-"""Addresses for a sandbox's ports, and the door that leads from them to the port."""
+"""Addresses for a sandbox's ports, and the middleware that leads from them to the port."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from pinfold.api.access import TOKEN_HEADERS, SandboxId
 from pinfold.api.auth import TenantOf, api_key, service_of
 from pinfold.api.errors import HttpError
 from pinfold.api.flow import allow_body
-from pinfold.service import links, ports
+from pinfold.service import ports
 from pinfold.service.core import Service
-from pinfold.service.fairness import meter
-from pinfold.service.live import Live
+from pinfold.service.managed.sandbox import ManagedSandbox
+from pinfold.service.tenants import tokens
+from pinfold.service.tenants.fairness import meter
 from pinfold.spec.errors import InvalidError, PinfoldError
 
 router = APIRouter(tags=["endpoints"])
@@ -50,11 +51,11 @@ async def get_endpoint(
     if expires is not None:
         if use_server_proxy or port in TOKEN_HEADERS:
             raise InvalidError("expires is not for use_server_proxy, or for ports 44772 and 18080")
-        signed = links.sign(service.signing_key, record.id, port, int(expires))
+        signed = tokens.sign(service.signing_key, record.id, port, int(expires))
     elif port in TOKEN_HEADERS:
         headers = {TOKEN_HEADERS[port]: service.token(record.id)}
-    elif record.order.secure_access:
-        headers = {SECURE_HEADER: links.port_token(service.signing_key, record.id)}
+    elif record.request.secure_access:
+        headers = {SECURE_HEADER: tokens.port_token(service.signing_key, record.id)}
     domain = service.settings.wildcard_domain
     if domain and not use_server_proxy and port not in TOKEN_HEADERS:
         label = "-".join(filter(None, (record.id, str(port), signed)))
@@ -87,21 +88,21 @@ def address_of(connection: HTTPConnection) -> _Address | None:
     return None
 
 
-async def _admit(connection: HTTPConnection, service: Service, address: _Address) -> Live:
+async def _admit(connection: HTTPConnection, service: Service, address: _Address) -> ManagedSandbox:
     if not 0 < address.port < 65536 or address.port in TOKEN_HEADERS:
         raise HttpError(404, "NOT_FOUND", f"this address cannot lead to port {address.port}")
     if address.signed:
-        links.verify(service.signing_key, address.sandbox, address.port, address.signed)
-    live = await service.sandboxes.reach_public(address.sandbox)
-    if live.record.order.secure_access and not address.signed:
-        token = links.port_token(service.signing_key, live.id)
-        if not links.same(connection.headers.get(SECURE_HEADER), token):
+        tokens.verify(service.signing_key, address.sandbox, address.port, address.signed)
+    managed = await service.sandboxes.reach_public(address.sandbox)
+    if managed.record.request.secure_access and not address.signed:
+        token = tokens.port_token(service.signing_key, managed.id)
+        if not tokens.same(connection.headers.get(SECURE_HEADER), token):
             if (key := api_key(connection)) is None:
                 message = f"this sandbox's ports need its {SECURE_HEADER} header or a signed link"
                 raise PinfoldError(message, "unauthorized")
-            await service.sandboxes.reach(live.id, key=key)
-    live.touch()
-    return live
+            await service.sandboxes.reach(managed.id, key=key)
+    managed.touch()
+    return managed
 
 
 def _without_scripts(send: Send) -> Send:
@@ -115,24 +116,32 @@ def _without_scripts(send: Send) -> Send:
     return sending
 
 
-async def visit(
-    live: Live, port: int, target: bytes, prefix: bytes, scope: Scope, receive: Receive, send: Send
+async def proxy(
+    managed: ManagedSandbox,
+    port: int,
+    target: bytes,
+    prefix: bytes,
+    scope: Scope,
+    receive: Receive,
+    send: Send,
 ) -> None:
-    """Pass a request that has been admitted to the program on a port. See `ports.Visit`."""
+    """Pass a request that has been admitted to the program on a port. See `ports.ProxyRequest`."""
     service = service_of(HTTPConnection(scope))
-    meter.get().charge_to(service.shares.of(live.record.tenant, ports=True))
-    service.shares.note_call(live.record.tenant)
+    meter.get().charge_to(service.shares.of(managed.record.tenant, ports=True))
+    service.shares.note_call(managed.record.tenant)
 
     def is_secret(value: str) -> bool:
-        return links.same(value, live.token) or service.keys.find(value) is not None
+        return tokens.same(value, managed.token) or service.keys.find(value) is not None
 
     forward = ports.forward_http if scope["type"] == "http" else ports.forward_websocket
     allow_body(scope, None)
-    with live.attached(ports.Crowd, ports.Crowd):
-        await forward(ports.Visit(live.box, port, target, prefix, is_secret), scope, receive, send)
+    with managed.attached(ports.ConnectionLimit, ports.ConnectionLimit):
+        await forward(
+            ports.ProxyRequest(managed.box, port, target, prefix, is_secret), scope, receive, send
+        )
 
 
-class PortDoor:
+class PortProxyMiddleware:
     """Takes every request for a port of a sandbox, before the API's routes can see it."""
 
     def __init__(self, app: ASGIApp) -> None:
@@ -147,7 +156,7 @@ class PortDoor:
                 scope["path"], scope["raw_path"] = "/v1" + scope["path"], b"/v1" + scope["raw_path"]
             return await self._app(scope, receive, send)
         service = service_of(connection)
-        live = await _admit(connection, service, address)
+        managed = await _admit(connection, service, address)
         path = scope["raw_path"][len(address.prefix) :]
         query = b"?" + scope["query_string"] if scope["query_string"] else b""
         if (
@@ -161,4 +170,4 @@ class PortDoor:
         if address.prefix and service.settings.wildcard_domain:  # Pages have a better place.
             send = _without_scripts(send)
         target = (path or b"/") + query
-        return await visit(live, address.port, target, address.prefix, scope, receive, send)
+        return await proxy(managed, address.port, target, address.prefix, scope, receive, send)

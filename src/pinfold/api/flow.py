@@ -10,7 +10,7 @@ from starlette.types import Message, Receive, Scope, Send
 from pinfold.api.errors import HttpError
 from pinfold.api.parsing import ValueCounter
 from pinfold.protocol.frames import WINDOW
-from pinfold.service.fairness import MAX_UNCOUNTED, Meter
+from pinfold.service.tenants.fairness import MAX_UNCOUNTED, Meter
 
 MAX_BODY = 4 << 20
 MAX_STALL = 1  # Seconds for which a reply may go unread, if its tenant has no room for it.

@@ -1,4 +1,4 @@
-"""The two ends of a request that a replica passes to a node. See `service.cluster.routing`."""
+"""The two ends of a request that a replica passes to a node. See `service.routing`."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pinfold.api.envelope import request_id
 from pinfold.api.errors import HttpError
 from pinfold.api.flow import MAX_BODY, allow_body
-from pinfold.service.cluster import hop
+from pinfold.api.middleware import request_id
+from pinfold.service.cluster import proxy
 from pinfold.service.cluster.replica import Replica
-from pinfold.service.cluster.routing import Declined, Elsewhere, Journey, journey
+from pinfold.service.routing import Declined, Elsewhere, Journey, journey
 
 _IN_PATH = re.compile(r"(?:/v[12])?/sandboxes/([0-9a-f]{20})(?:/|\Z)")
 _PORT_HOST = re.compile(r"[^.]*[0-9a-fA-F]{20}")
@@ -79,7 +79,7 @@ class Forwarding:
                     return await self._forward(way, scope, recording, send)
                 except Declined as why:
                     so_far.declined[way.peer.name] = str(why)
-                except hop.NotSent:
+                except proxy.NotSent:
                     so_far.unreachable.add(way.peer.name)
             here = dict(scope)  # Routing changes it.
             allow_body(scope, MAX_BODY, json=True)
@@ -97,8 +97,8 @@ class Forwarding:
         allow_body(scope, None)  # The node knows the route's own bound.
         more = [(b"x-request-id", (request_id.get() or "").encode())]
         if way.placed:
-            more.append((hop.PLACED, b"1"))
-        carry = hop.pass_http if scope["type"] == "http" else hop.pass_websocket
+            more.append((proxy.PLACED, b"1"))
+        carry = proxy.pass_http if scope["type"] == "http" else proxy.pass_websocket
         await carry(way.peer, scope, recording.replay(record=way.placed), send, more)
 
 
@@ -109,10 +109,10 @@ class Declining:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        journey.set(Journey(placed=(hop.PLACED, b"1") in scope["headers"]))
+        journey.set(Journey(placed=(proxy.PLACED, b"1") in scope["headers"]))
         try:
             await self._app(scope, receive, send)
         except Declined as why:
-            await Response(None, 421, {hop.DECLINED.decode(): quote(str(why))})(
+            await Response(None, 421, {proxy.DECLINED.decode(): quote(str(why))})(
                 scope, receive, send
             )

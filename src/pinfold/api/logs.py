@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from logging.handlers import QueueHandler, QueueListener
 
-from pinfold.api.envelope import request_id
+from pinfold.api.middleware import request_id
 
 _BACKLOG = 10_000
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "color_message", "websocket"}

@@ -16,7 +16,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from pinfold.service.core import Service
-from pinfold.service.states import ENDED, State
+from pinfold.service.records.states import ENDED, Status
 
 _SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
@@ -52,9 +52,9 @@ class Metrics(Collector):
         self._seconds.labels(method, route).observe(seconds)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        counts = Tally(live.record.state for live in self._service.lifecycle.live.values())
+        counts = Tally(managed.record.state for managed in self._service.lifecycle.managed.values())
         gauge = GaugeMetricFamily("pinfold_sandboxes", "Sandboxes not yet ended", labels=["state"])
-        for state in State:
+        for state in Status:
             if state not in ENDED:
                 gauge.add_metric([state], counts[state])
         yield gauge

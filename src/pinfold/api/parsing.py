@@ -19,8 +19,8 @@ from pydantic.alias_generators import to_camel
 from pydantic_core import PydanticKnownError
 
 from pinfold.api.errors import HttpError
-from pinfold.service.fairness import STEP, pace
-from pinfold.service.model import NAME
+from pinfold.service.records.model import NAME
+from pinfold.service.tenants.fairness import STEP, pace
 from pinfold.spec.errors import InvalidError
 
 T = TypeVar("T")

@@ -19,7 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pinfold.api import errors
 from pinfold.api.app import create_app
-from pinfold.api.heads import BoundedHeads
+from pinfold.api.header_limit import HeaderLimitProtocol
 from pinfold.service.cluster.peers import notice_silence
 from pinfold.service.core import Service
 from pinfold.service.tasks import race
@@ -58,7 +58,7 @@ class Alone:
     def _add(self, app: ASGIApp, listener: socket.socket, **own: Any) -> uvicorn.Config:
         settings = self._service.settings
         options: dict[str, Any] = {
-            "http": BoundedHeads,
+            "http": HeaderLimitProtocol,
             "lifespan": "off",
             "log_config": None,
             "access_log": False,

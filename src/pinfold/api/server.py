@@ -25,8 +25,8 @@ from pinfold.kernel.process import pidfd_open, pidfd_send_signal
 from pinfold.runtimes.base import runtime_named
 from pinfold.sandbox import hosted
 from pinfold.service.core import Service, open_store, record_stop, server_folder
-from pinfold.service.settings import Settings
-from pinfold.service.tenants import Keys
+from pinfold.service.settings import ServerSettings
+from pinfold.service.tenants.keys import Keys
 from pinfold.spec.errors import HostError, InvalidError, printable
 from pinfold.spec.network import format_endpoint
 from pinfold.spec.sandbox import check_runtime
@@ -39,7 +39,7 @@ _SWITCH_SECONDS = 0.0005
 _FLOCK = "hhqqi4x"  # struct flock
 
 
-def serve(settings: Settings, say: Callable[[str], None]) -> None:
+def serve(settings: ServerSettings, say: Callable[[str], None]) -> None:
     """Run until SIGTERM or SIGINT. A replica writes no file and starts no process."""
     _check_tls(settings)
     keys = Keys(settings, "" if settings.role else server_folder())
@@ -69,7 +69,7 @@ async def _run(
     async with service.running():
         role = roles.ROLES[settings.role](service, listeners)
         facts = {"url": url, "key_file": service.keys.own_file, "pid": os.getpid()}
-        log.info("listening", extra=facts | {"sandboxes": len(service.lifecycle.live)})
+        log.info("listening", extra=facts | {"sandboxes": len(service.lifecycle.managed)})
         if settings.role is None:
             _publish(url)
         if settings.role == "node":
@@ -84,7 +84,7 @@ async def _run(
         await role.serve()
         if settings.role is None:
             _unpublish()
-        if running := len(service.lifecycle.live):
+        if running := len(service.lifecycle.managed):
             say(f"sandboxes left running: {running}. `pinfold serve --stop` ends them.")
 
 
@@ -110,7 +110,7 @@ def _listen(host: str, port: int) -> socket.socket:
         raise HostError(message, "cannot_listen") from None
 
 
-def _check_tls(settings: Settings) -> None:
+def _check_tls(settings: ServerSettings) -> None:
     if settings.tls_cert:
         try:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from pinfold.sandbox.files import AsyncFiles
-from pinfold.service.fairness import meter
+from pinfold.service.tenants.fairness import meter
 
 # What a sandbox wrote is never a page of the API's origin.
 INERT = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox"}

@@ -11,7 +11,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 from starlette.requests import ClientDisconnect, Request
 
-from pinfold.service.fairness import STEP, pace
+from pinfold.service.tenants.fairness import STEP, pace
 from pinfold.spec.errors import InvalidError
 
 _MAX_HEAD = 64 * 1024

@@ -16,27 +16,28 @@ import sqlalchemy as sa
 from pinfold.isolation.home import state_dir, state_path
 from pinfold.network.enforcer import Enforcer
 from pinfold.network.verdict import OperatorRanges
-from pinfold.service import capacity, checks
 from pinfold.service.cluster import peers
-from pinfold.service.cluster.courier import Courier
-from pinfold.service.cluster.ledger import Ledger
-from pinfold.service.cluster.member import Member
+from pinfold.service.cluster.member import Membership
 from pinfold.service.cluster.pools import SharedPools
 from pinfold.service.cluster.replica import Replica
-from pinfold.service.cluster.routing import decline
-from pinfold.service.database import parse_url
-from pinfold.service.fairness import Meter, Shares, meter
-from pinfold.service.lifecycle import Lifecycle
-from pinfold.service.model import Stored
-from pinfold.service.node import Node
-from pinfold.service.pools import Pools
-from pinfold.service.sandboxes import Sandboxes
-from pinfold.service.settings import Settings
-from pinfold.service.snapshots import Snapshots
-from pinfold.service.store import Store
+from pinfold.service.node import checks
+from pinfold.service.node.local import LocalNode
+from pinfold.service.node.snapshot_transfer import SnapshotTransfer
+from pinfold.service.records.database import parse_url
+from pinfold.service.records.model import BaseRecord
+from pinfold.service.records.store import Store
+from pinfold.service.resources.admission import Admission
+from pinfold.service.resources.lifecycle import Lifecycle
+from pinfold.service.resources.pools import Pools
+from pinfold.service.resources.sandboxes import Sandboxes
+from pinfold.service.resources.snapshots import Snapshots
+from pinfold.service.resources.templates import TenantTemplates
+from pinfold.service.routing import decline
+from pinfold.service.settings import ServerSettings
 from pinfold.service.tasks import Tasks, log
-from pinfold.service.templates import Templates
-from pinfold.service.tenants import Keys
+from pinfold.service.tenants import capacity
+from pinfold.service.tenants.fairness import Meter, TenantShares, meter
+from pinfold.service.tenants.keys import Keys
 from pinfold.spec.errors import HostError, PinfoldError, StateError
 from pinfold.spec.network import Policy
 
@@ -52,7 +53,7 @@ def server_folder() -> str:
     return folder
 
 
-def open_store(settings: Settings) -> Store:
+def open_store(settings: ServerSettings) -> Store:
     if settings.database is None:
         database = f"{server_folder()}/records.db"
         os.close(os.open(database, os.O_RDONLY | os.O_CREAT, 0o600))
@@ -75,9 +76,9 @@ async def record_stop() -> None:
     Records in PostgreSQL, whose address this does not have, learn of it at the next start.
     """
     os.close(os.open(f"{server_folder()}/stopped", os.O_CREAT, 0o600))
-    with closing(open_store(Settings())) as store:
-        node = Node(Settings(), state_dir(), store, False)
-        await Lifecycle(store, node, str, Shares(Settings())).write_off(*_STOPPED)
+    with closing(open_store(ServerSettings())) as store:
+        node = LocalNode(ServerSettings(), state_dir(), store, False)
+        await Lifecycle(store, node, str, TenantShares(ServerSettings())).write_off(*_STOPPED)
 
 
 class Service:
@@ -85,34 +86,34 @@ class Service:
 
     signing_key: bytes
 
-    def __init__(self, settings: Settings, keys: Keys, store: Store) -> None:
+    def __init__(self, settings: ServerSettings, keys: Keys, store: Store) -> None:
         self.settings = settings
         self.keys = keys
         self.state = state_path()
         self.store = store
         self.tasks = Tasks()
-        self.shares = Shares(settings)
+        self.shares = TenantShares(settings)
         self.draining = False
         self.unsettled = False  # The records may not say what is so.
         self.claiming = asyncio.Lock()
-        self.ledger = Ledger(settings, store) if settings.role else None
+        self.admission = Admission(settings, store) if settings.role else None
         self.replica: Replica | None = None
-        self.member: Member | None = None
-        self._node = Node(settings, self.state, store, shared=bool(settings.tenants))
+        self.member: Membership | None = None
+        self._node = LocalNode(settings, self.state, store, shared=bool(settings.tenants))
         self.lifecycle = Lifecycle(store, self._node, self.token, self.shares)
         self.sandboxes = Sandboxes(self)
         self.snapshots = Snapshots(self)
-        self.templates = Templates(self)
+        self.templates = TenantTemplates(self)
         self.pools = SharedPools(self) if settings.role else Pools(self)
 
     @property
-    def node(self) -> Node:
+    def node(self) -> LocalNode:
         """A replica has none, so a request that wants one goes to one."""
         if self.replica:
             self.replica.any_node()
         return self._node
 
-    async def defer(self, record: Stored) -> None:
+    async def defer(self, record: BaseRecord) -> None:
         """If it is going on at some node, leave the request to that node."""
         if record.ended is None and self.replica:
             await self.replica.defer(record)
@@ -138,8 +139,8 @@ class Service:
     def admit(self, wanted: capacity.Use) -> None:
         if self.draining:
             raise StateError("the node is shutting down. Try again.", "server_full")
-        records = (live.record for live in self.lifecycle.live.values())
-        present = [*(capacity.Use(r.tenant, r.order) for r in records), *self.pools.uses()]
+        records = (managed.record for managed in self.lifecycle.managed.values())
+        present = [*(capacity.Use(r.tenant, r.request) for r in records), *self.pools.uses()]
         capacity.admit(self.settings, self.state, wanted, present)
 
     @asynccontextmanager
@@ -153,7 +154,7 @@ class Service:
                 self.replica = Replica(self)
                 later.push_async_callback(self.replica.close)
             elif self.store.shared:
-                self.member = Member(self)
+                self.member = Membership(self)
                 await self.member.enter()
                 later.push_async_callback(self.member.leave)
             later.push_async_callback(self.lifecycle.close)
@@ -173,7 +174,9 @@ class Service:
             tuple(settings.allow_networks), tuple(settings.cluster_networks)
         )
         if settings.snapshot_repository:
-            self._node.courier = Courier(settings.snapshot_repository, self.state, self.digest)
+            self._node.transfer = SnapshotTransfer(
+                settings.snapshot_repository, self.state, self.digest
+            )
         self.draining = True  # As far as reports go, until all is taken over.
         if self.member:
             self.tasks.keep(self.member.keep_reporting)
@@ -195,8 +198,8 @@ class Service:
     async def _tend(self) -> None:
         while True:
             await asyncio.sleep(_TICK)
-            for live in list(self.lifecycle.live.values()):
-                self.lifecycle.inspect(live)
+            for managed in list(self.lifecycle.managed.values()):
+                self.lifecycle.inspect(managed)
 
     async def _keep_settled(self) -> None:
         failures = 0

@@ -18,8 +18,8 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
 from pinfold.sandbox.hosted import HostedSandbox
-from pinfold.service.fairness import pace
 from pinfold.service.tasks import race
+from pinfold.service.tenants.fairness import pace
 from pinfold.spec.errors import InvalidError, StateError
 
 Message = MutableMapping[str, Any]
@@ -27,7 +27,7 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 Headers = list[tuple[bytes, bytes]]
 
-MAX_VISITS = 512
+MAX_CONNECTIONS = 512
 MAX_HEAD = 128 * 1024
 MAX_MESSAGE = 16 << 20
 _CHUNK = 256 * 1024
@@ -47,15 +47,15 @@ _HOST_WIDE = frozenset(
 _OPAQUE = b"sandbox allow-scripts allow-forms allow-popups allow-modals allow-downloads"
 
 
-class Crowd:
+class ConnectionLimit:
     """Within `with`, one more visitor is at a sandbox's ports. They need show no key to come."""
 
     def __init__(self) -> None:
         self._count = 0
 
     def __enter__(self) -> None:
-        if self._count >= MAX_VISITS:
-            message = f"a sandbox's ports take at most {MAX_VISITS} connections at once"
+        if self._count >= MAX_CONNECTIONS:
+            message = f"a sandbox's ports take at most {MAX_CONNECTIONS} connections at once"
             raise StateError(message, "too_many_requests")
         self._count += 1
 
@@ -63,7 +63,7 @@ class Crowd:
         self._count -= 1
 
 
-class Visit(NamedTuple):
+class ProxyRequest(NamedTuple):
     """`target` is the path and query for the program.
 
     `prefix` is the path that leads to it on the API's own host, and is empty when the port has a
@@ -84,61 +84,65 @@ def end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     return [(name, value) for name, value in lowered if name not in hop]
 
 
-def _inward(visit: Visit, scope: Message) -> Headers:
-    headers = [(b"host", b"localhost:%d" % visit.port)]  # Development servers refuse other names.
+def _inward(proxied: ProxyRequest, scope: Message) -> Headers:
+    headers = [(b"host", b"localhost:%d" % proxied.port)]  # Development servers refuse other names.
     for name, value in end_to_end(scope["headers"]):
         if name == b"host":
             headers.append((b"x-forwarded-host", value))
-            if not visit.prefix:  # The program checks Origin against it, and builds links from it.
+            if (
+                not proxied.prefix
+            ):  # The program checks Origin against it, and builds links from it.
                 headers[0] = (b"host", value)
-        elif name == b"authorization" and visit.is_secret(value.decode("latin-1").split(" ")[-1]):
+        elif name == b"authorization" and proxied.is_secret(value.decode("latin-1").split(" ")[-1]):
             continue
-        elif name == b"x-api-key" and not visit.is_secret(value.decode("latin-1")):
+        elif name == b"x-api-key" and not proxied.is_secret(value.decode("latin-1")):
             headers.append((name, value))  # The program's own.
-        elif not _OURS.fullmatch(name) and not (visit.prefix and name == b"cookie"):
+        elif not _OURS.fullmatch(name) and not (proxied.prefix and name == b"cookie"):
             headers.append((name, value))
     secure = scope["scheme"] in ("https", "wss")
     headers.append((b"x-forwarded-proto", b"https" if secure else b"http"))
     if scope.get("client"):
         headers.append((b"x-forwarded-for", scope["client"][0].encode()))
-    return [*headers, (b"x-forwarded-prefix", visit.prefix)] if visit.prefix else headers
+    return [*headers, (b"x-forwarded-prefix", proxied.prefix)] if proxied.prefix else headers
 
 
-def _outward(visit: Visit, received: Iterable[tuple[bytes, bytes]]) -> Headers:
+def _outward(proxied: ProxyRequest, received: Iterable[tuple[bytes, bytes]]) -> Headers:
     received = list(received)
     chunked = any(name == b"transfer-encoding" for name, _ in received)
     headers = []
     for name, value in end_to_end(received):
         if name in (b"date", b"server") or (chunked and name == b"content-length"):
             continue
-        if visit.prefix and name in _HOST_WIDE:
+        if proxied.prefix and name in _HOST_WIDE:
             continue
         if name == b"set-cookie":  # With a Domain, it would reach other sandboxes and the API.
             value = re.sub(rb"(?i);\s*domain\s*=[^;]*", b"", value)
-        if visit.prefix and name == b"location":
-            value = re.sub(rb"^http://localhost:%d(?=/)" % visit.port, b"", value)
-            if re.match(rb"/(?!/)", value) and not value.startswith(visit.prefix + b"/"):
-                value = visit.prefix + value
+        if proxied.prefix and name == b"location":
+            value = re.sub(rb"^http://localhost:%d(?=/)" % proxied.port, b"", value)
+            if re.match(rb"/(?!/)", value) and not value.startswith(proxied.prefix + b"/"):
+                value = proxied.prefix + value
         headers.append((name, value))
-    return [*headers, (b"content-security-policy", _OPAQUE)] if visit.prefix else headers
+    return [*headers, (b"content-security-policy", _OPAQUE)] if proxied.prefix else headers
 
 
-def _bad_answer(visit: Visit, kind: str) -> StateError:
-    message = f"the program on port {visit.port} did not give a whole {kind} answer"
+def _bad_answer(proxied: ProxyRequest, kind: str) -> StateError:
+    message = f"the program on port {proxied.port} did not give a whole {kind} answer"
     return StateError(message, "port_unreachable")
 
 
-async def forward_http(visit: Visit, scope: Message, receive: Receive, send: Send) -> None:
+async def forward_http(proxied: ProxyRequest, scope: Message, receive: Receive, send: Send) -> None:
     """Both bodies stream, and at once, since a program may answer before it has read all."""
-    headers = [*_inward(visit, scope), (b"connection", b"close")]
+    headers = [*_inward(proxied, scope), (b"connection", b"close")]
     if any(name == b"transfer-encoding" for name, _ in scope["headers"]):
         headers.append((b"transfer-encoding", b"chunked"))
     http = h11.Connection(h11.CLIENT, MAX_HEAD)
     try:
-        head = http.send(h11.Request(method=scope["method"], target=visit.target, headers=headers))
+        head = http.send(
+            h11.Request(method=scope["method"], target=proxied.target, headers=headers)
+        )
     except h11.LocalProtocolError:
         raise InvalidError("the request's path or one of its headers is malformed") from None
-    sock = await visit.box.connect(visit.port)
+    sock = await proxied.box.connect(proxied.port)
     sock.setblocking(False)
     loop = asyncio.get_running_loop()
 
@@ -159,20 +163,20 @@ async def forward_http(visit: Visit, scope: Message, receive: Receive, send: Sen
             if event is h11.NEED_DATA:
                 http.receive_data(await loop.sock_recv(sock, _CHUNK))
             elif isinstance(event, h11.Response) and event.status_code < 600:
-                start = {"status": event.status_code, "headers": _outward(visit, event.headers)}
+                start = {"status": event.status_code, "headers": _outward(proxied, event.headers)}
                 await send({"type": "http.response.start", **start})
             elif isinstance(event, h11.Data):
                 body = bytes(event.data)
                 await send({"type": "http.response.body", "body": body, "more_body": True})
             elif not isinstance(event, h11.InformationalResponse):
-                raise _bad_answer(visit, "HTTP")
+                raise _bad_answer(proxied, "HTTP")
             await pace()
         await send({"type": "http.response.body"})
 
     try:
         await race(ask(), answer())
     except (OSError, h11.ProtocolError):
-        raise _bad_answer(visit, "HTTP") from None
+        raise _bad_answer(proxied, "HTTP") from None
     finally:
         sock.close()
 
@@ -207,11 +211,11 @@ async def open_websocket(
         raise
 
 
-async def _dial(visit: Visit, scope: Message) -> ClientConnection:
-    (_, host), *headers = [(n.decode(), v.decode("latin-1")) for n, v in _inward(visit, scope)]
-    url = f"ws://{host}{visit.target.decode('latin-1')}"
+async def _dial(proxied: ProxyRequest, scope: Message) -> ClientConnection:
+    (_, host), *headers = [(n.decode(), v.decode("latin-1")) for n, v in _inward(proxied, scope)]
+    url = f"ws://{host}{proxied.target.decode('latin-1')}"
     return await open_websocket(
-        url, await visit.box.connect(visit.port), headers, scope, open_timeout=60
+        url, await proxied.box.connect(proxied.port), headers, scope, open_timeout=60
     )
 
 
@@ -220,10 +224,12 @@ def _sendable(code: int | None) -> int:
     return 1000 if code in (None, 1005) else 1011 if code in (1006, 1015) else int(code or 0)
 
 
-async def forward_websocket(visit: Visit, scope: Message, receive: Receive, send: Send) -> None:
+async def forward_websocket(
+    proxied: ProxyRequest, scope: Message, receive: Receive, send: Send
+) -> None:
     await receive()
     try:
-        inner = await _dial(visit, scope)
+        inner = await _dial(proxied, scope)
     except InvalidStatus as refusal:
         status = refusal.response.status_code
         start = {"status": status if 400 <= status < 600 else 502, "headers": []}
@@ -231,7 +237,7 @@ async def forward_websocket(visit: Visit, scope: Message, receive: Receive, send
         await send({"type": "websocket.http.response.body", "body": b""})
         return
     except (OSError, ValueError, WebSocketException):
-        raise _bad_answer(visit, "WebSocket") from None
+        raise _bad_answer(proxied, "WebSocket") from None
     await carry_websocket(inner, receive, send)
 
 

@@ -20,8 +20,8 @@ from pydantic import (
 )
 
 from pinfold.images import reference
-from pinfold.service.database import parse_url
-from pinfold.service.model import HOST_IMAGE, NAME, Egress, Recipe
+from pinfold.service.records.database import parse_url
+from pinfold.service.records.model import HOST_IMAGE, NAME, Egress, SandboxTemplate
 from pinfold.spec.errors import InvalidError, printable
 from pinfold.spec.limits import parse_limits
 from pinfold.spec.network import Network, parse_endpoint
@@ -104,7 +104,7 @@ class Tenant(_Section):
     shared_volumes: dict[Name, Path] = {}
 
 
-class Pool(_Section):
+class PoolSettings(_Section):
     size: Annotated[int, Field(ge=0, le=4096)]
     max_in_use: Count | None = None
     tenant: Name = DEFAULT_TENANT
@@ -116,13 +116,13 @@ class Pool(_Section):
     allow: list[str] | None = None
     kernels: list[str] | dict[str, str] = []
 
-    def recipe(self) -> Recipe:
+    def template(self) -> SandboxTemplate:
         egress = None
         if self.allow is not None:
             policy = Network.parse(allow=self.allow).policy
             rules = tuple((rule.action, rule.target) for rule in policy.rules) if policy else ()
             egress = Egress(default="deny", rules=rules)
-        return Recipe(
+        return SandboxTemplate(
             image=self.image,
             entrypoint=None if self.entrypoint is None else tuple(self.entrypoint),
             env=self.env,
@@ -131,7 +131,7 @@ class Pool(_Section):
         )
 
 
-class Settings(_Section):
+class ServerSettings(_Section):
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 8080
     api_keys: list[str] = Field(default=[], repr=False)
@@ -151,7 +151,7 @@ class Settings(_Section):
     keep_ended: Count = 3600
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     tenants: dict[Name, Tenant] = {}
-    pools: dict[Name, Pool] = {}
+    pools: dict[Name, PoolSettings] = {}
     shared_volumes: dict[Name, Path] = {}
     runtime: RuntimeName | None = None
     database: Annotated[str, AfterValidator(_database)] | None = Field(default=None, repr=False)
@@ -196,7 +196,7 @@ class Settings(_Section):
 _UNLIMITED = Tenant()
 
 
-def load(file: str | None, flags: Mapping[str, object]) -> Settings:
+def load(file: str | None, flags: Mapping[str, object]) -> ServerSettings:
     """The file's settings, whose paths are relative to it, with `flags` laid over them."""
     values: dict[str, Any] = {}
     if file is not None:
@@ -208,7 +208,7 @@ def load(file: str | None, flags: Mapping[str, object]) -> Settings:
             ) from None
     try:
         folder = os.path.dirname(os.path.abspath(file)) if file else None
-        return Settings.model_validate(values | dict(flags), context=folder)
+        return ServerSettings.model_validate(values | dict(flags), context=folder)
     except ValidationError as error:
         # Never the values, which may be keys.
         problems = "; ".join(_problem(e["loc"], e["type"], e["msg"]) for e in error.errors())

@@ -11,8 +11,8 @@ from opensandbox.models.execd import RunCommandOpts
 
 from pinfold.api.opensandbox.environment import parse_variables
 from pinfold.api.opensandbox.events import ExactText, LineText
-from pinfold.service.fairness import Meter, Shares, meter
-from pinfold.service.settings import Settings
+from pinfold.service.settings import ServerSettings
+from pinfold.service.tenants.fairness import Meter, TenantShares, meter
 from tests.api.sandboxes.rig import events, printed, raw_client, texts
 from tests.support import eventually
 
@@ -49,7 +49,7 @@ def test_events_do_not_depend_on_where_output_is_cut(text, size):
         sent = b"".join(piece for cut in cuts for piece in reader.events(cut))
         return [json.loads(line)["text"] for line in sent.split(b"\n\n") if line]
 
-    meter.set(Meter(Shares(Settings()).of("any")))
+    meter.set(Meter(TenantShares(ServerSettings()).of("any")))
     assert "".join(read(ExactText, size)) == text
     assert read(LineText, size) == [line.decode() or "\n" for line in text.encode().splitlines()]
 
@@ -110,14 +110,14 @@ def test_set_env_reaches_later_commands(either, value):
 
 def test_the_file_of_variables_may_have_a_bom_crlf_and_comments():
     text = "\ufeffA=1\r\n\r\n# B=2\r\nexport C='x y'\r\n"
-    meter.set(Meter(Shares(Settings()).of("any")))
+    meter.set(Meter(TenantShares(ServerSettings()).of("any")))
     assert asyncio.run(parse_variables(text)) == {"A": "1", "C": "x y"}
     assert len(asyncio.run(parse_variables("".join(f"V{n}=\n" for n in range(5000))))) == 4096
 
 
 @pytest.mark.parametrize("data", [b"\n", b"\r", b"\0", b"\xff"])
 def test_no_output_becomes_one_huge_piece_of_events(data):
-    meter.set(Meter(Shares(Settings()).of("any")))
+    meter.set(Meter(TenantShares(ServerSettings()).of("any")))
     reader = LineText("stdout")
     sizes = [len(piece) for cut in [data * 124_000] * 4 + [b""] for piece in reader.events(cut)]
     assert sum(sizes) > 2_000_000 and max(sizes) < 400_000

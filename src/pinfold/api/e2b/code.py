@@ -18,9 +18,9 @@ from pinfold.api.parsing import Map, Model
 from pinfold.api.streaming import Streamed
 from pinfold.sandbox.notebook.context import Event
 from pinfold.sandbox.notebook.values import TABLE, CellText, CodeContext, Display
-from pinfold.service.cells import CHART, VALUE, Cells
-from pinfold.service.filesystem import Filesystem
-from pinfold.service.live import Live
+from pinfold.service.files.filesystem import Filesystem
+from pinfold.service.managed.sandbox import ManagedSandbox
+from pinfold.service.processes.cells import CHART, VALUE, Cells
 from pinfold.spec.errors import PinfoldError
 
 _MAX_BODY = 32 << 20
@@ -54,11 +54,11 @@ class NewContext(Model):
 
 async def _execute(request: Request) -> Response:
     allow_body(request.scope, _MAX_BODY, json=True)
-    body, live = Execute.model_validate_json(await request.body()), wire.live_of(request)
-    cells = live.part(Cells)
+    body, managed = Execute.model_validate_json(await request.body()), wire.managed_of(request)
+    cells = managed.part(Cells)
     cell = await cells.begin(body.code, body.context_id, body.language, body.env_vars or {})
     # No heartbeat: the Python SDK's timeout is the longest silence that it puts up with.
-    return Streamed(_lines(cell, live), media_type="application/x-ndjson")
+    return Streamed(_lines(cell, managed), media_type="application/x-ndjson")
 
 
 def _line(kind: str, **fields: Any) -> bytes:
@@ -66,7 +66,9 @@ def _line(kind: str, **fields: Any) -> bytes:
     return json.dumps({"type": kind, **fields}).encode() + b"\n"
 
 
-async def _lines(cell: AsyncGenerator[Event, None], live: Live) -> AsyncGenerator[bytes, None]:
+async def _lines(
+    cell: AsyncGenerator[Event, None], managed: ManagedSandbox
+) -> AsyncGenerator[bytes, None]:
     try:
         async with aclosing(cell):
             async for event in cell:
@@ -80,7 +82,7 @@ async def _lines(cell: AsyncGenerator[Event, None], live: Live) -> AsyncGenerato
                     if e := event.error:
                         yield _line("error", name=e.name, value=e.value, traceback=e.traceback)
     except PinfoldError as error:
-        _, code, message = wire.inside(error, live)
+        _, code, message = wire.inside(error, managed)
         if code == "GONE":
             raise  # When the connection breaks, the SDKs ask whether the sandbox is running.
         yield _line("error", name="SandboxError", value=message, traceback="")
@@ -100,27 +102,27 @@ def _result(display: Display) -> dict[str, Any]:
 
 
 def _view(request: Request, context: CodeContext) -> dict[str, str]:
-    cwd = Filesystem(wire.live_of(request).box).absolute(context.cwd or ".")
+    cwd = Filesystem(wire.managed_of(request).box).absolute(context.cwd or ".")
     return {"id": context.id, "language": context.language, "cwd": cwd}
 
 
 async def _create(request: Request) -> Response:
-    body, box = NewContext.model_validate_json(await request.body()), wire.live_of(request).box
+    body, box = NewContext.model_validate_json(await request.body()), wire.managed_of(request).box
     cwd = Filesystem(box).absolute(body.cwd) if body.cwd else None
     return wire.reply(_view(request, await box.create_context(body.language or "python", cwd=cwd)))
 
 
 async def _list(request: Request) -> Response:
-    return wire.reply([_view(request, c) for c in await wire.live_of(request).box.contexts()])
+    return wire.reply([_view(request, c) for c in await wire.managed_of(request).box.contexts()])
 
 
 async def _restart(request: Request) -> Response:
-    await wire.live_of(request).box.restart_context(request.path_params["id"])
+    await wire.managed_of(request).box.restart_context(request.path_params["id"])
     return wire.reply({})
 
 
 async def _delete(request: Request) -> Response:
-    await wire.live_of(request).box.delete_context(request.path_params["id"])
+    await wire.managed_of(request).box.delete_context(request.path_params["id"])
     return wire.reply({})
 
 

@@ -22,9 +22,9 @@ from pinfold.api.parsing import Model
 from pinfold.api.streaming import download, json_array
 from pinfold.api.upload import Parts
 from pinfold.sandbox.values import FileInfo
-from pinfold.service.fairness import pace
-from pinfold.service.filesystem import Filesystem
-from pinfold.service.watches import Seen, Watch, Watches
+from pinfold.service.files.filesystem import Filesystem
+from pinfold.service.files.watches import DirectoryWatch, Seen, Watches
+from pinfold.service.tenants.fairness import pace
 from pinfold.spec.errors import FileError, InvalidError, printable
 
 MAX_PARTS = 100_000
@@ -41,7 +41,7 @@ class ListDir(At):
     depth: int = Field(0, ge=0)
 
 
-class Move(Model):
+class MoveRequest(Model):
     source: str
     destination: str
 
@@ -176,7 +176,7 @@ async def _make_dir(request: Request, body: At) -> rpc.Message:
     return {"entry": await _Entries(tree).of(path)}
 
 
-async def _move(request: Request, body: Move) -> rpc.Message:
+async def _move(request: Request, body: MoveRequest) -> rpc.Message:
     tree = await tree_of(request)
     await tree.move(tree.absolute(body.source), path := tree.absolute(body.destination), True)
     return {"entry": await _Entries(tree).of(path)}
@@ -192,12 +192,12 @@ async def _remove(request: Request, body: At) -> rpc.Message:
     return {}
 
 
-async def _watch(request: Request, body: WatchDir) -> Watch:
+async def _watch(request: Request, body: WatchDir) -> DirectoryWatch:
     tree = await tree_of(request)
-    return await Watch.open(tree, body.path or ".", body.recursive, body.include_entry)
+    return await DirectoryWatch.open(tree, body.path or ".", body.recursive, body.include_entry)
 
 
-async def _events(watch: Watch, entries: _Entries, seen: Seen) -> list[rpc.Message]:
+async def _events(watch: DirectoryWatch, entries: _Entries, seen: Seen) -> list[rpc.Message]:
     change, info = seen
     kinds = [_EVENTS[change.kind]]
     # An upload appears whole, in one step, and programs wait for it to be written.
@@ -222,7 +222,7 @@ async def _watch_dir(request: Request, body: WatchDir) -> rpc.Messages:
 
 
 def _watches(request: Request) -> Watches:
-    return wire.live_of(request).part(Watches)
+    return wire.managed_of(request).part(Watches)
 
 
 async def _create_watcher(request: Request, body: WatchDir) -> rpc.Message:
@@ -248,7 +248,7 @@ routes = [
     rpc.plain("/filesystem.Filesystem/Stat", At, _stat),
     rpc.plain("/filesystem.Filesystem/ListDir", ListDir, _list_dir),
     rpc.plain("/filesystem.Filesystem/MakeDir", At, _make_dir),
-    rpc.plain("/filesystem.Filesystem/Move", Move, _move),
+    rpc.plain("/filesystem.Filesystem/Move", MoveRequest, _move),
     rpc.plain("/filesystem.Filesystem/Remove", At, _remove),
     rpc.outward("/filesystem.Filesystem/WatchDir", WatchDir, _watch_dir, {"keepalive": {}}),
     rpc.plain("/filesystem.Filesystem/CreateWatcher", WatchDir, _create_watcher),

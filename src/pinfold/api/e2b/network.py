@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pinfold.api.e2b.wire import lacking
 from pinfold.api.parsing import Filled, Items, Map, Model, Text, at_most
-from pinfold.service.model import Egress
+from pinfold.service.records.model import Egress
 from pinfold.spec.network import MAX_RULES, Action, Policy, Rule
 from pinfold.spec.secrets import MAX_ENTRIES, Auth, Binding, Credential, Vault
 

@@ -12,12 +12,12 @@ from starlette.requests import Request
 
 from pinfold.api.e2b import rpc
 from pinfold.api.e2b.users import user_of
-from pinfold.api.e2b.wire import live_of
+from pinfold.api.e2b.wire import managed_of
 from pinfold.api.parsing import Items, Map, Model, Short
 from pinfold.sandbox.processes import AsyncProcess
 from pinfold.sandbox.values import Result
-from pinfold.service.filesystem import Filesystem
-from pinfold.service.jobs import Jobs, Launch
+from pinfold.service.files.filesystem import Filesystem
+from pinfold.service.processes.jobs import Jobs, Launch
 from pinfold.spec.errors import InvalidError
 
 
@@ -32,29 +32,29 @@ def _decode(text: object) -> bytes:
 Data = Annotated[bytes, BeforeValidator(_decode)]
 
 
-class Empty(Model):
+class NoFields(Model):
     pass
 
 
-class Config(Model):
+class ProcessConfig(Model):
     cmd: str = Field(min_length=1)
     args: Items[str] = Field(default_factory=list)
     envs: Map[str, str] = Field(default_factory=dict)
     cwd: str | None = None
 
 
-class Size(Model):
+class PtySize(Model):
     cols: int
     rows: int
 
 
-class Pty(Model):
-    size: Size
+class PtyOptions(Model):
+    size: PtySize
 
 
-class Start(Model):
-    process: Config
-    pty: Pty | None = None
+class StartRequest(Model):
+    process: ProcessConfig
+    pty: PtyOptions | None = None
     tag: Short | None = None
     stdin: bool = True
 
@@ -75,13 +75,13 @@ class Selected(Model):
         return given[0]
 
 
-class Input(Model):
+class ProcessInput(Model):
     stdin: Data | None = None
     pty: Data | None = None
 
 
 class Typed(Model):
-    input: Input
+    input: ProcessInput
 
 
 class SendInput(Selected, Typed):
@@ -91,11 +91,11 @@ class SendInput(Selected, Typed):
 class StreamInput(Model):
     start: Selected | None = None
     data: Typed | None = None
-    keepalive: Empty | None = None
+    keepalive: NoFields | None = None
 
 
 class Update(Selected):
-    pty: Pty
+    pty: PtyOptions
 
 
 class SendSignal(Selected):
@@ -103,12 +103,12 @@ class SendSignal(Selected):
 
 
 def _jobs(request: Request) -> Jobs:
-    return live_of(request).part(Jobs)
+    return managed_of(request).part(Jobs)
 
 
-async def _start(request: Request, body: Start) -> rpc.Messages:
+async def _start(request: Request, body: StartRequest) -> rpc.Messages:
     config = body.process
-    tree = Filesystem(live_of(request).box)
+    tree = Filesystem(managed_of(request).box)
     cwd = await tree.working_folder(config.cwd) if config.cwd else None
     process = await _jobs(request).start(
         Launch((config.cmd, *config.args), config.envs, cwd, body.tag),
@@ -152,7 +152,7 @@ def _ending(result: Result) -> dict[str, Any]:
     return ending if result.ok else {**ending, "error": status}
 
 
-async def _list(request: Request, _: Empty) -> rpc.Message:
+async def _list(request: Request, _: NoFields) -> rpc.Message:
     processes = []
     for info, (argv, env, cwd, tag) in await _jobs(request).running():
         config = {"cmd": argv[0], "args": argv[1:], "envs": env} | ({"cwd": cwd} if cwd else {})
@@ -160,7 +160,7 @@ async def _list(request: Request, _: Empty) -> rpc.Message:
     return {"processes": processes}
 
 
-async def _write(process: AsyncProcess, given: Input) -> None:
+async def _write(process: AsyncProcess, given: ProcessInput) -> None:
     terminal = process.info.terminal
     data, other = (given.pty, given.stdin) if terminal else (given.stdin, given.pty)
     if data is None or other is not None:
@@ -203,9 +203,9 @@ async def _send_signal(request: Request, body: SendSignal) -> rpc.Message:
 
 _KEEPALIVE: rpc.Message = {"event": {"keepalive": {}}}
 routes = [
-    rpc.outward("/process.Process/Start", Start, _start, _KEEPALIVE),
+    rpc.outward("/process.Process/Start", StartRequest, _start, _KEEPALIVE),
     rpc.outward("/process.Process/Connect", Selected, _connect, _KEEPALIVE),
-    rpc.plain("/process.Process/List", Empty, _list),
+    rpc.plain("/process.Process/List", NoFields, _list),
     rpc.plain("/process.Process/SendInput", SendInput, _send_input),
     rpc.inward("/process.Process/StreamInput", _stream_input),
     rpc.plain("/process.Process/CloseStdin", Selected, _close_stdin),

@@ -9,12 +9,13 @@ from fastapi import APIRouter, FastAPI, Query, Request, Response
 from pinfold.api import errors
 from pinfold.api.access import SandboxId
 from pinfold.api.auth import ServiceOf, TenantOf
-from pinfold.api.e2b import orders, sandboxes, views, wire
+from pinfold.api.e2b import convert, sandboxes, views, wire
 from pinfold.api.errors import HttpError
 from pinfold.api.framework import new_app
 from pinfold.api.parsing import MAX_PAGE, Filled, Model
-from pinfold.service import origins, store
 from pinfold.service.core import Service
+from pinfold.service.records import store
+from pinfold.service.resources import origins
 
 router = APIRouter()
 
@@ -71,7 +72,7 @@ def _no_template() -> HttpError:
 
 @router.get("/templates/aliases/{name:path}")
 async def find_template(service: ServiceOf, tenant: TenantOf, name: str) -> Response:
-    if name not in orders.BUILT_IN and not await origins.find(service, tenant, name):
+    if name not in convert.BUILT_IN and not await origins.find(service, tenant, name):
         raise _no_template()
     return wire.reply({"templateID": name, "public": False})
 

@@ -59,7 +59,7 @@ class OverdueError(Exception):
 def _problem(error: Exception, request: Request) -> dict[str, str]:
     if isinstance(error, OverdueError):
         return {"code": "deadline_exceeded", "message": "the call's time is up"}
-    status, code, message = wire.inside(error, wire.live_of(request))
+    status, code, message = wire.inside(error, wire.managed_of(request))
     return {"code": _BY_CODE.get(code) or _BY_STATUS.get(status, "internal"), "message": message}
 
 

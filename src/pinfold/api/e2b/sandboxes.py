@@ -16,16 +16,17 @@ from pydantic import Field
 from pinfold.api import errors
 from pinfold.api.access import SandboxId
 from pinfold.api.auth import ServiceOf, TenantOf, api_key, service_of
-from pinfold.api.e2b import network, orders, views, wire
-from pinfold.api.e2b.orders import NewSandbox, Seconds
+from pinfold.api.e2b import convert, network, views, wire
+from pinfold.api.e2b.convert import NewSandbox, Seconds
 from pinfold.api.parsing import MAX_PAGE, Key, Model, wanted_metadata
-from pinfold.service import naps, store
-from pinfold.service.fairness import compute
-from pinfold.service.gauges import Gauges
-from pinfold.service.live import Live
-from pinfold.service.model import Egress, Record
-from pinfold.service.states import ENDED, State
-from pinfold.service.vaults import LiveVault
+from pinfold.service.managed import pausing
+from pinfold.service.managed.gauges import Gauges
+from pinfold.service.managed.sandbox import ManagedSandbox
+from pinfold.service.managed.vaults import SandboxVault
+from pinfold.service.records import store
+from pinfold.service.records.model import Egress, SandboxRecord
+from pinfold.service.records.states import ENDED, Status
+from pinfold.service.tenants.fairness import compute
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError
 from pinfold.spec.network import Policy
 from pinfold.spec.secrets import Vault
@@ -35,8 +36,8 @@ router = APIRouter()
 MAX_FORKS = 20
 MAX_READINGS = 720
 _STATES = {
-    "running": (State.PENDING, State.RUNNING, State.PAUSING),
-    "paused": (State.PAUSED, State.RESUMING),
+    "running": (Status.PENDING, Status.RUNNING, Status.PAUSING),
+    "paused": (Status.PAUSED, Status.RESUMING),
 }
 
 
@@ -73,14 +74,14 @@ class NetworkUpdate(network.Outbound):
     allow_internet_access: bool | None = None
 
 
-async def settled(request: Request, id: str) -> Live:
+async def settled(request: Request, id: str) -> ManagedSandbox:
     """The caller's sandbox, once it is running or paused."""
     return await service_of(request).sandboxes.reach(id, key=api_key(request), paused_ok=True)
 
 
-async def _present(request: Request, tenant: str, id: str) -> Record:
+async def _present(request: Request, tenant: str, id: str) -> SandboxRecord:
     record = await service_of(request).sandboxes.get(tenant, id)
-    if record.state in (*ENDED, State.STOPPING):
+    if record.state in (*ENDED, Status.STOPPING):
         raise StateError(f"the sandbox is {record.state}: {record.message}", "sandbox_ended")
     return record
 
@@ -94,12 +95,12 @@ async def create(
     body: NewSandbox,
     key: Key = None,
 ) -> Response:
-    order = await orders.order(service, tenant, body)
+    asked = await convert.create_request(service, tenant, body)
     vault = await compute(body.network.size(), body.network.vault)
-    record = await service.sandboxes.create(tenant, order, key)
+    record = await service.sandboxes.create(tenant, asked, key)
     if vault.bindings:
         try:
-            await LiveVault(await settled(request, record.id)).replace(vault)
+            await SandboxVault(await settled(request, record.id)).replace(vault)
         except PinfoldError:
             await service.sandboxes.delete(tenant, record.id)
             raise
@@ -141,12 +142,12 @@ async def list_all(
 async def get(request: Request, tenant: TenantOf, sandbox_id: SandboxId) -> Response:
     record = await _present(request, tenant, sandbox_id)
     detail = views.detail(request, record)
-    if record.state is not State.PENDING and (
+    if record.state is not Status.PENDING and (
         gateway := (await settled(request, sandbox_id)).box.gateway
     ):
         shown = network.view(gateway.policy, gateway.vault)
-        shown["allowPublicTraffic"] = not record.order.secure_access
-        if mask := record.order.extensions.get(orders.HOST_MASK):
+        shown["allowPublicTraffic"] = not record.request.secure_access
+        if mask := record.request.extensions.get(convert.HOST_MASK):
             shown["maskRequestHost"] = mask
         detail |= {"network": shown, "allowInternetAccess": gateway.policy.default == "allow"}
     return wire.reply(detail)
@@ -166,14 +167,14 @@ async def connect(
 ) -> Response:
     body = body or Connect()
     if body.memory is False:
-        raise orders.without_memory()
+        raise convert.without_memory()
     if body.memory_mb is not None or body.cpu_count is not None:
         raise wire.lacking("resizing a sandbox", "Create one of the new size from a snapshot.")
-    paused = (await settled(request, sandbox_id)).record.state is State.PAUSED
+    paused = (await settled(request, sandbox_id)).record.state is Status.PAUSED
     service = service_of(request)
-    seconds = body.timeout or orders.usual_timeout(service)
-    live = await naps.rouse(service, tenant, sandbox_id, seconds)
-    return wire.reply(views.connection(request, live.record), 201 if paused else 200)
+    seconds = body.timeout or convert.usual_timeout(service)
+    managed = await pausing.ensure_running(service, tenant, sandbox_id, seconds)
+    return wire.reply(views.connection(request, managed.record), 201 if paused else 200)
 
 
 @router.post("/sandboxes/{sandbox_id}/pause", status_code=204)
@@ -181,9 +182,9 @@ async def pause(
     request: Request, tenant: TenantOf, sandbox_id: SandboxId, body: Pause | None = None
 ) -> None:
     if body and body.memory is False:
-        raise orders.without_memory()
+        raise convert.without_memory()
     await settled(request, sandbox_id)  # The SDKs take any 409 for "already paused".
-    await naps.begin(service_of(request), tenant, sandbox_id)
+    await pausing.begin(service_of(request), tenant, sandbox_id)
 
 
 @router.put("/sandboxes/{sandbox_id}/paused-retention", status_code=204)
@@ -191,10 +192,10 @@ async def set_retention(
     request: Request, tenant: TenantOf, sandbox_id: SandboxId, body: Retention
 ) -> None:
     await settled(request, sandbox_id)
-    await naps.keep(service_of(request), tenant, sandbox_id, body.paused_retention_seconds)
+    await pausing.keep(service_of(request), tenant, sandbox_id, body.paused_retention_seconds)
 
 
-async def _running(request: Request, id: str) -> Live:
+async def _running(request: Request, id: str) -> ManagedSandbox:
     return await service_of(request).sandboxes.reach(id, key=api_key(request))
 
 
@@ -212,7 +213,9 @@ async def refresh(
     request: Request, tenant: TenantOf, sandbox_id: SandboxId, body: Refresh | None = None
 ) -> None:
     await _running(request, sandbox_id)
-    await naps.rouse(service_of(request), tenant, sandbox_id, (body or Refresh()).duration)
+    await pausing.ensure_running(
+        service_of(request), tenant, sandbox_id, (body or Refresh()).duration
+    )
 
 
 @router.put("/sandboxes/{sandbox_id}/network", status_code=204)
@@ -225,12 +228,12 @@ async def update_network(
         return policy, body.vault()
 
     policy, vault = await compute(body.size(), parse)
-    live = await settled(request, sandbox_id)
-    if vault.bindings and not live.record.order.intercept:
+    managed = await settled(request, sandbox_id)
+    if vault.bindings and not managed.record.request.intercept:
         message = 'this sandbox trusts no CA of ours; create it with network={"rules": {}}'
         raise InvalidError(message, "vault_not_prepared")
-    await LiveVault(live).replace(vault)
-    await live.box.replace_network_policy(policy)
+    await SandboxVault(managed).replace(vault)
+    await managed.box.replace_network_policy(policy)
 
 
 @router.post("/sandboxes/{sandbox_id}/fork")
@@ -251,9 +254,9 @@ async def fork(
     return wire.reply(await asyncio.gather(*(one() for _ in range(asked.count))), 201)
 
 
-async def _reading(live: Live, state: str) -> dict[str, Any]:
-    reading = await live.part(Gauges).read()
-    disk, now = (await live.box.usage()).disk_bytes, time.time()
+async def _reading(managed: ManagedSandbox, state: str) -> dict[str, Any]:
+    reading = await managed.part(Gauges).read()
+    disk, now = (await managed.box.usage()).disk_bytes, time.time()
     return {
         "timestamp": wire.moment(now),
         "timestampUnix": int(now),
@@ -263,7 +266,7 @@ async def _reading(live: Live, state: str) -> dict[str, Any]:
         "memTotal": reading.memory_limit,
         "memCache": 0,
         "diskUsed": disk,
-        "diskTotal": live.record.order.limits.disk or disk + shutil.disk_usage(state).free,
+        "diskTotal": managed.record.request.limits.disk or disk + shutil.disk_usage(state).free,
     }
 
 
@@ -272,8 +275,8 @@ async def metrics(
     request: Request, _: TenantOf, sandbox_id: SandboxId, start: int = 0, end: int = 2**62
 ) -> Response:
     """A reading of this moment, after those that earlier calls took."""
-    live = await settled(request, sandbox_id)
-    readings: deque[dict[str, Any]] = live.attached(_reading, lambda: deque(maxlen=MAX_READINGS))
-    if live.record.state is State.RUNNING:
-        readings.append(await _reading(live, service_of(request).state))
+    managed = await settled(request, sandbox_id)
+    readings: deque[dict[str, Any]] = managed.attached(_reading, lambda: deque(maxlen=MAX_READINGS))
+    if managed.record.state is Status.RUNNING:
+        readings.append(await _reading(managed, service_of(request).state))
     return wire.reply([each for each in readings if start <= each["timestampUnix"] <= end])

@@ -6,8 +6,8 @@ import base64
 
 from starlette.requests import Request
 
-from pinfold.api.e2b.wire import live_of
-from pinfold.service.filesystem import Filesystem
+from pinfold.api.e2b.wire import managed_of
+from pinfold.service.files.filesystem import Filesystem
 from pinfold.spec.errors import InvalidError
 
 _USUAL = "user"  # Every E2B template has one, and programs name it.
@@ -28,10 +28,10 @@ def _named(request: Request) -> str | None:
 async def user_of(request: Request) -> str | None:
     """None is the sandbox's own."""
     name = _named(request)
-    if name == _USUAL and not await Filesystem(live_of(request).box).knows("passwd", name):
+    if name == _USUAL and not await Filesystem(managed_of(request).box).knows("passwd", name):
         return None
     return name
 
 
 async def tree_of(request: Request) -> Filesystem:
-    return Filesystem(live_of(request).box, await user_of(request))
+    return Filesystem(managed_of(request).box, await user_of(request))

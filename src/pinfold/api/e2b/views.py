@@ -12,15 +12,15 @@ from starlette.responses import Response
 
 from pinfold.api.auth import service_of
 from pinfold.api.e2b import wire
-from pinfold.api.e2b.orders import TEMPLATE
+from pinfold.api.e2b.convert import TEMPLATE
 from pinfold.api.streaming import json_array
-from pinfold.service import links
-from pinfold.service.gauges import allowance
-from pinfold.service.model import Claim, Record, SnapshotRecord, Stored
-from pinfold.service.states import State
+from pinfold.service.managed.gauges import allowance
+from pinfold.service.records.model import BaseRecord, Claim, SandboxRecord, SnapshotRecord
+from pinfold.service.records.states import Status
+from pinfold.service.tenants import tokens
 from pinfold.spec.errors import InvalidError
 
-R = TypeVar("R", bound=Stored)
+R = TypeVar("R", bound=BaseRecord)
 
 MAX_LISTED = 100_000
 _NEVER = 253370764800  # The year 9999.
@@ -34,14 +34,14 @@ def _domain(request: Request) -> str:
     return domain + (port[0] if port and ":" not in domain else "")
 
 
-def template_of(record: Record) -> str:
-    order = record.order
-    given = order.extensions.get(TEMPLATE)
-    return given or order.pool or order.template or order.snapshot or order.image or ""
+def template_of(record: SandboxRecord) -> str:
+    asked = record.request
+    given = asked.extensions.get(TEMPLATE)
+    return given or asked.pool or asked.template or asked.snapshot or asked.image or ""
 
 
-def _identity(record: Record) -> dict[str, Any]:
-    cpus, memory = allowance(record.order.limits)
+def _identity(record: SandboxRecord) -> dict[str, Any]:
+    cpus, memory = allowance(record.request.limits)
     return {
         "sandboxID": record.id,
         "templateID": template_of(record),
@@ -53,36 +53,39 @@ def _identity(record: Record) -> dict[str, Any]:
     }
 
 
-def connection(request: Request, record: Record) -> dict[str, Any]:
+def connection(request: Request, record: SandboxRecord) -> dict[str, Any]:
     service = service_of(request)
     return _identity(record) | {
         "envdAccessToken": service.token(record.id),
-        "trafficAccessToken": links.traffic_token(service.signing_key, record.id),
+        "trafficAccessToken": tokens.traffic_token(service.signing_key, record.id),
         "domain": _domain(request),
     }
 
 
-def listed(record: Record) -> dict[str, Any]:
-    order, paused = record.order, record.state in (State.PAUSED, State.RESUMING)
+def listed(record: SandboxRecord) -> dict[str, Any]:
+    asked, paused = record.request, record.state in (Status.PAUSED, Status.RESUMING)
     return _identity(record) | {
         "state": "paused" if paused else "running",
         "startedAt": wire.moment(record.created),
         "endAt": wire.moment(record.changed if paused else record.expires or _NEVER),
         "expiresAt": wire.moment(record.expires) if paused and record.expires else None,
-        "pausedRetentionSeconds": order.nap.keep,
-        "diskSizeMB": (order.limits.disk or 0) >> 20,
+        "pausedRetentionSeconds": asked.auto_pause.keep,
+        "diskSizeMB": (asked.limits.disk or 0) >> 20,
         "metadata": record.metadata,
         "volumeMounts": [
             {"name": mount.source.name, "path": mount.path}
-            for mount in order.mounts
+            for mount in asked.mounts
             if isinstance(mount.source, Claim)
         ],
     }
 
 
-def detail(request: Request, record: Record) -> dict[str, Any]:
-    nap = record.order.nap
-    lifecycle = {"onTimeout": "pause" if nap.on_expiry else "kill", "autoResume": nap.wakes}
+def detail(request: Request, record: SandboxRecord) -> dict[str, Any]:
+    auto_pause = record.request.auto_pause
+    lifecycle = {
+        "onTimeout": "pause" if auto_pause.on_expiry else "kill",
+        "autoResume": auto_pause.resumes_on_use,
+    }
     token = service_of(request).token(record.id)
     more = {"domain": _domain(request), "envdAccessToken": token, "lifecycle": lifecycle}
     return listed(record) | more

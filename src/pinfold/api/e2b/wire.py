@@ -12,21 +12,21 @@ from starlette.responses import Response
 from pinfold.api import errors
 from pinfold.api.errors import HttpError
 from pinfold.api.streaming import INERT
-from pinfold.service.live import Live
+from pinfold.service.managed.sandbox import ManagedSandbox
 
 DAEMON_PORT, INTERPRETER_PORT = 49983, 49999
 # The SDKs turn their features on by this. It is the last that they test for.
 DAEMON_VERSION = "0.6.4"
-LIVE = "pinfold.e2b.live"
+MANAGED = "pinfold.e2b.sandbox"
 
 # The SDKs know a sandbox that is not running by the words "was not found".
 GONE = "the sandbox was not found"
 PAUSED = "a running sandbox was not found: this one is paused, and connect() resumes it"
 
 
-def live_of(connection: HTTPConnection) -> Live:
-    live: Live = connection.scope[LIVE]
-    return live
+def managed_of(connection: HTTPConnection) -> ManagedSandbox:
+    managed: ManagedSandbox = connection.scope[MANAGED]
+    return managed
 
 
 def lacking(what: str, instead: str, status: int = 400) -> HttpError:
@@ -53,10 +53,10 @@ def failure(status: int, message: str) -> Response:
     return reply({"code": status, "message": message}, status, later)
 
 
-def inside(error: BaseException, live: Live | None) -> tuple[int, str, str]:
+def inside(error: BaseException, managed: ManagedSandbox | None) -> tuple[int, str, str]:
     """The status, code and message for a call into a sandbox."""
     status, code, message = errors.describe(error)
-    ended = live is not None and (live.ending or not live.box.alive)
+    ended = managed is not None and (managed.ending or not managed.box.alive)
     if ended or code in ("SANDBOX_NOT_FOUND", "SANDBOX_ENDED"):
         return 502, "GONE", GONE
     if code == "SANDBOX_PAUSED":

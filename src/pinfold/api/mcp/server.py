@@ -15,11 +15,11 @@ from pinfold import __version__
 from pinfold.api.mcp import tools
 from pinfold.api.mcp.content import answer
 from pinfold.api.mcp.place import Place
-from pinfold.api.mcp.session import Session
+from pinfold.api.mcp.session import ToolSession
 from pinfold.spec.errors import PinfoldError, printable
 
 _PROGRESS_SECONDS = 5
-_HISTORY = (tools.Snapshot, tools.Rollback)
+_HISTORY = (tools.SnapshotTool, tools.RollbackTool)
 _INSTRUCTIONS = (
     "These tools act in one Linux sandbox, which is removed when this session ends. The user set "
     "what it can reach, and no tool changes that: if a task needs more, tell the user."
@@ -31,7 +31,7 @@ class ToolServer:
 
     def __init__(self, place: Place) -> None:
         self._terms = place.terms
-        self._session = Session(place)
+        self._session = ToolSession(place)
         offered = (t for t in tools.ALL if place.terms.snapshots or t not in _HISTORY)
         self._tools = {tool.called: tool for tool in offered}
         self._calls: dict[asyncio.Task[types.CallToolResult], tools.Tool] = {}
@@ -58,7 +58,7 @@ class ToolServer:
         timeout = f"The timeout is {most or tools.DEFAULT_TIMEOUT:g} s"
         timeout += " at most." if most else " unless given."
         # Here and not in the instructions, which some clients never show to the model.
-        more = {tools.Run: " ".join([timeout, *self._terms.notes]), tools.RunCode: timeout}
+        more = {tools.RunTool: " ".join([timeout, *self._terms.notes]), tools.RunCodeTool: timeout}
         return types.ListToolsResult(
             tools=[t.describe(more.get(t, ""), self._terms.online) for t in self._tools.values()]
         )

@@ -28,7 +28,7 @@ _MAX_BLOCKED = 10
 _MAX_SEARCHED = 1 << 30  # For a line's start.
 
 
-class Session:
+class ToolSession:
     def __init__(self, place: Place) -> None:
         self._place = place
         self._outputs = output.Outputs()
@@ -50,7 +50,7 @@ class Session:
         most = self._place.terms.timeout
         return min(asked or most, most) if most else asked or tools.DEFAULT_TIMEOUT
 
-    async def run(self, box: AsyncSandbox, call: tools.Run) -> CallToolResult:
+    async def run(self, box: AsyncSandbox, call: tools.RunTool) -> CallToolResult:
         timeout = self._timeout(call.timeout)
         streams = {"stdout": output.Capture(), "stderr": output.Capture()}
         # Shielded, since a command that is abandoned as it starts could not be killed.
@@ -74,7 +74,7 @@ class Session:
             failed=not result.ok,
         )
 
-    async def run_code(self, box: AsyncSandbox, call: tools.RunCode) -> CallToolResult:
+    async def run_code(self, box: AsyncSandbox, call: tools.RunCodeTool) -> CallToolResult:
         context = None
         if call.restart:
             from pinfold.sandbox.notebook.interpreter import check_language
@@ -115,7 +115,7 @@ class Session:
             lines[_MAX_BLOCKED:] = [f"[and {len(lines) - _MAX_BLOCKED} more]"]
         return "\n".join(lines)
 
-    async def read(self, box: AsyncSandbox, call: tools.Read) -> CallToolResult:
+    async def read(self, box: AsyncSandbox, call: tools.ReadTool) -> CallToolResult:
         path = posixpath.join(box.workspace, call.path)
         offset = await _line_offset(box, path, call.offset, call.line)
         data = await box.rootfs.read(path, offset=offset, length=output.PAGE + 1)
@@ -130,17 +130,17 @@ class Session:
             raise FileError(message, "not_text")
         return answer(output.page(data, offset, call.lines))
 
-    async def read_output(self, _: AsyncSandbox, call: tools.ReadOutput) -> CallToolResult:
+    async def read_output(self, _: AsyncSandbox, call: tools.ReadOutputTool) -> CallToolResult:
         return answer(self._outputs.read(call.id, call.offset))
 
-    async def write(self, box: AsyncSandbox, call: tools.Write) -> CallToolResult:
+    async def write(self, box: AsyncSandbox, call: tools.WriteTool) -> CallToolResult:
         info = await box.rootfs.write(posixpath.join(box.workspace, call.path), call.content)
         return answer(f"wrote {info.size} bytes to {printable(call.path)}")
 
-    async def patch(self, box: AsyncSandbox, call: tools.Patch) -> CallToolResult:
+    async def patch(self, box: AsyncSandbox, call: tools.PatchTool) -> CallToolResult:
         return answer(self._outputs.fit(content.changes(await box.patch(call.diff))))
 
-    async def list(self, box: AsyncSandbox, call: tools.List) -> CallToolResult:
+    async def list(self, box: AsyncSandbox, call: tools.ListTool) -> CallToolResult:
         path = posixpath.join(box.workspace, call.path)
         found = await box.rootfs.list(path, offset=call.offset, limit=_MAX_ENTRIES)
         text = self._outputs.fit("\n".join(map(content.entry, found)))
@@ -161,7 +161,7 @@ class Session:
         if old:
             await offload(old.delete)
 
-    async def snapshot(self, _: AsyncSandbox, call: tools.Snapshot) -> CallToolResult:
+    async def snapshot(self, _: AsyncSandbox, call: tools.SnapshotTool) -> CallToolResult:
         async with self._history:
             unused = (name for n in itertools.count(1) if (name := f"s{n}") not in self._saved)
             name = call.name or next(unused)
@@ -171,7 +171,7 @@ class Session:
             await self._keep(name, await self._place.save())
             return answer(f"saved snapshot {name}; the session has {', '.join(self._saved)}")
 
-    async def rollback(self, box: AsyncSandbox, call: tools.Rollback) -> CallToolResult:
+    async def rollback(self, box: AsyncSandbox, call: tools.RollbackTool) -> CallToolResult:
         async with self._history, self._rolling_back:
             wanted = self._find(call.snapshot)
             # The user's own edits to the folder are undone too, and must not be lost by that.
@@ -185,7 +185,7 @@ class Session:
         way_back = f"The files as they were just now are in snapshot {UNDO}." if undo else ""
         return answer(f"rolled back to {call.snapshot}, and ended every process.", way_back)
 
-    async def changes(self, box: AsyncSandbox, call: tools.Changes) -> CallToolResult:
+    async def changes(self, box: AsyncSandbox, call: tools.ChangesTool) -> CallToolResult:
         async with self._history:
             since = self._find(call.since).snapshot if call.since else None
             found = self._outputs.fit(content.changes(await box.changes(since)))

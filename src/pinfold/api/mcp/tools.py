@@ -58,7 +58,7 @@ class Tool(BaseModel):
         )
 
 
-class Run(Tool):
+class RunTool(Tool):
     """Run a shell command in a Linux sandbox, and get its output and exit status. Files last from
     call to call, but `cd` and `export` do not. There is no terminal and no input. To leave a server
     running, use `command >/tmp/log 2>&1 &`. Long output is cut to its head and tail.
@@ -71,7 +71,7 @@ class Run(Tool):
     timeout: _Timeout = None
 
 
-class RunCode(Tool):
+class RunCodeTool(Tool):
     """Run code in a Jupyter kernel in the sandbox. Variables and imports last from call to call.
     You get what it prints, the value of its last expression, and its charts as images.
     """
@@ -84,7 +84,7 @@ class RunCode(Tool):
     restart: bool = Field(False, description="Start a new kernel first, with no variables.")
 
 
-class Read(Tool):
+class ReadTool(Tool):
     """Read a file in the sandbox. Text comes exactly as it is, a page at a time. A PNG, JPEG, GIF
     or WebP file comes as an image.
     """
@@ -97,7 +97,7 @@ class Read(Tool):
     offset: _Offset = 0
 
 
-class ReadOutput(Tool):
+class ReadOutputTool(Tool):
     """Read what was cut from another tool's output, a page at a time. The note at the cut gives the
     id and the offset.
     """
@@ -108,7 +108,7 @@ class ReadOutput(Tool):
     offset: _Offset = 0
 
 
-class Write(Tool):
+class WriteTool(Tool):
     """Create or replace a text file in the sandbox, with any missing folders. To change part of a
     file, use patch.
     """
@@ -119,7 +119,7 @@ class Write(Tool):
     content: str = Field(max_length=MAX_TEXT, description="The whole file.")
 
 
-class Patch(Tool):
+class PatchTool(Tool):
     """Edit, add, move or delete files in the sandbox's workspace with a diff. All of it applies, or
     none. Line numbers may be wrong, but context lines must match exactly.
     """
@@ -132,7 +132,7 @@ class Patch(Tool):
     )
 
 
-class List(Tool):
+class ListTool(Tool):
     """List a folder in the sandbox. Folders end in /, and files have their size in bytes."""
 
     called, reads_only = "list", True
@@ -141,7 +141,7 @@ class List(Tool):
     offset: int = Field(0, ge=0, lt=2**53, description="How many entries to skip.")
 
 
-class Snapshot(Tool):
+class SnapshotTool(Tool):
     """Save the sandbox's files as they are now, to roll back to or compare with. Take one before a
     risky step. Processes are not saved, and a snapshot lasts only for this session.
     """
@@ -151,7 +151,7 @@ class Snapshot(Tool):
     name: _Name | None = Field(None, description="It replaces an earlier one of that name.")
 
 
-class Rollback(Tool):
+class RollbackTool(Tool):
     """Put the sandbox's files back as a snapshot has them, undoing every change since, whoever made
     it. Every process ends, and run_code's variables are lost.
     """
@@ -161,7 +161,7 @@ class Rollback(Tool):
     snapshot: _Name = Field(description="The name that the snapshot tool gave.")
 
 
-class Changes(Tool):
+class ChangesTool(Tool):
     """List the files that were added, changed or removed since the sandbox started or was last
     rolled back. Paths in the workspace are relative, and come first.
     """
@@ -171,4 +171,15 @@ class Changes(Tool):
     since: _Name | None = Field(None, description="Compare with this snapshot instead.")
 
 
-ALL = (Run, RunCode, Read, ReadOutput, Write, Patch, List, Snapshot, Rollback, Changes)
+ALL = (
+    RunTool,
+    RunCodeTool,
+    ReadTool,
+    ReadOutputTool,
+    WriteTool,
+    PatchTool,
+    ListTool,
+    SnapshotTool,
+    RollbackTool,
+    ChangesTool,
+)

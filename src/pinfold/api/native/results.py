@@ -13,7 +13,7 @@ from fastapi import Response
 from pinfold.api.streaming import Streamed
 from pinfold.sandbox.processes import MAX_OUTPUT, SharedLimit
 from pinfold.sandbox.values import Result
-from pinfold.service.fairness import STEP, meter, pace_output
+from pinfold.service.tenants.fairness import STEP, meter, pace_output
 
 _Decoder = codecs.getincrementaldecoder("utf-8")
 _TRIPLES = 3 * STEP  # Base64 can be joined only at multiples of three bytes.

@@ -19,9 +19,9 @@ from pinfold.api.opensandbox.schema import NetworkRule
 from pinfold.api.parsing import Items, Key, Map, Strict
 from pinfold.api.streaming import INERT, json_array
 from pinfold.sandbox.values import Change
-from pinfold.service.actions import id_for_key
-from pinfold.service.gauges import current_reading
-from pinfold.service.live import Live
+from pinfold.service.managed.gauges import current_reading
+from pinfold.service.managed.sandbox import ManagedSandbox
+from pinfold.service.processes.table import id_for_key
 
 router = APIRouter(tags=["pinfold"])
 
@@ -68,53 +68,55 @@ async def _changes(changes: list[Change]) -> Response:
 
 
 @router.get("")
-async def describe(live: ReachedEvenPaused) -> dict[str, Any]:
-    config = live.box.image_config
+async def describe(managed: ReachedEvenPaused) -> dict[str, Any]:
+    config = managed.box.image_config
     command = [*config.entrypoint, *config.cmd] if config else []
-    return {"id": live.id, "workspace": live.box.workspace, "command": command}
+    return {"id": managed.id, "workspace": managed.box.workspace, "command": command}
 
 
 @router.post("/run")
-async def run(live: Reached, body: RunRequest, key: Key = None) -> Response:
+async def run(managed: Reached, body: RunRequest, key: Key = None) -> Response:
     most = results.output_limit()
-    return results.reply(await live.box.run(**dict(body), id=id_for_key(key), max_output=most))
+    return results.reply(await managed.box.run(**dict(body), id=id_for_key(key), max_output=most))
 
 
 @router.post("/git")
-async def git(live: Reached, body: GitRequest, key: Key = None) -> Response:
+async def git(managed: Reached, body: GitRequest, key: Key = None) -> Response:
     settings = body.model_dump(exclude={"args"})
     settings["max_output"] = results.output_limit()
-    return results.reply(await live.box.git(*body.args, **settings, id=id_for_key(key)))
+    return results.reply(await managed.box.git(*body.args, **settings, id=id_for_key(key)))
 
 
 @router.post("/patch")
-async def patch(request: Request, live: Reached, key: Key = None) -> Response:
+async def patch(request: Request, managed: Reached, key: Key = None) -> Response:
     """The body is the diff itself."""
     allow_body(request.scope, MAX_DIFF)
-    return await _changes(await live.box.patch(await request.body(), id=id_for_key(key)))
+    return await _changes(await managed.box.patch(await request.body(), id=id_for_key(key)))
 
 
-async def _stored(request: Request, live: Live, snapshot: str | None) -> str | None:
-    node, tenant = service_of(request).node, live.record.tenant
+async def _stored(request: Request, managed: ManagedSandbox, snapshot: str | None) -> str | None:
+    node, tenant = service_of(request).node, managed.record.tenant
     return None if snapshot is None else await node.stored_snapshot(tenant, snapshot)
 
 
 @router.get("/changes")
-async def changes(request: Request, live: ReachedEvenPaused, since: str | None = None) -> Response:
-    since = await _stored(request, live, since)
-    return await _changes(await live.box.changes(since))
+async def changes(
+    request: Request, managed: ReachedEvenPaused, since: str | None = None
+) -> Response:
+    since = await _stored(request, managed, since)
+    return await _changes(await managed.box.changes(since))
 
 
 @router.get("/diff", response_class=Response)
 async def diff(
-    request: Request, live: ReachedEvenPaused, path: str, since: str | None = None
+    request: Request, managed: ReachedEvenPaused, path: str, since: str | None = None
 ) -> Response:
     """One path of `/changes`, in git's format."""
-    since = await _stored(request, live, since)
+    since = await _stored(request, managed, since)
     # Parsed again, so that a name that is not UTF-8 can be asked for by its bytes.
     query = request.scope["query_string"].decode(errors="surrogateescape")
     path = dict(parse_qsl(query, errors="surrogateescape")).get("path", path)
-    text = await live.box.diff(path, since)
+    text = await managed.box.diff(path, since)
     return Response(text, headers=INERT, media_type="text/plain")
 
 
@@ -133,8 +135,8 @@ async def gauges(request: Request, tenant: TenantOf, sandbox_id: SandboxId) -> d
 
 
 @router.get("/usage")
-async def usage(live: ReachedEvenPaused) -> dict[str, Any]:
-    used = await live.box.usage()
+async def usage(managed: ReachedEvenPaused) -> dict[str, Any]:
+    used = await managed.box.usage()
     return {
         "cpuSeconds": used.cpu_seconds,
         "memoryBytes": used.memory_bytes,
@@ -145,19 +147,19 @@ async def usage(live: ReachedEvenPaused) -> dict[str, Any]:
 
 
 @router.get("/network-log")
-async def network_log(live: ReachedEvenPaused) -> Response:
-    log = await live.box.network_log()
+async def network_log(managed: ReachedEvenPaused) -> Response:
+    log = await managed.box.network_log()
     rows = (_row(vars(event)) for event in log)
     return await json_array(rows, b'{"events": ', b', "dropped": %d}' % log.dropped)
 
 
 @router.patch("/network-policy")
 async def change_policy(
-    request: Request, live: ReachedEvenPaused, body: PolicyChange
+    request: Request, managed: ReachedEvenPaused, body: PolicyChange
 ) -> dict[str, Any]:
     """Removes and adds in one step, so that no connection meets half of the change."""
     rules = await checked_rules(request, body.rules)
-    return status_of(await live.box.patch_network_policy(rules, remove=body.remove))
+    return status_of(await managed.box.patch_network_policy(rules, remove=body.remove))
 
 
 @router.get("/logs")

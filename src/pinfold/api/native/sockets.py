@@ -11,8 +11,8 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from pinfold.api.access import ReachedEvenPaused
 from pinfold.protocol import frames
 from pinfold.protocol.frames import SUBPROTOCOL
-from pinfold.service.ports import Crowd
-from pinfold.service.relay import Relay
+from pinfold.service.ports import ConnectionLimit
+from pinfold.service.processes.relay import Relay
 from pinfold.service.tasks import race
 from pinfold.spec.errors import InvalidError
 
@@ -22,7 +22,7 @@ _CHUNK = 256 * 1024
 
 
 @router.websocket("/link")
-async def link(socket: WebSocket, live: ReachedEvenPaused) -> None:
+async def link(socket: WebSocket, managed: ReachedEvenPaused) -> None:
     if SUBPROTOCOL not in socket.scope.get("subprotocols", ()):
         problem = f"this server speaks {SUBPROTOCOL}; use the same version of Pinfold at both ends"
         raise InvalidError(problem, "version_mismatch")
@@ -32,10 +32,10 @@ async def link(socket: WebSocket, live: ReachedEvenPaused) -> None:
             await socket.send_bytes(frame)
 
     await socket.accept(SUBPROTOCOL)
-    relay = Relay(live.box, send)
+    relay = Relay(managed.box, send)
     try:
         while (message := await socket.receive())["type"] == "websocket.receive":
-            live.touch()
+            managed.touch()
             await relay.receive(message.get("bytes") or b"")
     except frames.MalformedError as error:
         await socket.close(1002, str(error))
@@ -44,9 +44,12 @@ async def link(socket: WebSocket, live: ReachedEvenPaused) -> None:
 
 
 @router.websocket("/ports/{port}")
-async def tunnel(socket: WebSocket, live: ReachedEvenPaused, port: int) -> None:
+async def tunnel(socket: WebSocket, managed: ReachedEvenPaused, port: int) -> None:
     """Binary messages are the connection's bytes. An empty one ends that direction."""
-    with live.attached(Crowd, Crowd), await live.box.connect(port) as inner:
+    with (
+        managed.attached(ConnectionLimit, ConnectionLimit),
+        await managed.box.connect(port) as inner,
+    ):
         await _carry(socket, inner)
 
 

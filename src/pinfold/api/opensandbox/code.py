@@ -9,9 +9,7 @@ from fastapi import APIRouter, Response
 
 from pinfold.api.access import Reached
 from pinfold.api.opensandbox.events import EventStream, error_event, event
-from pinfold.api.parsing import (
-    Model,
-)
+from pinfold.api.parsing import Model
 from pinfold.sandbox.hosted import HostedSandbox
 from pinfold.sandbox.notebook.interpreter import check_code, check_language
 from pinfold.sandbox.notebook.values import CellText, CodeContext, Display, Execution
@@ -58,45 +56,45 @@ async def _contexts(box: HostedSandbox, language: str | None) -> list[CodeContex
 
 
 @router.post("/code/context")
-async def create_context(live: Reached, body: ContextRequest) -> dict[str, str]:
-    return _view(await live.box.create_context(body.language or "python", cwd=body.cwd))
+async def create_context(managed: Reached, body: ContextRequest) -> dict[str, str]:
+    return _view(await managed.box.create_context(body.language or "python", cwd=body.cwd))
 
 
 @router.get("/code/contexts")
-async def list_contexts(live: Reached, language: str | None = None) -> list[dict[str, str]]:
-    return [*map(_view, await _contexts(live.box, language))]
+async def list_contexts(managed: Reached, language: str | None = None) -> list[dict[str, str]]:
+    return [*map(_view, await _contexts(managed.box, language))]
 
 
 @router.delete("/code/contexts")
-async def delete_contexts(live: Reached, language: str) -> Response:
-    for context in await _contexts(live.box, check_language(language)):
-        await live.box.delete_context(context)
+async def delete_contexts(managed: Reached, language: str) -> Response:
+    for context in await _contexts(managed.box, check_language(language)):
+        await managed.box.delete_context(context)
     return Response()
 
 
 @router.get("/code/contexts/{context_id}")
-async def get_context(live: Reached, context_id: str) -> dict[str, str]:
-    return _view((await live.box.interpreter.find(context_id)).value)
+async def get_context(managed: Reached, context_id: str) -> dict[str, str]:
+    return _view((await managed.box.interpreter.find(context_id)).value)
 
 
 @router.delete("/code/contexts/{context_id}")
-async def delete_context(live: Reached, context_id: str) -> Response:
-    await live.box.delete_context(context_id)
+async def delete_context(managed: Reached, context_id: str) -> Response:
+    await managed.box.delete_context(context_id)
     return Response()
 
 
 @router.delete("/code")
-async def interrupt_code(live: Reached, id: str) -> Response:
-    await live.box.interrupt_context(id)
+async def interrupt_code(managed: Reached, id: str) -> Response:
+    await managed.box.interrupt_context(id)
     return Response()
 
 
 @router.post("/code")
-async def run_code(live: Reached, body: CodeRequest) -> Response:
+async def run_code(managed: Reached, body: CodeRequest) -> Response:
     named, code = body.context or ContextName(), check_code(body.code)
     # Before the stream begins, so that an unknown context or language gets its own status.
-    context = await live.box.interpreter.choose(named.id or None, named.language or None)
-    return EventStream(_events(live.box, code, context.value.id))
+    context = await managed.box.interpreter.choose(named.id or None, named.language or None)
+    return EventStream(_events(managed.box, code, context.value.id))
 
 
 async def _events(box: HostedSandbox, code: str, context: str) -> AsyncGenerator[bytes, None]:

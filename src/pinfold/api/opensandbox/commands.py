@@ -18,9 +18,9 @@ from pinfold.api.opensandbox.views import rfc3339, text_of
 from pinfold.api.parsing import Items, Key, Map, Strict
 from pinfold.api.streaming import INERT, Last
 from pinfold.sandbox.values import Result
-from pinfold.service.commands import Command, Commands
-from pinfold.service.live import Live
-from pinfold.service.shells import Shells
+from pinfold.service.managed.sandbox import ManagedSandbox
+from pinfold.service.processes.commands import Command, Commands
+from pinfold.service.processes.shells import Shells
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError
 
 router = APIRouter()
@@ -60,9 +60,9 @@ def _reason(result: Result) -> str:
     return f"killed: {result.cause.replace('_', ' ')}"
 
 
-def _dialect(request: Request, live: Live) -> type[ExactText]:
+def _dialect(request: Request, managed: ManagedSandbox) -> type[ExactText]:
     usual = "exact" if service_of(request).settings.exact_output else "lines"
-    chosen = live.record.order.extensions.get(OUTPUT_EXTENSION, usual)
+    chosen = managed.record.request.extensions.get(OUTPUT_EXTENSION, usual)
     return ExactText if chosen == "exact" else LineText
 
 
@@ -100,17 +100,17 @@ def _foreground(command: Command, dialect: type[ExactText], key: str | None) -> 
 
 @router.post("/command", response_class=EventStream, status_code=200)
 async def run_command(
-    request: Request, live: Reached, body: RunCommandRequest, key: Key = None
+    request: Request, managed: Reached, body: RunCommandRequest, key: Key = None
 ) -> Response:
     if bool(body.command) == bool(body.argv) or (body.argv and not body.argv[0]):
         raise InvalidError("give either command, or argv with a program's name first")
     if body.gid is not None and body.uid is None:
         raise InvalidError("gid needs uid")
-    await code.before_command(live.box, body.command or "")
-    env = await environment(live.box, body.envs)
-    command = await live.part(Commands).start(
+    await code.before_command(managed.box, body.command or "")
+    env = await environment(managed.box, body.envs)
+    command = await managed.part(Commands).start(
         body.command or body.argv or "",
-        cwd=await folder(live.box, body.cwd, env),
+        cwd=await folder(managed.box, body.cwd, env),
         env=env,
         timeout=body.timeout / 1000 if body.timeout else None,
         user=":".join(str(id) for id in (body.uid, body.gid) if id is not None) or None,
@@ -118,21 +118,21 @@ async def run_command(
         background=bool(body.background),
     )
     if not body.background:
-        return _foreground(command, _dialect(request, live), key)
+        return _foreground(command, _dialect(request, managed), key)
     started = event("init", text=command.id) + event("execution_complete", execution_time=0)
     return Response(started, headers={"Content-Type": "text/event-stream"})
 
 
 @router.delete("/command")
-async def interrupt_command(live: Reached, id: str) -> Response:
+async def interrupt_command(managed: Reached, id: str) -> Response:
     """`id` is a command's, or a session's for the command that is running in it."""
     try:
-        command: Command | None = await live.part(Commands).find(id)
+        command: Command | None = await managed.part(Commands).find(id)
     except StateError as error:
         if error.code != "command_not_found":
             raise
         try:
-            command = (await live.part(Shells).find(id)).latest
+            command = (await managed.part(Shells).find(id)).latest
         except StateError:
             raise InvalidError(str(error), "unknown_command") from None
     if command and command.result is None:
@@ -141,8 +141,8 @@ async def interrupt_command(live: Reached, id: str) -> Response:
 
 
 @router.get("/command/status/{id}")
-async def command_status(live: Reached, id: str) -> dict[str, Any]:
-    command = await live.part(Commands).find(id)
+async def command_status(managed: Reached, id: str) -> dict[str, Any]:
+    command = await managed.part(Commands).find(id)
     result = command.result
     return {
         "id": command.id,
@@ -166,8 +166,10 @@ def _whole_characters(data: bytes) -> bytes:
 
 
 @router.get("/command/{id}/logs")
-async def command_logs(live: Reached, id: str, cursor: Annotated[int, Query(ge=0)] = 0) -> Response:
-    command = await live.part(Commands).find(id)
+async def command_logs(
+    managed: Reached, id: str, cursor: Annotated[int, Query(ge=0)] = 0
+) -> Response:
+    command = await managed.part(Commands).find(id)
     start = min(max(cursor, command.log.start), command.log.end)
     data = command.log.since(start)
     data = data if command.result else _whole_characters(data)
@@ -176,33 +178,35 @@ async def command_logs(live: Reached, id: str, cursor: Annotated[int, Query(ge=0
 
 
 @router.post("/session")
-async def create_session(live: Reached, body: CreateSessionRequest | None = None) -> dict[str, str]:
-    cwd = await folder(live.box, body.cwd if body else None, await environment(live.box))
-    return {"session_id": (await live.part(Shells).create(cwd)).id}
+async def create_session(
+    managed: Reached, body: CreateSessionRequest | None = None
+) -> dict[str, str]:
+    cwd = await folder(managed.box, body.cwd if body else None, await environment(managed.box))
+    return {"session_id": (await managed.part(Shells).create(cwd)).id}
 
 
 @router.post("/session/{session_id}/run", response_class=EventStream, status_code=200)
 async def run_in_session(
-    request: Request, live: Reached, session_id: str, body: RunInSessionRequest, key: Key = None
+    request: Request, managed: Reached, session_id: str, body: RunInSessionRequest, key: Key = None
 ) -> Response:
     try:
-        session = await live.part(Shells).find(session_id)
+        session = await managed.part(Shells).find(session_id)
     except StateError as error:  # This route has no 404.
         if error.code != "session_not_found":
             raise
         raise InvalidError(str(error), "unknown_session") from None
     command = await session.run(
-        live.part(Commands),
+        managed.part(Commands),
         body.command,
         cwd=body.cwd,
-        env=await environment(live.box),
+        env=await environment(managed.box),
         timeout=body.timeout / 1000 if body.timeout else None,
         key=key,
     )
-    return _foreground(command, _dialect(request, live), key)
+    return _foreground(command, _dialect(request, managed), key)
 
 
 @router.delete("/session/{session_id}")
-async def delete_session(live: Reached, session_id: str) -> Response:
-    await live.part(Shells).delete(session_id)
+async def delete_session(managed: Reached, session_id: str) -> Response:
+    await managed.part(Shells).delete(session_id)
     return Response()

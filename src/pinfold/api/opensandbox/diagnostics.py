@@ -9,8 +9,8 @@ from fastapi.responses import PlainTextResponse
 
 from pinfold.api.auth import ServiceOf, TenantOf
 from pinfold.api.opensandbox import schema, views
-from pinfold.service import diagnostics
 from pinfold.service.core import Service
+from pinfold.service.resources import diagnostics
 from pinfold.spec.errors import InvalidError
 
 router = APIRouter(prefix="/sandboxes/{sandbox_id}/diagnostics", tags=["Diagnostics"])

@@ -17,7 +17,7 @@ from pinfold.api.errors import class_header, describe
 from pinfold.api.opensandbox.schema import NetworkPolicy, NetworkRule
 from pinfold.api.parsing import Items
 from pinfold.api.streaming import INERT
-from pinfold.service.fairness import compute
+from pinfold.service.tenants.fairness import compute
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.network import Policy, Rule
 
@@ -67,35 +67,35 @@ def status_of(policy: Policy) -> dict[str, Any]:
 
 
 @router.get("")
-async def get_policy(live: ReachedEvenPaused) -> dict[str, Any]:
-    return status_of(await live.box.network_policy())
+async def get_policy(managed: ReachedEvenPaused) -> dict[str, Any]:
+    return status_of(await managed.box.network_policy())
 
 
 @router.put("")
 @router.post("", include_in_schema=False)
 async def replace_policy(
     request: Request,
-    live: ReachedEvenPaused,
+    managed: ReachedEvenPaused,
     body: NetworkPolicy,
     trusted: Annotated[int, Query(ge=0, include_in_schema=False)] = 0,
 ) -> dict[str, Any]:
     """With `trusted`, which is Pinfold's own, that many leading rules stay ahead of any patch."""
     rules = await checked_rules(request, body.egress or [])
     policy = Policy(rules[trusted:], body.default_action or "deny", rules[:trusted])
-    return status_of(await live.box.replace_network_policy(policy))
+    return status_of(await managed.box.replace_network_policy(policy))
 
 
 @router.patch("")
 async def patch_policy(
     request: Request,
-    live: ReachedEvenPaused,
+    managed: ReachedEvenPaused,
     body: Annotated[Items[NetworkRule], Body(min_length=1)],
 ) -> dict[str, Any]:
-    return status_of(await live.box.patch_network_policy(await checked_rules(request, body)))
+    return status_of(await managed.box.patch_network_policy(await checked_rules(request, body)))
 
 
 @router.delete("")
 async def delete_rules(
-    live: ReachedEvenPaused, body: Annotated[Items[str], Body(min_length=1)]
+    managed: ReachedEvenPaused, body: Annotated[Items[str], Body(min_length=1)]
 ) -> dict[str, Any]:
-    return status_of(await live.box.patch_network_policy(remove=body))
+    return status_of(await managed.box.patch_network_policy(remove=body))

@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 
 from pinfold.sandbox.hosted import HostedSandbox
-from pinfold.service.fairness import pace
-from pinfold.service.filesystem import Filesystem
+from pinfold.service.files.filesystem import Filesystem
+from pinfold.service.tenants.fairness import pace
 from pinfold.spec.errors import FileError, InvalidError
 from pinfold.spec.sandbox import check_path
 

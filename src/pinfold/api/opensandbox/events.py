@@ -10,7 +10,7 @@ from contextlib import aclosing
 from json.encoder import encode_basestring_ascii
 
 from pinfold.api.streaming import Streamed
-from pinfold.service.fairness import ITEM, STEP, meter
+from pinfold.service.tenants.fairness import ITEM, STEP, meter
 from pinfold.spec.errors import PinfoldError
 
 MAX_LINE = 16 << 20

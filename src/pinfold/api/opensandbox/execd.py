@@ -13,7 +13,7 @@ from pinfold.api.access import Reached, admitted
 from pinfold.api.errors import HttpError
 from pinfold.api.opensandbox import code, files, terminals
 from pinfold.api.opensandbox.events import EventStream, now
-from pinfold.service.gauges import Gauges
+from pinfold.service.managed.gauges import Gauges
 
 router = APIRouter(tags=["execd"], dependencies=[Depends(admitted)])
 
@@ -43,15 +43,15 @@ async def _metrics(gauges: Gauges) -> dict[str, float]:
 
 
 @router.get("/metrics")
-async def read_metrics(live: Reached) -> dict[str, Any]:
-    return await _metrics(live.part(Gauges))
+async def read_metrics(managed: Reached) -> dict[str, Any]:
+    return await _metrics(managed.part(Gauges))
 
 
 @router.get("/metrics/watch", response_class=EventStream, status_code=200)
-async def watch_metrics(live: Reached) -> Response:
+async def watch_metrics(managed: Reached) -> Response:
     async def readings() -> AsyncGenerator[bytes, None]:
         while True:
-            yield json.dumps(await _metrics(live.part(Gauges))).encode() + b"\n\n"
+            yield json.dumps(await _metrics(managed.part(Gauges))).encode() + b"\n\n"
             await asyncio.sleep(1)
 
     return EventStream(readings())

@@ -20,8 +20,8 @@ from pinfold.api.parsing import Items, Map, Strict
 from pinfold.api.streaming import Streamed, download, json_array, primed
 from pinfold.api.upload import Parts
 from pinfold.sandbox.values import FileInfo
-from pinfold.service.filesystem import Filesystem
-from pinfold.service.search import search
+from pinfold.service.files.filesystem import Filesystem
+from pinfold.service.files.search import search
 from pinfold.spec.errors import FileError, InvalidError, printable
 
 router = APIRouter()
@@ -29,10 +29,10 @@ router = APIRouter()
 _MAX_METADATA = 64 * 1024
 
 
-async def _filesystem(request: Request, live: Reached) -> AsyncIterator[Filesystem]:
+async def _filesystem(request: Request, managed: Reached) -> AsyncIterator[Filesystem]:
     ids = [request.path_params[name] for name in ("uid", "gid") if name in request.path_params]
     try:
-        yield Filesystem(live.box, ":".join(ids) or None)
+        yield Filesystem(managed.box, ":".join(ids) or None)
     except FileError as error:
         if error.code == "not_found":
             raise HttpError(404, "FILE_NOT_FOUND", str(error)) from None

@@ -5,9 +5,9 @@ from __future__ import annotations
 from fastapi import APIRouter, Response
 
 from pinfold.api.auth import ServiceOf, TenantOf
-from pinfold.api.opensandbox import orders, schema, views
+from pinfold.api.opensandbox import convert, schema, views
 from pinfold.service.core import Service
-from pinfold.service.model import PoolRecord, PoolSize, Recipe
+from pinfold.service.records.model import PoolRecord, PoolSize, SandboxTemplate
 
 router = APIRouter(tags=["Pools"])
 
@@ -38,17 +38,17 @@ async def create_pool(
     service: ServiceOf, tenant: TenantOf, body: schema.CreatePoolRequest
 ) -> Response:
     template, spec = body.template, body.capacity_spec
-    limits, gpus = orders.resources(template.resource_limits)
-    recipe = Recipe(
+    limits, gpus = convert.resources(template.resource_limits)
+    fixed = SandboxTemplate(
         image=template.image,
         snapshot=template.snapshot_id,
         entrypoint=tuple(template.entrypoint or ()) or None,
         env=template.env or {},
         limits=limits,
         gpus=gpus,
-        egress=orders.egress(template.network_policy),
+        egress=convert.egress(template.network_policy),
     )
-    record = await service.pools.create(tenant, body.name, recipe, _size(spec), dict(spec))
+    record = await service.pools.create(tenant, body.name, fixed, _size(spec), dict(spec))
     return views.answer(await _view(service, record), 201)
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from fastapi import APIRouter, Request, Response
 
 from pinfold.api.auth import ServiceOf, TenantOf
-from pinfold.api.opensandbox import orders, schema, views
-from pinfold.api.opensandbox.orders import Page, PageSize, States
+from pinfold.api.opensandbox import convert, schema, views
+from pinfold.api.opensandbox.convert import Page, PageSize, States
 from pinfold.api.parsing import Key, Map, Short, wanted_metadata
-from pinfold.service.store import Query
+from pinfold.service.records.store import Query
 
 router = APIRouter(tags=["Sandboxes"])
 
@@ -21,7 +21,7 @@ async def create_sandbox(
     body: schema.CreateSandboxRequest,
     key: Key = None,
 ) -> Response:
-    record = await service.sandboxes.create(tenant, orders.order(body), key)
+    record = await service.sandboxes.create(tenant, convert.create_request(body), key)
     return views.answer(views.created(record), 202, f"{request.base_url}v1/sandboxes/{record.id}")
 
 
@@ -54,7 +54,7 @@ async def delete_sandbox(service: ServiceOf, tenant: TenantOf, sandbox_id: str) 
 async def patch_metadata(
     service: ServiceOf, tenant: TenantOf, sandbox_id: str, body: Map[Short, Short | None]
 ) -> Response:
-    orders.check_labels(body)
+    convert.check_labels(body)
     return views.answer(views.whole(await service.sandboxes.relabel(tenant, sandbox_id, body)))
 
 

@@ -9,9 +9,9 @@ from fastapi import APIRouter, Request, Response
 
 from pinfold.api.auth import ServiceOf, TenantOf
 from pinfold.api.opensandbox import schema, views
-from pinfold.api.opensandbox.orders import Page, PageSize, States
-from pinfold.service.model import SnapshotRecord
-from pinfold.service.store import Query
+from pinfold.api.opensandbox.convert import Page, PageSize, States
+from pinfold.service.records.model import SnapshotRecord
+from pinfold.service.records.store import Query
 
 router = APIRouter(tags=["Snapshots"])
 

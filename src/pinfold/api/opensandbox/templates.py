@@ -5,13 +5,11 @@ from __future__ import annotations
 from fastapi import APIRouter, Response
 
 from pinfold.api.auth import ServiceOf, TenantOf
-from pinfold.api.opensandbox import orders, schema, views
-from pinfold.api.opensandbox.orders import Page, PageSize
-from pinfold.api.parsing import (
-    wanted_metadata,
-)
-from pinfold.service.model import Recipe, TemplateRecord
-from pinfold.service.store import Query
+from pinfold.api.opensandbox import convert, schema, views
+from pinfold.api.opensandbox.convert import Page, PageSize
+from pinfold.api.parsing import wanted_metadata
+from pinfold.service.records.model import SandboxTemplate, TemplateRecord
+from pinfold.service.records.store import Query
 
 router = APIRouter(tags=["Templates"])
 
@@ -34,12 +32,12 @@ def _view(record: TemplateRecord) -> schema.FsbTemplate:
 async def create_template(
     service: ServiceOf, tenant: TenantOf, body: schema.CreateFsbTemplateRequest
 ) -> Response:
-    limits, gpus = orders.resources(body.resource_limits)
+    limits, gpus = convert.resources(body.resource_limits)
     entrypoint = tuple(body.entrypoint or ()) or None
     readiness = body.readiness or schema.FsbTemplateReadiness()
     record = await service.templates.create(
         tenant,
-        Recipe(
+        SandboxTemplate(
             image=body.image, entrypoint=entrypoint, env=body.env or {}, limits=limits, gpus=gpus
         ),
         probe=readiness.probe,

@@ -14,8 +14,8 @@ from pinfold.api.errors import HttpError
 from pinfold.api.opensandbox.environment import environment, folder
 from pinfold.api.parsing import Strict, count_values
 from pinfold.sandbox.processes import AsyncProcess
+from pinfold.service.processes.terminals import Terminals, TerminalSession, Viewer
 from pinfold.service.tasks import race
-from pinfold.service.terminals import Terminal, Terminals, Viewer
 from pinfold.spec.errors import InvalidError, PinfoldError
 from pinfold.spec.sandbox import check_text
 
@@ -32,41 +32,41 @@ class CreatePtyRequest(Strict):
 
 
 @router.post("/pty", status_code=201)
-async def create_terminal(live: Reached, body: CreatePtyRequest | None = None) -> dict[str, str]:
-    body, env = body or CreatePtyRequest(), await environment(live.box)
+async def create_terminal(managed: Reached, body: CreatePtyRequest | None = None) -> dict[str, str]:
+    body, env = body or CreatePtyRequest(), await environment(managed.box)
     command = check_text("command", body.command) if body.command else None
-    cwd = await folder(live.box, body.cwd, env)
-    return {"session_id": live.part(Terminals).create(command, cwd=cwd, env=env).id}
+    cwd = await folder(managed.box, body.cwd, env)
+    return {"session_id": managed.part(Terminals).create(command, cwd=cwd, env=env).id}
 
 
 @router.get("/pty/{session_id}")
-async def terminal_status(live: Reached, session_id: str) -> dict[str, Any]:
-    terminal = await live.part(Terminals).find(session_id)
+async def terminal_status(managed: Reached, session_id: str) -> dict[str, Any]:
+    terminal = await managed.part(Terminals).find(session_id)
     running = terminal.process is not None and terminal.outcome is None
     return {"session_id": terminal.id, "running": running, "output_offset": terminal.scrollback.end}
 
 
 @router.delete("/pty/{session_id}")
-async def delete_terminal(live: Reached, session_id: str) -> Response:
-    await live.part(Terminals).delete(session_id)
+async def delete_terminal(managed: Reached, session_id: str) -> Response:
+    await managed.part(Terminals).delete(session_id)
     return Response()
 
 
 @router.websocket("/pty/{session_id}/ws")
 async def view_terminal(
     socket: WebSocket,
-    live: Reached,
+    managed: Reached,
     session_id: str,
     since: Annotated[int, Query(ge=0)] = 0,
     takeover: bool = False,
     pty: bool = True,
 ) -> None:
-    terminal = await live.part(Terminals).find(session_id)
+    terminal = await managed.part(Terminals).find(session_id)
     viewer = await terminal.view(since, take_over=takeover, pipes=not pty)
 
     async def listen() -> None:
         while (message := await socket.receive())["type"] == "websocket.receive":
-            live.touch()
+            managed.touch()
             assert terminal.process is not None
             try:
                 await _obey(socket, terminal.process, message.get("bytes"), message.get("text"))
@@ -86,7 +86,7 @@ def _problem(error: PinfoldError) -> dict[str, str]:
     return {"type": "error", "code": error.code.upper(), "error": str(error)}
 
 
-async def _show(socket: WebSocket, terminal: Terminal, viewer: Viewer) -> None:
+async def _show(socket: WebSocket, terminal: TerminalSession, viewer: Viewer) -> None:
     for at in range(0, len(viewer.replay), _REPLAY_PIECE):
         head = _REPLAY + (viewer.offset + at).to_bytes(8)
         await socket.send_bytes(head + viewer.replay[at : at + _REPLAY_PIECE])
@@ -111,10 +111,10 @@ async def _obey(
         return await process.write(data[1:])
     try:
         await count_values((text or "").encode())
-        order = json.loads(text or "")
+        asked = json.loads(text or "")
     except (ValueError, RecursionError, HttpError):
-        order = None
-    match order:
+        asked = None
+    match asked:
         case {"type": "stdin", "data": str(typed)}:
             await process.write(typed)
         case {"type": "resize", "cols": int(cols), "rows": int(rows)}:

@@ -13,7 +13,7 @@ from pinfold.api.access import ReachedEvenPaused
 from pinfold.api.errors import HttpError
 from pinfold.api.opensandbox.egress import SidecarRoute
 from pinfold.api.parsing import Items, Strict
-from pinfold.service.vaults import Entry, LiveVault
+from pinfold.service.managed.vaults import Entry, SandboxVault
 from pinfold.spec import secrets
 from pinfold.spec.errors import InvalidError, printable
 from pinfold.spec.network import SCHEME_PORTS
@@ -136,7 +136,7 @@ def _mutated(now: Iterable[Named], changes: MutationSet[Any], what: str) -> tupl
     return tuple(entries.values()) + tuple(entry.parse() for entry in changes.add)
 
 
-def _state(vault: LiveVault) -> dict[str, Any]:
+def _state(vault: SandboxVault) -> dict[str, Any]:
     def named(entry: Entry) -> dict[str, Any]:
         return {"name": entry.name, "revision": vault.revision_of(entry)}
 
@@ -159,9 +159,9 @@ def _describe(binding: secrets.Binding) -> dict[str, Any]:
 
 @router.post("", status_code=201)
 async def create_vault(
-    live: ReachedEvenPaused, body: CredentialVaultCreateRequest
+    managed: ReachedEvenPaused, body: CredentialVaultCreateRequest
 ) -> dict[str, Any]:
-    vault = LiveVault(live)
+    vault = SandboxVault(managed)
     vault.require_absent()
 
     def make(_: secrets.Vault) -> secrets.Vault:
@@ -173,28 +173,28 @@ async def create_vault(
 
 
 @router.get("")
-async def get_vault(live: ReachedEvenPaused) -> dict[str, Any]:
-    return _state(LiveVault(live))
+async def get_vault(managed: ReachedEvenPaused) -> dict[str, Any]:
+    return _state(SandboxVault(managed))
 
 
 @router.patch("")
 async def patch_vault(
-    live: ReachedEvenPaused, body: CredentialVaultMutationRequest
+    managed: ReachedEvenPaused, body: CredentialVaultMutationRequest
 ) -> dict[str, Any]:
     def edit(old: secrets.Vault) -> secrets.Vault:
         credentials = _mutated(old.credentials, body.credentials, "credential")
         bindings = _mutated(old.bindings, body.bindings, "binding")
         return replace(old, credentials=credentials, bindings=bindings)
 
-    vault = LiveVault(live)
+    vault = SandboxVault(managed)
     vault.get()
     await vault.change(edit, body.expected_revision)
     return _state(vault)
 
 
 @router.delete("", status_code=204)
-async def delete_vault(live: ReachedEvenPaused) -> Response:
-    await LiveVault(live).delete()
+async def delete_vault(managed: ReachedEvenPaused) -> Response:
+    await SandboxVault(managed).delete()
     return Response(status_code=204)
 
 
@@ -202,14 +202,14 @@ Kind = Literal["credentials", "bindings"]
 
 
 @router.get("/{kind}")
-async def list_entries(live: ReachedEvenPaused, kind: Kind) -> dict[str, Any]:
-    state = _state(LiveVault(live))
+async def list_entries(managed: ReachedEvenPaused, kind: Kind) -> dict[str, Any]:
+    state = _state(SandboxVault(managed))
     return {"revision": state["revision"], kind: state[kind]}
 
 
 @router.get("/{kind}/{name:path}")
-async def get_entry(live: ReachedEvenPaused, kind: Kind, name: str) -> dict[str, Any]:
-    entries: list[dict[str, Any]] = _state(LiveVault(live))[kind]
+async def get_entry(managed: ReachedEvenPaused, kind: Kind, name: str) -> dict[str, Any]:
+    entries: list[dict[str, Any]] = _state(SandboxVault(managed))[kind]
     if found := next((entry for entry in entries if entry["name"] == name), None):
         return found
     raise HttpError(404, "NOT_FOUND", f"the vault's {kind} have no '{printable(name, 80)}'")

@@ -9,8 +9,8 @@ from fastapi import Response
 from pydantic import BaseModel
 
 from pinfold.api.opensandbox import schema
-from pinfold.service.model import IDLE, Record
-from pinfold.service.store import Query
+from pinfold.service.records.model import IDLE, SandboxRecord
+from pinfold.service.records.store import Query
 
 
 def answer(model: BaseModel, status: int = 200, location: str | None = None) -> Response:
@@ -34,11 +34,11 @@ def pagination(query: Query, total: int) -> schema.PaginationInfo:
     )
 
 
-def created(record: Record) -> schema.CreateSandboxResponse:
-    order, platform = record.order, None
-    if order.platform:
+def created(record: SandboxRecord) -> schema.CreateSandboxResponse:
+    asked, platform = record.request, None
+    if asked.platform:
         platform = schema.PlatformSpec.model_validate(
-            dict(zip(("os", "arch"), order.platform, strict=True))
+            dict(zip(("os", "arch"), asked.platform, strict=True))
         )
     return schema.CreateSandboxResponse(
         id=record.id,
@@ -49,25 +49,25 @@ def created(record: Record) -> schema.CreateSandboxResponse:
             last_transition_at=moment(record.changed),
         ),
         metadata=record.metadata,
-        extensions=order.extensions or None,
+        extensions=asked.extensions or None,
         platform=platform,
         expires_at=None if record.expires is None else moment(record.expires),
         created_at=moment(record.created),
-        entrypoint=list(order.entrypoint or IDLE),
+        entrypoint=list(asked.entrypoint or IDLE),
     )
 
 
-def whole(record: Record) -> schema.Sandbox:
-    order = record.order
+def whole(record: SandboxRecord) -> schema.Sandbox:
+    asked = record.request
     return schema.Sandbox(
         **dict(created(record)),
-        image=schema.ImageSpec(uri=order.image) if order.image else None,
-        snapshot_id=order.snapshot,
-        allocation=schema.AllocationSummary(pool_ref=order.pool) if order.pool else None,
+        image=schema.ImageSpec(uri=asked.image) if asked.image else None,
+        snapshot_id=asked.snapshot,
+        allocation=schema.AllocationSummary(pool_ref=asked.pool) if asked.pool else None,
     )
 
 
-def sandbox(record: Record) -> dict[str, Any]:
+def sandbox(record: SandboxRecord) -> dict[str, Any]:
     return whole(record).model_dump(mode="json", by_alias=True, exclude_none=True)
 
 

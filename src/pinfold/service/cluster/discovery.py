@@ -84,7 +84,7 @@ def sightings(slices: dict[str, Any]) -> dict[str, Sighting]:
     return found
 
 
-class Listed:
+class StaticNodes:
     """Each address is asked for its node's name, which also shows that it is one of ours."""
 
     def __init__(self, addresses: list[str], default_port: int, tls: ssl.SSLContext) -> None:

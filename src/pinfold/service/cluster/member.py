@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING
 from pinfold.images.layout import StoreLayout
 from pinfold.isolation.home import write_whole
 from pinfold.sandbox.waiting import offload
-from pinfold.service import capacity
-from pinfold.service.cluster import ledger, placement, reports
+from pinfold.service.cluster import placement, reports
 from pinfold.service.cluster.pools import SharedPools
-from pinfold.service.states import State
+from pinfold.service.node.volumes import Volumes
+from pinfold.service.records.states import Status
+from pinfold.service.resources import admission
 from pinfold.service.tasks import log
-from pinfold.service.volumes import Volumes
+from pinfold.service.tenants import capacity
 from pinfold.spec.errors import PinfoldError, StateError
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def _home(state: str) -> str:
         return file.read(32)
 
 
-class Member:
+class Membership:
     """A node, or a server on its own with PostgreSQL, which reports only to keep others out."""
 
     def __init__(self, service: Service) -> None:
@@ -62,7 +63,7 @@ class Member:
 
     async def leave(self) -> None:
         """With sandboxes, its report stays, and they are lost unless it comes back in time."""
-        if not (self._name and self._service.lifecycle.live):
+        if not (self._name and self._service.lifecycle.managed):
             with suppress(PinfoldError):
                 await self._store.run(lambda db: reports.leave(db, self._name, self._home), "node")
 
@@ -88,7 +89,7 @@ class Member:
             names = await offload(lambda: StoreLayout(f"{service.state}/images").pointers("names"))
             self._images = now, frozenset(map(placement.mark, list(names)[: placement.MAX_IMAGES]))
         return reports.Report(
-            used=len(service.lifecycle.live) + sum(use.count_ for use in service.pools.uses()),
+            used=len(service.lifecycle.managed) + sum(use.count_ for use in service.pools.uses()),
             most=capacity.most_sandboxes(service.settings),
             memory=capacity.memory()[0],
             cpus=len(os.sched_getaffinity(0)),
@@ -105,7 +106,7 @@ class Member:
 
     async def until_replaced(self) -> None:
         await self.replaced.wait()
-        await self._end_all(State.FAILED, "node_lost", "another server took its node's place")
+        await self._end_all(Status.FAILED, "node_lost", "another server took its node's place")
 
     async def keep_in_step(self) -> None:
         """Apart from the reports, which slow work on pools must not hold up."""
@@ -126,8 +127,8 @@ class Member:
         def claimed() -> set[tuple[str, str]]:
             return {
                 (record.tenant, claim.name)
-                for record in (live.record for live in service.lifecycle.live.values())
-                for claim in ledger.own_claims(service.settings, record.tenant, record.order)
+                for record in (managed.record for managed in service.lifecycle.managed.values())
+                for claim in admission.own_claims(service.settings, record.tenant, record.request)
                 if claim.create
             }
 
@@ -136,23 +137,23 @@ class Member:
         async with service.claiming:
             present = claimed()
             present |= {volume[:2] for volume in await offload(Volumes(service.state).all)}
-            await self._store.run(partial(ledger.list_volumes, node=self._name, present=present))
+            await self._store.run(partial(admission.list_volumes, node=self._name, present=present))
 
     async def drain(self, seconds: float) -> None:
         """Take no more sandboxes, and return when there are none."""
         service, deadline = self._service, time.monotonic() + seconds
         service.draining = True
-        log.info("draining", extra={"sandboxes": len(service.lifecycle.live)})
+        log.info("draining", extra={"sandboxes": len(service.lifecycle.managed)})
         with suppress(PinfoldError):
             await self.report()
-        while (service.lifecycle.live or service.snapshots.busy) and time.monotonic() < deadline:
+        while (service.lifecycle.managed or service.snapshots.busy) and time.monotonic() < deadline:
             await asyncio.sleep(0.1)
-        await self._end_all(State.TERMINATED, "node_drained", f"its node, {self._name}, shut down")
+        await self._end_all(Status.TERMINATED, "node_drained", f"its node, {self._name}, shut down")
         with suppress(PinfoldError):
             await self.list_volumes()
 
-    async def _end_all(self, state: State, reason: str, message: str) -> None:
+    async def _end_all(self, state: Status, reason: str, message: str) -> None:
         self._service.draining = True
         lifecycle = self._service.lifecycle
-        lives = list(lifecycle.live.values())
-        await asyncio.gather(*(lifecycle.end(live, state, reason, message) for live in lives))
+        lives = list(lifecycle.managed.values())
+        await asyncio.gather(*(lifecycle.end(managed, state, reason, message) for managed in lives))

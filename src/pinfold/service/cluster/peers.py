@@ -66,7 +66,7 @@ def notice_silence(sock: socket.socket) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, option, 7)
 
 
-class Line(NamedTuple):
+class PeerConnection(NamedTuple):
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
     http: h11.Connection
@@ -78,7 +78,7 @@ class Peer:
     def __init__(self, name: str, host: str, port: int, tls: ssl.SSLContext) -> None:
         self.name, self.host, self.port, self.tls = name, host, port, tls
         self.busy: set[asyncio.WriteTransport] = set()
-        self._idle: list[tuple[float, Line]] = []
+        self._idle: list[tuple[float, PeerConnection]] = []
 
     async def dial(self) -> socket.socket:
         loop = asyncio.get_running_loop()
@@ -95,7 +95,7 @@ class Peer:
                 raise
         return sock
 
-    async def take(self) -> Line:
+    async def take(self) -> PeerConnection:
         """Raises OSError, and then nothing has been sent."""
         while self._idle:
             since, line = self._idle.pop()
@@ -109,11 +109,11 @@ class Peer:
                 reader, writer = await asyncio.open_connection(
                     sock=sock, ssl=self.tls, server_hostname="node"
                 )
-            line = Line(reader, writer, h11.Connection(h11.CLIENT, 2 * MAX_HEAD))
+            line = PeerConnection(reader, writer, h11.Connection(h11.CLIENT, 2 * MAX_HEAD))
         self.busy.add(line.writer.transport)
         return line
 
-    def give_back(self, line: Line) -> None:
+    def give_back(self, line: PeerConnection) -> None:
         self.busy.discard(line.writer.transport)
         if line.http.our_state is line.http.their_state is h11.DONE and (
             len(self._idle) < _MOST_IDLE

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
-from pinfold.service.cluster import ledger, placement, reports
-from pinfold.service.model import PoolRecord, PoolSize
-from pinfold.service.pools import Pool, Pools, configured, fixed, resized
+from pinfold.service.cluster import placement, reports
+from pinfold.service.records.model import PoolRecord, PoolSize
+from pinfold.service.resources import admission
+from pinfold.service.resources.pools import Pools, WarmPool, configured, fixed, resized
 from pinfold.service.tasks import PATIENCE
 from pinfold.spec.errors import PinfoldError
 
@@ -28,7 +29,7 @@ class SharedPools(Pools):
         super().__init__(service)
         self._store = service.store
         self._looks = 0
-        self._ledger = ledger.Ledger(service.settings, service.store)
+        self._admission = admission.Admission(service.settings, service.store)
         self._configured = {record.id: record for record in configured(service.settings)}
 
     async def recover(self) -> None:
@@ -55,7 +56,7 @@ class SharedPools(Pools):
             await self._pools[id].empty()
             del self._pools[id]
         for id in (new := wanted.keys() - self._pools.keys()):
-            pool = Pool(wanted[id], shares[id], id in self._configured)
+            pool = WarmPool(wanted[id], shares[id], id in self._configured)
             try:
                 if pool.warm and not pool.configured:
                     service.admit(pool.use())
@@ -102,7 +103,7 @@ class SharedPools(Pools):
         return [self._told(r) for _, r in sorted(records.items()) if r.tenant == tenant]
 
     async def counts(self, record: PoolRecord) -> tuple[int, int]:
-        in_use = await self._store.run(lambda db: ledger.in_use(db, record.tenant, record.name))
+        in_use = await self._store.run(lambda db: admission.in_use(db, record.tenant, record.name))
         return sum(stock.warm for stock in self._reported(record) if stock), in_use
 
     async def _settled(self, record: PoolRecord) -> PinfoldError | None:
@@ -118,7 +119,7 @@ class SharedPools(Pools):
         return self._failure(record)
 
     async def _add(self, record: PoolRecord) -> PinfoldError | None:
-        await self._rows.add(record, partial(self._ledger.check_new_pool, record=record))
+        await self._rows.add(record, partial(self._admission.check_new_pool, record=record))
         return await self._settled(record)
 
     async def _changeable(self, tenant: str, name: str) -> PoolRecord:
@@ -131,7 +132,7 @@ class SharedPools(Pools):
         self, tenant: str, name: str, size: PoolSize, remarks: Mapping[str, int]
     ) -> PoolRecord:
         record = resized(await self._changeable(tenant, name), size, remarks)
-        await self._store.run(partial(self._ledger.resize_pool, record=record), record.id)
+        await self._store.run(partial(self._admission.resize_pool, record=record), record.id)
         await self._settled(record)
         return self._told(record)
 

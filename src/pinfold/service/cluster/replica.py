@@ -18,15 +18,22 @@ from typing import TYPE_CHECKING, NoReturn
 import sqlalchemy as sa
 
 from pinfold.images import reference
-from pinfold.service.cluster import ledger, placement, reports
+from pinfold.service.cluster import placement, reports
 from pinfold.service.cluster.peers import Peer
 from pinfold.service.cluster.placement import Candidate, Wish
-from pinfold.service.cluster.routing import Elsewhere, Journey, journey
-from pinfold.service.fairness import meter
-from pinfold.service.model import HOST_IMAGE, Event, Order, Packed, Stored
-from pinfold.service.states import State
-from pinfold.service.store import SANDBOXES
+from pinfold.service.records.model import (
+    HOST_IMAGE,
+    BaseRecord,
+    CreateRequest,
+    Event,
+    SnapshotBacked,
+)
+from pinfold.service.records.states import Status
+from pinfold.service.records.store import SANDBOXES
+from pinfold.service.resources import admission
+from pinfold.service.routing import Elsewhere, Journey, journey
 from pinfold.service.tasks import log
+from pinfold.service.tenants.fairness import meter
 from pinfold.spec.errors import HostError, InvalidError, PinfoldError, StateError
 
 if TYPE_CHECKING:
@@ -45,7 +52,7 @@ def unreachable(message: str) -> HostError:
 
 class Replica:
     def __init__(self, service: Service) -> None:
-        from pinfold.service.cluster.discovery import Kubernetes, Listed  # httpx2 is slow to load.
+        from pinfold.service.cluster.discovery import Kubernetes, StaticNodes
 
         self._service = service
         self._settings = settings = service.settings
@@ -54,7 +61,7 @@ class Replica:
         self._discovery = (
             Kubernetes(settings.node_service)
             if settings.node_service
-            else Listed(settings.nodes, settings.peer_port, self._tls)
+            else StaticNodes(settings.nodes, settings.peer_port, self._tls)
         )
         self.looked = False
         self.heard: dict[str, reports.Heard] = {}
@@ -147,7 +154,7 @@ class Replica:
             self._service.shares.note_call(tenant)
         return self._peer(node)
 
-    async def defer(self, record: Stored) -> None:
+    async def defer(self, record: BaseRecord) -> None:
         """Leave the request to the node that this is on."""
         if record.node not in self._peers:
             await self.refresh()  # Another replica may have seen it first.
@@ -161,9 +168,9 @@ class Replica:
             raise Elsewhere(peer)
         raise unreachable("no node answers")
 
-    async def place(self, tenant: str, order: Order) -> None:
-        """Leave the request to a node that is likely to admit this order."""
-        wish, ties = await self._wish(tenant, order)
+    async def place(self, tenant: str, request: CreateRequest) -> None:
+        """Leave the request to a node that is likely to admit it."""
+        wish, ties = await self._wish(tenant, request)
         if len(set(ties.values())) > 1:
             places = ", ".join(f"{what} is on {node}" for what, node in sorted(ties.items()))
             raise InvalidError(f"a sandbox runs on one node, but {places}", "volume_invalid")
@@ -187,28 +194,30 @@ class Replica:
             raise unreachable(f"{what} is on the node {node}, which takes no sandboxes now")
         raise unreachable("no node takes sandboxes now")
 
-    async def _wish(self, tenant: str, order: Order) -> tuple[Wish, dict[str, str]]:
+    async def _wish(self, tenant: str, request: CreateRequest) -> tuple[Wish, dict[str, str]]:
         """What would suit it, and what ties it to which node."""
-        wish, ties = Wish(memory=order.reserved.memory or 0, cpus=order.reserved.cpus or 0), {}
-        if order.pool:
-            pool = await self._service.pools.get(tenant, order.pool)
-            order, wish = order.but(**dict(pool.recipe)), wish._replace(pool=pool.id)
-        packed: Packed | None = None
-        if order.template:
-            packed = template = await self._store.templates.get(tenant, order.template)
-            order = order.but(gpus=template.recipe.gpus)
-        elif order.snapshot:
-            packed = await self._store.snapshots.get(tenant, order.snapshot)
-        elif order.image and order.image != HOST_IMAGE and not reference.id_prefix(order.image):
-            wish = wish._replace(image=placement.mark(reference.parse(order.image).full))
+        wish, ties = Wish(memory=request.reserved.memory or 0, cpus=request.reserved.cpus or 0), {}
+        if request.pool:
+            pool = await self._service.pools.get(tenant, request.pool)
+            request, wish = request.but(**dict(pool.template)), wish._replace(pool=pool.id)
+        packed: SnapshotBacked | None = None
+        if request.template:
+            packed = template = await self._store.templates.get(tenant, request.template)
+            request = request.but(gpus=template.template.gpus)
+        elif request.snapshot:
+            packed = await self._store.snapshots.get(tenant, request.snapshot)
+        elif (
+            request.image and request.image != HOST_IMAGE and not reference.id_prefix(request.image)
+        ):
+            wish = wish._replace(image=placement.mark(reference.parse(request.image).full))
         if packed:
             wish = wish._replace(near=packed.node)
-            if packed.stored and not packed.parcel:
+            if packed.stored and not packed.in_registry:
                 ties["its snapshot"] = packed.node
-        if claims := ledger.own_claims(self._settings, tenant, order):
-            places = await self._store.run(lambda db: ledger.volume_places(db, tenant, claims))
+        if claims := admission.own_claims(self._settings, tenant, request):
+            places = await self._store.run(lambda db: admission.volume_places(db, tenant, claims))
             ties |= {f"the volume {name}": node for name, node in places.items()}
-        return wish._replace(gpus=1 if order.gpus == "all" else order.gpu_count or 0), ties
+        return wish._replace(gpus=1 if request.gpus == "all" else request.gpu_count or 0), ties
 
     async def tend(self) -> None:
         strikes: Counter[str] = Counter()
@@ -233,7 +242,7 @@ class Replica:
             return
         message = f"its node, {name}, stopped answering"
         event = Event(time=now, scope="lifecycle", text=f"Failed: node_lost: {message}")
-        failed = {"state": State.FAILED, "message": message, "changed": now}
+        failed = {"state": Status.FAILED, "message": message, "changed": now}
         records = store.sandboxes.where_in(db, ended=None, node=name)
         for record in records:
             more = {"reason": "node_lost", "ended": now, "events": (*record.events, event)}

@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple
 import sqlalchemy as sa
 from pydantic import BaseModel
 
-from pinfold.service.database import take_turn
-from pinfold.service.store import NODES
+from pinfold.service.records.database import take_turn
+from pinfold.service.records.store import NODES
 
 TICK = 1
 FRESH = 5  # A node whose report is younger than this is surely running.

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, StrictBool, model_validator
 
 from pinfold.api.parsing import Filled, Items, Label, Model, Short, at_most
-from pinfold.service.model import NAME
+from pinfold.service.records.model import NAME
 
 
 class Host(Model):

@@ -1,0 +1,120 @@
+"""E2B's request for a sandbox, as the service takes it."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from pinfold.api.e2b.network import Outbound
+from pinfold.api.e2b.wire import lacking
+from pinfold.api.parsing import Filled, Items, Label, Map, Model, Pairs
+from pinfold.service.core import Service
+from pinfold.service.managed import pausing
+from pinfold.service.records.model import HOST_IMAGE, AutoPause, Claim, CreateRequest, VolumeMount
+from pinfold.service.resources import origins
+from pinfold.spec.errors import InvalidError
+from pinfold.spec.limits import parse_limits
+
+BUILT_IN = ("base", "code-interpreter-v1")
+TEMPLATE, HOST_MASK = "e2b.template", "e2b.host"  # Among a request's extensions.
+_HOME = "/home/user"
+_CPUS, _MEMORY_MB, _TIMEOUT = 2, 2048, 300
+
+Seconds = Annotated[int, Field(ge=1, le=2**32)]
+Size = Annotated[int, Field(ge=1, le=2**30)]
+
+
+class NetworkConfig(Outbound):
+    allow_public_traffic: bool | None = None
+    expose_localhost_ports: bool | None = None
+    mask_request_host: str | None = Field(
+        default=None, pattern=r"^([A-Za-z0-9_.:-]|\$\{PORT\}){1,255}$"
+    )
+    https_ports: Items[int] | None = None
+
+
+class AutoResume(Model):
+    enabled: bool
+
+
+class NamedVolume(Model):
+    name: Label
+    path: Filled
+
+
+class NewSandbox(Model):
+    template: Filled = Field(alias="templateID")
+    timeout: Seconds | None = None
+    cpu_count: Size | None = None
+    memory_mb: Size | None = Field(default=None, alias="memoryMB")
+    auto_pause: bool | None = None
+    auto_pause_memory: bool | None = None
+    auto_resume: AutoResume | None = None
+    paused_retention_seconds: Seconds | None = None
+    secure: bool | None = None
+    allow_internet_access: bool | None = None
+    network: NetworkConfig = NetworkConfig()
+    metadata: Pairs | None = None
+    env_vars: Pairs | None = None
+    volume_mounts: Items[NamedVolume] | None = None
+    mcp: Map[str, Any] | None = None
+    iam: Map[str, Any] | None = None
+
+
+def usual_timeout(service: Service) -> int:
+    return min(_TIMEOUT, service.settings.max_timeout or _TIMEOUT)
+
+
+def without_memory() -> Exception:
+    instead = "A pause keeps processes. To start afresh with the files, create from a snapshot."
+    return lacking("a pause or a resume that drops memory", instead)
+
+
+def _refuse_what_we_lack(body: NewSandbox) -> None:
+    if body.mcp is not None:
+        raise lacking("mcp", "Start the server as a command, or give the agent `pinfold mcp`.")
+    if body.iam:
+        raise lacking("iam", "network.rules adds a credential that the sandbox never sees.")
+    if body.secure is False:
+        raise lacking("secure=False", "Leave it out: the SDKs send a sandbox's token themselves.")
+    if body.auto_pause_memory is False:
+        raise without_memory()
+    if body.network.https_ports:
+        raise lacking("network.https_ports", "Serve plain HTTP inside; the server adds the TLS.")
+    if body.network.expose_localhost_ports is False:
+        instead = "A sandbox has only loopback. allow_public_traffic=False guards every port."
+        raise lacking("network.expose_localhost_ports=False", instead)
+
+
+async def create_request(service: Service, tenant: str, body: NewSandbox) -> CreateRequest:
+    _refuse_what_we_lack(body)
+    name, network = body.template, body.network
+    egress = network.egress(body.allow_internet_access)
+    start = await origins.find(service, tenant, name)
+    if start is None:
+        on_host = name in (*BUILT_IN, HOST_IMAGE)
+        root = {"image": HOST_IMAGE, "home": _HOME} if on_host else {"image": name}
+        start = CreateRequest.model_validate(root)
+    if (start.pool or start.template) and (body.cpu_count or body.memory_mb):
+        raise InvalidError("a pool or a template fixes cpu_count and memory_mb; leave them out")
+    memory = (body.memory_mb or _MEMORY_MB) << 20
+    mask = network.mask_request_host
+    return start.but(
+        env=body.env_vars or {},
+        limits=parse_limits(memory=memory, cpus=body.cpu_count or _CPUS),
+        egress=egress,
+        intercept=network.rules is not None,
+        secure_access=network.allow_public_traffic is False,
+        mounts=tuple(
+            VolumeMount(source=Claim(name=v.name), path=v.path) for v in body.volume_mounts or ()
+        ),
+        timeout=body.timeout or usual_timeout(service),
+        auto_pause=AutoPause(
+            on_expiry=bool(body.auto_pause),
+            resumes_on_use=bool(body.auto_resume and body.auto_resume.enabled),
+            keep=pausing.retention(service.settings, body.paused_retention_seconds),
+        ),
+        metadata=body.metadata or {},
+        extensions={TEMPLATE: name} | ({HOST_MASK: mask} if mask else {}),
+    )

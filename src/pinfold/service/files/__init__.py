@@ -1,0 +1,1 @@
+"""A sandbox's files, as clients see them."""

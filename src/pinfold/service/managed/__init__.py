@@ -1,0 +1,1 @@
+"""One sandbox that has not ended, and what the server does for it."""

@@ -1,0 +1,96 @@
+"""What a sandbox runs of its own accord: its entrypoint and its hooks."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from pinfold.sandbox.processes import AsyncProcess
+from pinfold.sandbox.values import Result
+from pinfold.service.managed.sandbox import ManagedSandbox
+from pinfold.service.node import schedule
+from pinfold.service.processes import table
+from pinfold.service.records.model import IDLE, Hook
+from pinfold.service.records.states import Status
+from pinfold.service.tenants.fairness import Meter, meter, pace_output
+from pinfold.spec.errors import InvalidError, PinfoldError, StateError, printable
+
+_HOOK_OUTPUT = 16 * 1024
+_NOT_RUNNING = (Status.PENDING, Status.PAUSING, Status.PAUSED, Status.RESUMING)
+
+
+async def begin(managed: ManagedSandbox) -> None:
+    hook = managed.record.request.pre_start
+    if hook and not (result := await _run_hook(managed, hook)).ok:
+        said = printable((result.stderr or result.stdout).strip()[-500:])
+        raise InvalidError(f"the {hook.name} hook {outcome(result)}: {said}", "hook_failed")
+    if process := await _start_entrypoint(managed):
+        process.detach()
+
+
+async def _start_entrypoint(managed: ManagedSandbox) -> AsyncProcess | None:
+    command = managed.record.request.entrypoint
+    # That one only keeps a container alive, and a sandbox lives without it.
+    return (
+        None if command in (None, IDLE) else await managed.box.start(command, id=table.ENTRYPOINT)
+    )
+
+
+def watch(managed: ManagedSandbox, exited: Callable[[Result], object]) -> None:
+    if managed.record.request.entrypoint not in (None, IDLE):
+        managed.tasks.spawn(_follow_entrypoint(managed, exited))
+    for hook in managed.record.request.periodic:
+        managed.tasks.spawn(_repeat(managed, hook))
+
+
+def outcome(result: Result) -> str:
+    cause = "" if result.cause == "exited" else f" ({result.cause.replace('_', ' ')})"
+    return f"exited with code {result.exit_code}{cause}"
+
+
+async def _follow_entrypoint(managed: ManagedSandbox, exited: Callable[[Result], object]) -> None:
+    meter.set(Meter(managed.share))
+    while managed.box.alive:
+        await managed.outlast(*_NOT_RUNNING)
+        try:
+            process = await managed.box.attach(table.ENTRYPOINT)
+            unpaced = 0
+            async for piece in process:
+                await pace_output(len(piece.data))
+                managed.write(piece.data)
+                # An entrypoint that only prints is slowed down, and never holds up the server.
+                if (unpaced := unpaced + len(piece.data) + 1024) > 256 * 1024:
+                    unpaced = 0
+                    await asyncio.sleep(0.02)
+            exited(await process.wait())
+            return
+        except StateError as error:
+            if error.code != "sandbox_paused":
+                return  # The sandbox is lost, which the service notices.
+            await asyncio.sleep(0.05)
+
+
+async def _repeat(managed: ManagedSandbox, hook: Hook) -> None:
+    failing = True
+    due = time.time()
+    while True:
+        # Counted from the end of a run, so runs never overlap and those that were missed are lost.
+        due = schedule.following(hook.schedule, max(due, time.time()))
+        await asyncio.sleep(due - time.time())
+        if managed.record.state is not Status.RUNNING:
+            continue
+        try:
+            result = await _run_hook(managed, hook)
+            ok, said = result.ok, outcome(result)
+        except PinfoldError as error:
+            ok, said = False, f"could not run: {error}"
+        if failing or not ok:
+            managed.tell("process", f"the hook {hook.name} {said}")
+        failing = not ok
+
+
+async def _run_hook(managed: ManagedSandbox, hook: Hook) -> Result:
+    result = await managed.box.run(hook.command, timeout=hook.timeout, max_output=_HOOK_OUTPUT)
+    managed.write(result.stdout_bytes + result.stderr_bytes)
+    return result

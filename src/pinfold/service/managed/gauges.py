@@ -1,0 +1,64 @@
+"""How busy a sandbox is, against what it may use."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from typing import TYPE_CHECKING, NamedTuple
+
+from pinfold.sandbox.hosted import HostedSandbox
+from pinfold.sandbox.usage import counters
+from pinfold.service.records.states import Status
+from pinfold.spec.errors import StateError
+from pinfold.spec.limits import Limits
+
+if TYPE_CHECKING:
+    from pinfold.service.core import Service
+
+_SHORTEST, _LONGEST = 0.1, 5.0  # Seconds over which the CPU's share is taken.
+
+
+class Reading(NamedTuple):
+    cpus: float
+    cpu_percent: float
+    memory_limit: int
+    memory_bytes: int
+
+
+def allowance(limits: Limits) -> tuple[float, int]:
+    """The CPUs and the bytes of memory that a sandbox may use. With no limit, the machine's."""
+    memory = limits.memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return float(limits.cpus or len(os.sched_getaffinity(0))), memory
+
+
+class Gauges:
+    def __init__(self, box: HostedSandbox) -> None:
+        self._box = box
+        self._last = (float("-inf"), 0.0)
+
+    async def _sample(self) -> tuple[float, float, int]:
+        found = await counters(self._box.instance)
+        return time.monotonic(), found["cpu_seconds"], found["memory_bytes"]
+
+    async def read(self) -> Reading:
+        since, before = self._last
+        if time.monotonic() - since > _LONGEST:
+            since, before, _ = await self._sample()
+        await asyncio.sleep(since + _SHORTEST - time.monotonic())
+        now, cpu, memory = await self._sample()
+        self._last = now, cpu
+        cpus, total = allowance(self._box.instance.spec.limits)
+        share = (cpu - before) / (now - since) / cpus
+        return Reading(cpus, round(100 * min(1.0, max(0.0, share)), 2), total, memory)
+
+
+async def current_reading(service: Service, tenant: str, id: str) -> Reading | None:
+    """None unless the sandbox is running. This does not count as a use of it."""
+    if (await service.sandboxes.get(tenant, id)).state is not Status.RUNNING:
+        return None
+    try:
+        managed = await service.sandboxes.reach_public(id)
+        return await managed.part(Gauges).read()
+    except StateError:  # It was paused or ended meanwhile.
+        return None

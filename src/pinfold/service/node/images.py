@@ -1,0 +1,86 @@
+"""Which stored image a tenant may start from.
+
+The image store serves a name to whoever asks. So a name that is pulled with a tenant's login is
+marked private *before* the pull, and from then on each tenant must get it from the registry once.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from weakref import WeakValueDictionary
+
+from pinfold.images import reference
+from pinfold.images.sweep import ListedImage
+from pinfold.sandbox.origin import image_store
+from pinfold.sandbox.waiting import offload
+from pinfold.service.records.store import Store
+from pinfold.spec.errors import ImageError, InvalidError, PinfoldError
+
+_FACT = "private-image "
+
+
+class Images:
+    def __init__(self, state: str, store: Store, shared: bool) -> None:
+        self._images = image_store(state)
+        self._store = store
+        self._shared = shared
+        self._private: dict[str, dict[str, str]] = {}  # Name, then tenant, to the id it was given.
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def load(self) -> None:
+        facts = await self._store.facts(_FACT)
+        self._private = {name: json.loads(grants) for name, grants in facts.items()}
+
+    async def resolve(self, tenant: str, ref: str, login: tuple[str, str] | None) -> str:
+        """The id of the image, which is pulled if need be."""
+        if reference.id_prefix(ref):
+            if self._shared:
+                message = "on a server with several tenants, give an image's name and not its id"
+                raise InvalidError(message, "image_name_invalid")
+            return ref
+        name = reference.parse(ref).full
+        if found := await self._usable(tenant, name):
+            return found
+        async with self._turns.setdefault(name, asyncio.Lock()):
+            return await self._usable(tenant, name) or await self._pull(tenant, name, login)
+
+    async def usable_by(self, tenant: str) -> list[tuple[str, ListedImage]]:
+        """Each stored name that `resolve` would give this tenant without a pull, newest first."""
+        stored = await offload(self._images.list)
+        named = [(name, image) for image in stored for name in image.names]
+        return [(n, i) for n, i in named if self._granted(tenant, reference.parse(n).full, i.id)]
+
+    def _granted(self, tenant: str, name: str, id: str) -> bool:
+        grants = self._private.get(name)
+        return grants is None or grants.get(tenant) == id
+
+    async def _usable(self, tenant: str, name: str) -> str | None:
+        try:
+            found = (await offload(lambda: self._images.get(name))).id
+        except ImageError as error:
+            if error.code != "image_not_found":
+                raise
+            return None
+        return found if self._granted(tenant, name, found) else None
+
+    async def _pull(self, tenant: str, name: str, login: tuple[str, str] | None) -> str:
+        marking = login is not None and name not in self._private
+        if marking:
+            await self._remember(name, {})
+        try:
+            found = (await offload(lambda: self._images.pull(name, login=login))).id
+        except PinfoldError:
+            if marking:
+                await self._remember(name, None)
+            raise
+        if name in self._private:
+            await self._remember(name, self._private[name] | {tenant: found})
+        return found
+
+    async def _remember(self, name: str, grants: dict[str, str] | None) -> None:
+        await self._store.set_fact(_FACT + name, None if grants is None else json.dumps(grants))
+        if grants is None:
+            del self._private[name]
+        else:
+            self._private[name] = grants

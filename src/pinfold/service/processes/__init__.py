@@ -1,0 +1,1 @@
+"""A sandbox's processes, and the ways in which clients see them."""

@@ -1,0 +1,1 @@
+"""What the server remembers, and the database that holds it."""

@@ -1,0 +1,240 @@
+"""What callers ask for, and what is remembered of it. Times are seconds since the epoch.
+
+A record is stored as its JSON. A field with `exclude=True` is never stored: it may hold a secret,
+or matters only until the sandbox has started. An alias is the name that a field is stored under.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from pinfold.service.records.states import Status
+from pinfold.spec.limits import Gpus, Limits
+from pinfold.spec.network import Action, Policy, Rule
+
+HOST_IMAGE = "host"
+IDLE = ("tail", "-f", "/dev/null")
+NAME = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+
+
+def new_id() -> str:
+    """Fits in a host name's label, together with a port and a signature."""
+    return os.urandom(10).hex()
+
+
+class Value(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", validate_by_name=True, serialize_by_alias=True
+    )
+
+
+class Hook(Value):
+    name: str
+    command: tuple[str, ...]
+    timeout: int = 60
+    schedule: str = ""
+
+
+class HostFolder(Value):
+    path: str
+
+
+class Claim(Value):
+    """A named volume. `temporary` applies only if this claim is what makes it."""
+
+    name: str
+    create: bool = True
+    temporary: bool = False
+
+
+class Bucket(Value):
+    bucket: str
+    endpoint: str
+    options: tuple[str, ...] = ()
+    key_id: str = Field(default="", exclude=True, repr=False)
+    secret: str = Field(default="", exclude=True, repr=False)
+
+
+class VolumeMount(Value):
+    source: HostFolder | Claim | Bucket
+    path: str
+    read_only: bool = False
+    sub_path: str = ""
+
+
+class Egress(Value):
+    default: Action = "allow"
+    rules: tuple[tuple[Action, str], ...] = ()
+
+    def policy(self) -> Policy:
+        return Policy(tuple(Rule(*rule) for rule in self.rules), self.default)
+
+
+class AutoPause(Value):
+    """See `managed.pausing`. `keep` is the seconds for which it may stay paused."""
+
+    on_expiry: bool = False
+    resumes_on_use: Annotated[bool, Field(alias="wakes")] = False
+    keep: int | None = None
+
+
+class CreateRequest(Value):
+    """A sandbox as it was asked for. It starts from a pool, template, snapshot or image."""
+
+    image: str | None = None
+    login: tuple[str, str] | None = Field(default=None, exclude=True, repr=False)
+    snapshot: str | None = None
+    template: str | None = None
+    pool: str | None = None
+    platform: tuple[str, str] | None = None
+    entrypoint: tuple[str, ...] | None = None
+    env: dict[str, str] = Field(default={}, exclude=True, repr=False)
+    limits: Limits = Limits()
+    reserved: Limits = Limits()
+    gpus: Gpus | None = None
+    egress: Egress | None = Field(default=None, exclude=True)
+    intercept: bool = False
+    secure_access: bool = False
+    mounts: tuple[VolumeMount, ...] = ()
+    pre_start: Hook | None = None
+    periodic: tuple[Hook, ...] = ()
+    timeout: int | None = None
+    renew_on_access: int | None = None
+    auto_pause: Annotated[AutoPause, Field(alias="nap")] = AutoPause()
+    home: str | None = None  # On the host's root, the home and the workspace.
+    metadata: dict[str, str] = Field(default={}, exclude=True)
+    extensions: dict[str, str] = {}
+
+    def but(self, **changes: object) -> CreateRequest:
+        return self.model_copy(update=changes)
+
+    @property
+    def gpu_count(self) -> int | None:
+        """None is all that there are."""
+        gpus = self.gpus or 0
+        return None if gpus == "all" else len(gpus) if isinstance(gpus, tuple) else gpus
+
+
+class Event(Value):
+    time: float
+    scope: Literal["lifecycle", "process"]
+    text: str
+
+
+class BaseRecord(Value):
+    """What every table's rows have."""
+
+    id: str
+    tenant: str
+    node: str = ""  # In a cluster, where it runs or was made.
+    created: float
+    changed: float
+    state: str
+    message: str = ""
+    metadata: dict[str, str] = {}
+    ended: float | None = None  # The row is removed some time after this.
+    hidden: bool = False
+
+    @property
+    def handle(self) -> str | None:
+        """A second way to find the row."""
+        return None
+
+
+class SandboxRecord(BaseRecord):
+    """A sandbox. One that was deleted is `hidden`, and still answers a retry of its create."""
+
+    state: Status
+    reason: str = ""
+    request: Annotated[CreateRequest, Field(alias="order")]
+    expires: float | None = None
+    family: str  # Forks share their first ancestor's mounts.
+    retry_key: str | None = None
+    fingerprint: str = ""
+    events: tuple[Event, ...] = ()
+    output: str = ""  # The end of the entrypoint's, once the sandbox has ended.
+
+    @property
+    def handle(self) -> str | None:
+        return self.retry_key
+
+    # These four are columns too, for the database to add up.
+
+    @property
+    def pool(self) -> str | None:
+        return self.request.pool
+
+    @property
+    def memory(self) -> int | None:
+        return self.request.limits.memory
+
+    @property
+    def cpus(self) -> float | None:
+        return self.request.limits.cpus
+
+    @property
+    def gpus(self) -> int | None:
+        return self.request.gpu_count
+
+
+class RegistrySnapshot(Value):
+    """A snapshot in a registry. `depths`: how many top layers of a tree's image are its own."""
+
+    images: dict[str, str]
+    depths: dict[str, int]
+    facts: dict[str, Any]  # The rest of its snapshot.json.
+
+
+class SnapshotBacked(BaseRecord):
+    """What has a snapshot's files."""
+
+    stored: str | None = None  # Their id in any state directory that has them.
+    in_registry: Annotated[RegistrySnapshot | None, Field(alias="parcel")] = None
+
+
+class SnapshotRecord(SnapshotBacked):
+    state: Literal["Creating", "Ready", "Failed", "Deleting"]
+    sandbox: str
+    name: str | None = None
+
+    @property
+    def handle(self) -> str | None:
+        return self.sandbox
+
+
+class SandboxTemplate(Value):
+    """What a template or a pool fixes of a request. Unlike a request's, its `env` is stored."""
+
+    image: str | None = None
+    snapshot: str | None = None
+    entrypoint: tuple[str, ...] | None = None
+    env: dict[str, str] = Field(default={}, repr=False)
+    limits: Limits = Limits()
+    gpus: Gpus | None = None
+    egress: Egress | None = None
+
+    def request(self) -> CreateRequest:
+        return CreateRequest(**dict(self))
+
+
+class TemplateRecord(SnapshotBacked):
+    state: Literal["Building", "Succeeded", "Failed"]
+    template: Annotated[SandboxTemplate, Field(alias="recipe")]
+    probe: str | None = None
+    warmup: int | None = None
+    remarks: dict[str, str] = {}  # Kept for the edge that made it.
+
+
+class PoolSize(Value):
+    warm: int
+    most: int | None = None  # How many may be in use at once.
+
+
+class PoolRecord(BaseRecord):
+    name: str
+    template: Annotated[SandboxTemplate, Field(alias="recipe")]
+    size: PoolSize
+    remarks: dict[str, int] = {}

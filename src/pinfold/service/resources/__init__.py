@@ -1,0 +1,1 @@
+"""What a tenant owns: sandboxes, snapshots, templates and pools."""

@@ -1,0 +1,226 @@
+"""Starting, ending and recovering sandboxes, for callers who have already been checked.
+
+A sandbox is in `managed` from the moment it is admitted until all that it took has been given back,
+so quotas count it throughout. It ends through `end` alone, and only once.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from pinfold.sandbox import hosted
+from pinfold.sandbox.hosted import HostedSandbox
+from pinfold.sandbox.values import Result
+from pinfold.service.managed import entrypoint, pausing
+from pinfold.service.managed.sandbox import ManagedSandbox
+from pinfold.service.node.local import LocalNode
+from pinfold.service.records.model import SandboxRecord
+from pinfold.service.records.states import Status
+from pinfold.service.records.store import Guard, Store
+from pinfold.service.tasks import Tasks, explained, log
+from pinfold.service.tenants.fairness import TenantShares
+from pinfold.spec.errors import PinfoldError
+
+Start = Callable[[ManagedSandbox], Awaitable[HostedSandbox]]
+
+_KEPT_OUTPUT = 16 * 1024
+_LOST = "its processes are gone: the machine restarted, or they were killed from outside"
+
+
+class Lifecycle:
+    def __init__(
+        self, store: Store, node: LocalNode, token: Callable[[str], str], shares: TenantShares
+    ) -> None:
+        self.managed: dict[str, ManagedSandbox] = {}
+        self._rows = store.sandboxes
+        self._here = store.node
+        self._node = node
+        self._token = token
+        self._shares = shares
+        self._endings = Tasks()
+        self._released: set[str] = set()
+        self._entering: set[str] = set()
+        self._unsaved: dict[
+            str, ManagedSandbox
+        ] = {}  # They have ended, and the store may not know.
+
+    def _enter(self, record: SandboxRecord) -> ManagedSandbox:
+        self.managed[record.id] = self._manage(record)
+        return self.managed[record.id]
+
+    def _manage(self, record: SandboxRecord) -> ManagedSandbox:
+        return ManagedSandbox(
+            record, self._token(record.id), self._rows, self._shares.of(record.tenant)
+        )
+
+    async def begin(
+        self, record: SandboxRecord, start: Start, guard: Guard | None
+    ) -> ManagedSandbox:
+        """It counts from before this first waits, and takes nothing until it has a record."""
+        managed = self._enter(record)
+        managed.tell("lifecycle", Status.PENDING)
+        self._entering.add(managed.id)
+        try:
+            await self._rows.add(managed.record, guard)
+        except BaseException:
+            if not managed.ending:
+                del self.managed[managed.id]
+            raise
+        finally:
+            self._entering.discard(managed.id)
+        if not managed.ending:
+            self.provision(managed, start)
+        return managed
+
+    def provision(self, managed: ManagedSandbox, start: Start) -> None:
+        """Take it from Pending to Running, or else to Failed."""
+        managed.tasks.spawn(self._provision(managed, start))
+
+    async def _provision(self, managed: ManagedSandbox, start: Start) -> None:
+        try:
+            managed.started = await start(managed)
+            await entrypoint.begin(managed)
+            await managed.save()
+            # The time that a pull or a hook took is not taken out of its life.
+            timeout, expires = managed.record.request.timeout, managed.record.expires
+            if timeout and expires and managed.record.reason != "rolling_back":
+                expires = max(expires, time.time() + timeout)
+            await managed.move(Status.RUNNING, expires=expires)
+        except Exception as error:
+            managed.failure = explained(error)
+            self.end(managed, Status.FAILED, managed.failure.code, str(managed.failure))
+        else:
+            entrypoint.watch(managed, partial(self._exited, managed))
+
+    def _exited(self, managed: ManagedSandbox, result: Result) -> None:
+        state = Status.TERMINATED if result.ok else Status.FAILED
+        reason = "out_of_memory" if result.cause == "out_of_memory" else "entrypoint_exited"
+        self.end(managed, state, reason, f"the entrypoint {entrypoint.outcome(result)}")
+
+    def end(
+        self, managed: ManagedSandbox, state: Status, reason: str, message: str
+    ) -> Awaitable[None]:
+        """It ends whether or not the result is awaited. The first reason given stands."""
+        if managed.ending is None:
+            managed.ending = self._endings.spawn(self._end(managed, state, reason, message))
+        return asyncio.shield(managed.ending)
+
+    async def _end(self, managed: ManagedSandbox, state: Status, reason: str, message: str) -> None:
+        await managed.tasks.cancel()
+        async with managed.lock:
+            try:
+                try:
+                    if state is Status.TERMINATED and managed.record.state is not Status.STOPPING:
+                        await managed.move(Status.STOPPING, reason, message)
+                finally:
+                    await self._release(managed)
+            except Exception:
+                log.exception("clearing up after a sandbox failed", extra={"sandbox": managed.id})
+            output = managed.output[-_KEPT_OUTPUT:].decode("utf-8", "replace")
+            del self.managed[managed.id]
+            self._released.discard(managed.id)
+            hidden = reason == "user_delete"
+            self._unsaved[managed.id] = managed
+            await managed.move(
+                state, reason, message, output="" if hidden else output, hidden=hidden
+            )
+            if not managed.unsaved:
+                self._unsaved.pop(managed.id, None)
+
+    async def _release(self, managed: ManagedSandbox) -> None:
+        await managed.detach_all()
+        if managed.started:
+            await managed.started.close()
+        if managed.record.request.mounts:
+            self._released.add(managed.id)
+            family = {
+                o.id for o in self.managed.values() if o.record.family == managed.record.family
+            }
+            await self._node.release(managed.record, last_of_family=family <= self._released)
+
+    def inspect(self, managed: ManagedSandbox) -> None:
+        """End it if it is due to, or has died."""
+        if managed.lost:
+            self.end(managed, Status.FAILED, "sandbox_lost", _LOST)
+        elif (managed.record.expires or math.inf) <= time.time() and not pausing.pause_on_expiry(
+            managed
+        ):
+            self.end(managed, Status.TERMINATED, "ttl_expiry", "it reached its time of expiry")
+
+    async def recover(self) -> None:
+        """Bring the records and what the keeper holds into agreement."""
+        kept = await hosted.recover()
+        for record in await self._rows.unended(node=self._here):
+            managed = self._enter(record)
+            if record.id in kept:
+                managed.take_over(*kept.pop(record.id))
+        for box, _ in kept.values():
+            await box.close()
+        await asyncio.gather(*map(self._resume_care, list(self.managed.values())))
+        await self._node.keep_only([managed.record for managed in self.managed.values()])
+
+    async def _resume_care(self, managed: ManagedSandbox) -> None:
+        record = managed.record
+        if record.state is Status.STOPPING:
+            return await self.end(managed, Status.TERMINATED, record.reason, record.message)
+        if record.state is Status.PENDING and (record.reason or not managed.started):
+            message = "the server stopped while it was starting"
+            return await self.end(managed, Status.FAILED, "server_restarted", message)
+        if not (managed.started and managed.started.alive):
+            return await self.end(managed, Status.FAILED, "sandbox_lost", _LOST)
+        try:
+            if record.state in (Status.PAUSING, Status.RESUMING):
+                # Either may have been cut off halfway, and after both steps it is known to be so.
+                await managed.box.pause()
+                if record.state is Status.RESUMING:
+                    await managed.box.resume()
+        except PinfoldError as error:
+            return await self.end(managed, Status.FAILED, error.code, str(error))
+        managed.tell("lifecycle", "taken over by a restarted server")
+        if record.state not in (Status.RUNNING, Status.PAUSED):
+            await managed.move(Status.PAUSED if managed.box.paused else Status.RUNNING)
+        entrypoint.watch(managed, partial(self._exited, managed))
+        return self.inspect(managed)
+
+    async def stored(self, tenant: str | None, id: str) -> SandboxRecord:
+        """The record of one that is not managed, even if the store failed as it ended."""
+        await self._save_end(id)
+        return await self._rows.get(tenant, id)
+
+    async def _save_end(self, id: str) -> None:
+        if (gone := self._unsaved.get(id)) and gone.record.ended:
+            await self._rows.update(gone.record)
+            self._unsaved.pop(id, None)
+
+    async def settle(self) -> None:
+        """After the store has failed, or has been out of reach: make it and the truth agree."""
+        for id in list(self._unsaved):
+            await self._save_end(id)
+        known, stored = set(self.managed), self.managed.keys() - self._entering
+        rows = {record.id: record for record in await self._rows.unended(node=self._here)}
+        for id in stored:
+            if (managed := self.managed.get(id)) is None:
+                continue
+            if id not in rows:
+                self.end(managed, Status.FAILED, "node_lost", "its node had been given up for lost")
+            elif rows[id].model_dump_json() != managed.record.model_dump_json():
+                await managed.update()
+        # A create was told that it had failed, but its record had been added.
+        for id in rows.keys() - known - self.managed.keys() - self._unsaved.keys():
+            message = "the database failed while it was starting"
+            await self._manage(rows[id]).move(Status.FAILED, "server_restarted", message)
+
+    async def write_off(self, reason: str, message: str) -> None:
+        """End the records of sandboxes whose processes are known to be gone."""
+        for managed in list(map(self._enter, await self._rows.unended(node=self._here))):
+            await self.end(managed, Status.TERMINATED, reason, message)
+        await self._node.keep_only([])
+
+    async def close(self) -> None:
+        """Stop looking after the sandboxes, which run on."""
+        for managed in list(self.managed.values()):
+            await (asyncio.wait([managed.ending]) if managed.ending else managed.tasks.cancel())

@@ -1,0 +1,292 @@
+"""What a tenant can do with sandboxes."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import json
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, nullcontext
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
+
+from pinfold.sandbox.hosted import HostedSandbox
+from pinfold.service.managed import pausing
+from pinfold.service.managed.sandbox import ManagedSandbox
+from pinfold.service.node import checks
+from pinfold.service.node.local import ready_snapshot
+from pinfold.service.records.model import Bucket, CreateRequest, SandboxRecord, new_id
+from pinfold.service.records.states import ENDED, Status
+from pinfold.service.records.store import Query
+from pinfold.service.resources.lifecycle import Start
+from pinfold.service.routing import declinable
+from pinfold.service.tasks import PATIENCE
+from pinfold.service.tenants import tokens
+from pinfold.service.tenants.capacity import Use
+from pinfold.spec.errors import InvalidError, StateError
+
+if TYPE_CHECKING:
+    from pinfold.service.core import Service
+
+_HOLD = 600  # How long a call into a sandbox waits for it to start.
+
+
+class Sandboxes:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._life = service.lifecycle
+        self._rows = service.store.sandboxes
+        self._retries: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
+
+    async def create(
+        self, tenant: str, request: CreateRequest, retry_key: str | None = None
+    ) -> SandboxRecord:
+        """Returns when it is Running, or as Pending if that takes long.
+
+        A call with a `retry_key` that was used before gives that call's sandbox.
+        """
+        if retry_key is None:
+            return await self._started(await self.begin(tenant, request))
+        key, fingerprint = self._service.digest("retry", retry_key), self._fingerprint(request)
+        async with self._retries.setdefault((tenant, key), asyncio.Lock()):
+            earlier = await self._rows.by_handle(tenant, key)
+            earlier += [o.record for o in self._life.managed.values() if o.record.retry_key == key]
+            for record in earlier:
+                if record.tenant != tenant or record.reason == "server_restarted":
+                    continue
+                if record.fingerprint != fingerprint:
+                    message = "that idempotency key was used for a different request"
+                    raise StateError(message, "idempotency_conflict")
+                managed = self._life.managed.get(record.id)
+                if managed is None:
+                    await self._service.defer(record)
+                    return record
+                break
+            else:
+                managed = await self.begin(tenant, request, retry_key=key, fingerprint=fingerprint)
+        return await self._started(managed)
+
+    def _fingerprint(self, request: CreateRequest) -> str:
+        unstored = [
+            request.login,
+            request.env,
+            request.metadata,
+            request.egress and dict(request.egress),
+        ]
+        unstored += [(s.key_id, s.secret) for m in request.mounts if type(s := m.source) is Bucket]
+        text = json.dumps([request.model_dump(mode="json"), unstored], sort_keys=True)
+        return self._service.digest("order", hashlib.sha256(text.encode()).hexdigest())
+
+    async def begin(self, tenant: str, request: CreateRequest, **more: object) -> ManagedSandbox:
+        """Check the request and set the sandbox starting."""
+        service = self._service
+        await checks.check_request(service.settings, request)
+        start: Start = lambda managed: service.node.launch(managed.record)  # noqa: E731
+        pool_most = None
+        if request.template:
+            request = await service.templates.fill(tenant, request)
+        elif request.snapshot and not request.pool:
+            await ready_snapshot(service.store, tenant, request.snapshot)
+        if service.replica:
+            await service.replica.place(tenant, request)
+        if request.pool and not request.template:
+            request, start, pool_most = await service.pools.fill(tenant, request)
+        with declinable():
+            return await self._admit(tenant, request, start, pool_most, **more)
+
+    async def _admit(
+        self,
+        tenant: str,
+        request: CreateRequest,
+        start: Start,
+        pool_most: int | None,
+        **more: object,
+    ) -> ManagedSandbox:
+        service, id, now = self._service, new_id(), time.time()
+        record = SandboxRecord(
+            id=id,
+            family=id,
+            tenant=tenant,
+            node=service.store.node,
+            created=now,
+            changed=now,
+            state=Status.PENDING,
+            request=request,
+            metadata=request.metadata,
+            expires=None if request.timeout is None else now + request.timeout,
+        ).model_copy(update=more)
+        guard = service.admission.sandbox(record, pool_most) if service.admission else None
+        async with service.claiming if guard and request.mounts else nullcontext():
+            service.admit(Use(tenant, request))
+            return await self._life.begin(record, start, guard)
+
+    async def _started(self, managed: ManagedSandbox) -> SandboxRecord:
+        await managed.outlast(Status.PENDING, seconds=PATIENCE)
+        if managed.failure:
+            await self._life.end(managed, Status.FAILED, "", "")
+            await self._rows.remove(managed.id)  # The caller gets the error in its place.
+            raise managed.failure
+        return managed.record
+
+    async def get(self, tenant: str | None, id: str) -> SandboxRecord:
+        if (managed := self._find(tenant, id)) is None:
+            return await self._life.stored(tenant, id)
+        return managed.record
+
+    def _find(self, tenant: str | None, id: str) -> ManagedSandbox | None:
+        managed = self._life.managed.get(id)
+        if managed is None or tenant not in (None, managed.record.tenant):
+            return None
+        self._life.inspect(managed)
+        return managed
+
+    async def _unended(self, tenant: str | None, id: str) -> ManagedSandbox:
+        managed = self._find(tenant, id)
+        if managed and not managed.ending:
+            return managed
+        if managed and managed.ending:
+            await asyncio.shield(managed.ending)
+        record = await self._absent(tenant, id)
+        raise StateError(f"the sandbox is {record.state}: {record.message}", "sandbox_ended")
+
+    async def _absent(self, tenant: str | None, id: str) -> SandboxRecord:
+        """The record of one that is not here, and not on a node that could answer in our place."""
+        record = await self._life.stored(tenant, id)
+        await self._service.defer(record)
+        return record
+
+    async def page(self, tenant: str, query: Query) -> tuple[list[SandboxRecord], int]:
+        return await self._rows.page(tenant, query)
+
+    async def reach(
+        self, id: str, *, key: str | None = None, token: str | None = None, paused_ok: bool = False
+    ) -> ManagedSandbox:
+        """The sandbox, for a caller who has its token or a key of its tenant."""
+        by_token = token and tokens.same(token, self._service.token(id))
+        if not by_token and not key:
+            raise InvalidError("this needs the sandbox's token or an API key", "unauthorized")
+        managed = await self._ready(
+            None if by_token else self._service.keys.tenant(key), id, paused_ok
+        )
+        managed.touch()
+        return managed
+
+    async def reach_public(self, id: str, *, paused_ok: bool = False) -> ManagedSandbox:
+        """The sandbox, for an edge that decides by itself who may use it."""
+        return await self._ready(None, id, paused_ok)
+
+    async def _ready(self, tenant: str | None, id: str, paused_ok: bool) -> ManagedSandbox:
+        managed = await self._unended(tenant, id)
+        if managed.record.state is Status.RUNNING:
+            return managed
+        await managed.outlast(Status.PENDING, Status.PAUSING, Status.RESUMING, seconds=_HOLD)
+        state = (await self._unended(tenant, id)).record.state
+        if state is Status.PAUSED and not paused_ok:
+            raise StateError("the sandbox is paused; resume it first", "sandbox_paused")
+        if state is Status.PENDING:
+            raise StateError("the sandbox is still starting", "sandbox_pending")
+        return managed
+
+    @asynccontextmanager
+    async def holding(self, tenant: str, id: str, *states: Status) -> AsyncIterator[ManagedSandbox]:
+        """The sandbox, which is in one of `states` and meanwhile leaves it only by our doing."""
+        managed = await self._unended(tenant, id)
+        async with managed.lock:
+            state = Status.STOPPING if managed.ending else managed.record.state
+            if state not in states:
+                raise StateError(f"the sandbox is {state}, not {states[0]}", "invalid_state")
+            yield managed
+
+    async def delete(self, tenant: str, id: str) -> None:
+        """Returns when its processes and files are gone. Its record goes too."""
+        if managed := self._find(tenant, id):
+            await self._life.end(managed, Status.TERMINATED, "user_delete", "it was deleted")
+        record = managed.record if managed else await self._absent(tenant, id)
+        if not record.hidden and record.state in ENDED:
+            await self._rows.replace(record.model_copy(update={"hidden": True, "output": ""}))
+
+    async def pause(self, tenant: str, id: str) -> None:
+        async with self.holding(tenant, id, Status.RUNNING) as managed:
+            await pausing.pause(managed)
+
+    async def resume(self, tenant: str, id: str) -> None:
+        async with self.holding(tenant, id, Status.PAUSED) as managed:
+            await pausing.resume(managed)
+
+    async def renew(self, tenant: str, id: str, expires: float) -> SandboxRecord:
+        """Set the time of expiry, which may be sooner than it was."""
+        managed = await self._unended(tenant, id)
+        if managed.record.expires is None:
+            raise StateError("the sandbox never expires, so it cannot be renewed", "no_expiry")
+        if expires <= time.time():
+            raise InvalidError("the new time of expiry has already passed", "expiry_invalid")
+        checks.check_lifetime(self._service.settings, expires - time.time())
+        await managed.update(expires=expires)
+        return managed.record
+
+    async def relabel(
+        self, tenant: str, id: str, changes: Mapping[str, str | None]
+    ) -> SandboxRecord:
+        """Set keys of its metadata. None removes one."""
+        managed = await self._unended(tenant, id)
+        merged = {k: v for k, v in {**managed.record.metadata, **changes}.items() if v is not None}
+        checks.check_metadata(merged)
+        await managed.update(metadata=merged)
+        return managed.record
+
+    async def logs(self, tenant: str, id: str) -> bytes:
+        """The end of what its entrypoint and hooks wrote."""
+        if managed := self._find(tenant, id):
+            return bytes(managed.output)
+        return (await self._absent(tenant, id)).output.encode()
+
+    async def fork(
+        self,
+        tenant: str,
+        id: str,
+        timeout: int | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> SandboxRecord:
+        """A new sandbox with this one's files, settings and volumes. Its entrypoint starts anew."""
+
+        async def start(child: ManagedSandbox) -> HostedSandbox:
+            async with self.holding(tenant, id, Status.RUNNING, Status.PAUSED):
+                await self._service.node.mount(child.record, fork=True)
+                return await parent.box.fork()
+
+        async with self.holding(tenant, id, Status.RUNNING, Status.PAUSED) as parent:
+            request = parent.record.request.but(
+                timeout=timeout or parent.record.request.timeout,
+                metadata=dict(parent.record.metadata if metadata is None else metadata),
+                pool=None,
+            )
+            checks.check_lifetime(self._service.settings, request.timeout)
+            checks.check_metadata(request.metadata)
+            child = await self._admit(tenant, request, start, None, family=parent.record.family)
+        return await self._started(child)
+
+    async def rollback(self, tenant: str, id: str, snapshot: str) -> SandboxRecord:
+        """End its processes, put its files back, and start its entrypoint anew."""
+
+        async def start(managed: ManagedSandbox) -> HostedSandbox:
+            await managed.box.rollback(stored)
+            return managed.box
+
+        await self._unended(tenant, id)
+        stored = await self._service.node.stored_snapshot(tenant, snapshot)
+        async with self.holding(tenant, id, Status.RUNNING, Status.PAUSED) as managed:
+            await managed.box.changes(
+                since=stored
+            )  # Refuses a snapshot of another root, harmlessly.
+            await managed.tasks.cancel()
+            why = "rolling_back", f"to the snapshot {snapshot}"
+            await managed.move(Status.PENDING, *why, expires=pausing.expiry_once_running(managed))
+            await managed.detach_all()
+            managed.notes.clear()
+            if not managed.ending:
+                self._life.provision(managed, start)
+        await managed.outlast(Status.PENDING)
+        if managed.failure:
+            raise managed.failure
+        return managed.record

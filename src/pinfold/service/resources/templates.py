@@ -1,0 +1,165 @@
+"""A template is settings, with a snapshot of a sandbox that started with them and became ready."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from pinfold.service.managed.sandbox import ManagedSandbox
+from pinfold.service.node import checks
+from pinfold.service.records.database import persist
+from pinfold.service.records.model import CreateRequest, SandboxTemplate, TemplateRecord, new_id
+from pinfold.service.records.states import Status
+from pinfold.service.records.store import Query
+from pinfold.service.resources import snapshots
+from pinfold.service.routing import declinable
+from pinfold.service.tasks import explained
+from pinfold.spec.errors import InvalidError, PinfoldError, StateError
+
+if TYPE_CHECKING:
+    from pinfold.service.core import Service
+
+_PROBE = r"(?s)cmd://([^\0]+)|tcp://(?:127\.0\.0\.1|localhost):([1-9][0-9]{0,4})"
+_PROBE_SECONDS = 60
+_BUILDS = "pinfold/builds"
+_AGENT_PORT = "44772"  # Clients name execd's, which is ready when the sandbox is.
+
+
+class TenantTemplates:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._rows = service.store.templates
+        self._builds: dict[str, asyncio.Task[None]] = {}
+
+    async def create(
+        self,
+        tenant: str,
+        template: SandboxTemplate,
+        *,
+        probe: str | None = None,
+        warmup: int | None = None,
+        metadata: Mapping[str, str],
+        remarks: Mapping[str, str],
+    ) -> TemplateRecord:
+        """`probe` has `warmup` seconds to pass. With no probe, the build waits for that long."""
+        if probe is not None and not re.fullmatch(_PROBE, probe):
+            raise InvalidError("a readiness probe is cmd://COMMAND or tcp://127.0.0.1:PORT")
+        checks.check_metadata(metadata)
+        service, now = self._service, time.time()
+        record = TemplateRecord(
+            id=f"tpl_{new_id()}",
+            tenant=tenant,
+            node=service.store.node,
+            created=now,
+            changed=now,
+            state="Building",
+            template=template,
+            probe=probe,
+            warmup=warmup,
+            metadata=dict(metadata),
+            remarks=dict(remarks),
+        )
+        request = template.request().but(
+            timeout=min(service.settings.max_timeout or 7200, 7200),
+            metadata={_BUILDS: record.id},
+        )
+        if service.replica:
+            await service.replica.place(tenant, request)
+        async with service.snapshots.counting:
+            with declinable():
+                await service.snapshots.require_room(tenant)
+            managed = await service.sandboxes.begin(tenant, request)
+            try:
+                await self._rows.add(record, service.snapshots.guard(tenant))
+            except PinfoldError:
+                await service.lifecycle.end(managed, Status.TERMINATED, "user_delete", "refused")
+                raise
+        self._builds[record.id] = service.tasks.spawn(self._build(record, managed))
+        return record
+
+    async def _build(self, record: TemplateRecord, managed: ManagedSandbox) -> None:
+        sandboxes = self._service.sandboxes
+        try:
+            await sandboxes.reach_public(managed.id)
+            await _until_ready(managed, record.probe, record.warmup)
+            async with sandboxes.holding(record.tenant, managed.id, Status.RUNNING):
+                taken = await managed.box.snapshot(snapshots.stored_name(record.id))
+            outcome = {"state": "Succeeded", **await self._service.node.pack(taken)}
+        except Exception as error:
+            message = managed.record.message or str(explained(error))
+            outcome = {"state": "Failed", "message": message}
+        finally:
+            await self._service.lifecycle.end(managed, Status.TERMINATED, "user_delete", "built")
+        record = record.model_copy(update={**outcome, "changed": time.time()})
+        await persist(lambda: self._rows.update(record))
+        del self._builds[record.id]
+
+    async def get(self, tenant: str, id: str) -> TemplateRecord:
+        return await self._rows.get(tenant, id)
+
+    async def page(self, tenant: str, query: Query) -> tuple[list[TemplateRecord], int]:
+        return await self._rows.page(tenant, query)
+
+    async def delete(self, tenant: str, id: str) -> None:
+        record = await self._rows.get(tenant, id)
+        if record.state == "Building":
+            await self._service.defer(record)
+        if build := self._builds.pop(id, None):
+            build.cancel()
+            await asyncio.wait([build])
+            record = await self._rows.get(tenant, id)
+        await self._service.snapshots.remove(self._rows, record)
+
+    async def fill(self, tenant: str, request: CreateRequest) -> CreateRequest:
+        record = await self._rows.get(tenant, request.template or "")
+        if record.state != "Succeeded":
+            raise InvalidError(f"the template is {record.state}", "template_not_found")
+        template = record.template
+        return request.but(
+            image=template.image,
+            entrypoint=template.entrypoint,
+            env=template.env | request.env,
+            limits=template.limits,
+            gpus=template.gpus,
+        )
+
+    async def recover(self) -> None:
+        lifecycle = self._service.lifecycle
+        for record in await self._rows.unended(node=self._service.store.node):
+            if record.state == "Building":
+                for managed in list(lifecycle.managed.values()):
+                    if managed.record.metadata.get(_BUILDS) == record.id:
+                        await lifecycle.end(
+                            managed, Status.TERMINATED, "user_delete", "interrupted"
+                        )
+                await snapshots.discard(record.id, None)
+                failed = {"state": "Failed", "message": snapshots.INTERRUPTED}
+                await self._rows.update(record.model_copy(update=failed))
+
+
+async def _until_ready(managed: ManagedSandbox, probe: str | None, warmup: int | None) -> None:
+    if not (match := re.fullmatch(_PROBE, probe or "")):
+        return await asyncio.sleep(warmup or 0)
+    seconds = warmup or _PROBE_SECONDS
+    try:
+        async with asyncio.timeout(seconds):
+            while not await _passes(managed, match[1], match[2]):
+                await asyncio.sleep(0.1)
+    except TimeoutError:
+        raise StateError(f"the readiness probe did not pass in {seconds} s", "not_ready") from None
+
+
+async def _passes(managed: ManagedSandbox, command: str | None, port: str) -> bool:
+    if command:
+        return (await managed.box.run(command, max_output=0)).ok
+    try:
+        if port != _AGENT_PORT:
+            (await managed.box.connect(int(port))).close()
+    except (PinfoldError, OSError) as error:
+        if isinstance(error, InvalidError) or not managed.box.alive:
+            raise
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Who is calling, and how much of the server each may have."""

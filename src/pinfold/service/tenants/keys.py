@@ -1,0 +1,75 @@
+"""Whose key is this? Keys are held only as digests, so a look-up's time tells nothing of one."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import secrets
+
+from pinfold.service.settings import DEFAULT_TENANT, ServerSettings, Tenant, read_text
+from pinfold.spec.errors import InvalidError, printable
+
+
+class Keys:
+    """With no key in the settings, one is made in `folder`, and `own_file` says where."""
+
+    def __init__(self, settings: ServerSettings, folder: str) -> None:
+        self._tenants: dict[bytes, str] = {}
+        self.own_file: str | None = None
+        self._add(DEFAULT_TENANT, _keys_of(settings))
+        for name, tenant in settings.tenants.items():
+            keys = _keys_of(tenant)
+            if not keys and name != DEFAULT_TENANT:
+                message = f"the tenant {name} needs api_keys or api_key_file"
+                raise InvalidError(message, "config_invalid")
+            self._add(name, keys)
+        if not self._tenants:
+            self.own_file = _own_key(f"{folder}/api-key")
+            self._add(DEFAULT_TENANT, _read(self.own_file))
+
+    def _add(self, tenant: str, keys: list[str]) -> None:
+        for key in keys:
+            if not re.fullmatch(r"[!-~]{1,512}", key):
+                message = f"a key of the tenant {tenant} is not 1 to 512 visible ASCII characters"
+                raise InvalidError(message, "config_invalid")
+            if (owner := self._tenants.setdefault(_digest(key), tenant)) != tenant:
+                raise InvalidError(
+                    f"the tenants {owner} and {tenant} share a key", "config_invalid"
+                )
+
+    def find(self, key: str | None) -> str | None:
+        return self._tenants.get(_digest(key)) if key else None
+
+    def tenant(self, key: str | None) -> str:
+        if tenant := self.find(key):
+            return tenant
+        message = "the API key is not one of this server's" if key else "an API key is needed"
+        raise InvalidError(message, "unauthorized")
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode("utf-8", "replace")).digest()
+
+
+def _keys_of(section: ServerSettings | Tenant) -> list[str]:
+    return section.api_keys + (_read(section.api_key_file) if section.api_key_file else [])
+
+
+def _read(path: str) -> list[str]:
+    lines = [line.strip() for line in read_text(path).splitlines()]
+    if keys := [line for line in lines if line and not line.startswith("#")]:
+        return keys
+    raise InvalidError(f"there is no key in {printable(path)}", "config_invalid")
+
+
+def _own_key(path: str) -> str:
+    if not os.path.exists(path):
+        with open(
+            os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w"
+        ) as file:
+            file.write(secrets.token_hex(24) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        os.rename(f"{path}.new", path)
+    return path

@@ -1,0 +1,41 @@
+import asyncio
+
+from pinfold.service.settings import ServerSettings
+from pinfold.service.tenants.fairness import STEP, Meter, TenantShares, meter, pace
+from pinfold.service.tenants.tail import Tail, Tails
+
+
+def test_many_streams_of_one_tenant_get_few_steps_in_each_round_and_all_get_some():
+    shares, steps = TenantShares(ServerSettings()), []
+
+    async def stream(tenant, name, count):
+        meter.set(Meter(shares.of(tenant)))
+        for _ in range(count):
+            await pace(STEP)
+            steps.append(name)
+
+    async def main():
+        floods = [asyncio.create_task(stream("noisy", n, 20)) for n in range(300)]
+        await asyncio.sleep(0)
+        floods.pop(1).cancel()
+        await asyncio.gather(stream("quiet", "quiet", 10), *floods)
+
+    asyncio.run(main())
+    last = len(steps) - steps[::-1].index("quiet")
+    assert last < 150  # Taking turns with each stream, it would be 3,000.
+    assert len(set(steps[:320])) == 300
+
+
+def test_tails_lose_what_has_ended_first_and_then_the_longest():
+    group = Tails(10)
+    ended, short, long = tails = [Tail(8, group) for _ in range(3)]
+    ended.add(b"abc")
+    ended.finish()
+    short.add(b"12")
+    long.add(b"0123456")
+    assert [tail.since(0) for tail in tails] == [b"c", b"12", b"0123456"]
+    short.add(b"34")
+    assert [tail.since(0) for tail in tails] == [b"", b"1234", b"123456"]
+    group.clear()
+    long.add(b"late")
+    assert (group.size, long.end) == (0, 11)
