@@ -53,11 +53,10 @@ WHERE = {
     "PATH_BYTES A path in it; PATH_NAMES A path in it",
     "execd.root": "LINKS Links in one",
     "execd.spawn": "ARGUMENT One argument",
-    "images.archives": "MEMBERS Members; LINKS Links in one",
+    "images.archives": "MEMBERS Members",
     "images.limits": "LAYERS Layers in an; ENTRIES Entries in a layer; PATH A path in a layer; "
     "REMEMBERED Memory for; TAR_HEADER A path in a layer; MANIFEST A manifest; CONFIG A manifest; "
     "INDEX_DEPTH Nested",
-    "images.merged": "LINKS Links in one",
     "images.reference": "NAME A name without",
     "images.registry": "WAIT Tries in a row; ANSWER A manifest",
     "images.transport": "REDIRECTS Nested",
@@ -106,7 +105,7 @@ WHERE = {
     "spec.secrets": "ENTRIES Credentials; VALUE_BYTES A secret's",
     "trees.diff": "FILE_BYTES A file in a diff; FILE_LINES A file in a diff; TOTAL_BYTES All the",
     "trees.index": "WITNESSES -; WITNESS_BYTES -",
-    "trees.view": "LINKS Links in one",
+    "trees.links": "LINKS Links in one",
 }
 ROW_OF = {
     (module, name): start

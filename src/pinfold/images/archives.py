@@ -6,15 +6,16 @@ import os
 import posixpath
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from pinfold.images.streams import CHUNK, Decompressed
 from pinfold.images.tar import Reader
 from pinfold.kernel.paths import RESOLVE_BENEATH, openat2
 from pinfold.spec.errors import ImageError, printable
+from pinfold.trees import links
 
 _MAX_MEMBERS = 100_000
-_MAX_LINKS = 40
 
 
 class ArchiveMember(NamedTuple):
@@ -23,25 +24,19 @@ class ArchiveMember(NamedTuple):
     link: str | None
 
 
-def _clean(name: str) -> str:
-    return posixpath.normpath("/" + name).lstrip("/")
-
-
 def index_tar(stream: Decompressed) -> dict[str, ArchiveMember]:
     """Where the shallow members are in the plain tar. An image archive has no others."""
     members: dict[str, ArchiveMember] = {}
     reader = Reader(stream)
     for entry in reader:
-        name = _clean(os.fsdecode(entry.name))
+        name = posixpath.normpath("/" + os.fsdecode(entry.name)).lstrip("/")
         if name.count("/") > 2 or ("/" in name and len(members) >= _MAX_MEMBERS):
             continue
         if entry.kind == "file":
             members[name] = ArchiveMember(reader.offset, entry.size, None)
         elif entry.kind in ("symlink", "hardlink"):
-            start = posixpath.dirname(name) if entry.kind == "symlink" else ""
-            members[name] = ArchiveMember(
-                0, 0, _clean(posixpath.join(start, os.fsdecode(entry.link)))
-            )
+            start = "" if entry.kind == "symlink" else "/"
+            members[name] = ArchiveMember(0, 0, start + os.fsdecode(entry.link))
     if not reader.offset:
         raise ImageError("it is empty")
     return members
@@ -80,11 +75,15 @@ class Archive:
 
     def _open(self, name: str) -> tuple[int, int, int]:
         if self._members is not None:
-            member = self._members.get(_clean(name))
-            for _ in range(_MAX_LINKS):
-                if member and member.link is not None:
-                    member = self._members.get(member.link)
-            if member is None or member.link is not None:
+            members, member = self._members, None
+
+            def step(folder: list[str], name: str, _: bool) -> list[str] | str:
+                found = members.get("/".join(place := [*folder, name]))
+                return place if found is None or found.link is None else found.link
+
+            with suppress(OSError):
+                member = members.get("/".join(links.follow(name.split("/"), [], step)))
+            if member is None:
                 raise ImageError(f"it has no file {printable(name)}")
             return os.open(self.path, os.O_RDONLY), member.offset, member.size
         folder = os.open(self.path, os.O_PATH | os.O_DIRECTORY)

@@ -18,29 +18,16 @@ from typing import NamedTuple
 from pinfold.images import limits
 from pinfold.kernel.paths import RESOLVE_BENEATH, RESOLVE_NO_SYMLINKS, RESOLVE_NO_XDEV, openat2
 from pinfold.spec.errors import ImageError
+from pinfold.trees import links
+from pinfold.trees.tree import is_opaque, is_whiteout, make_opaque
 
-OPAQUE = b"user.overlay.opaque"
 FOLDER = os.O_RDONLY | os.O_DIRECTORY
-_MAX_LINKS = 40
 _FOLDER_COST, _NAME_COST = 800, 100  # About the bytes that Python takes for each.
 
 
 def beneath(root: int, path: bytes, flags: int) -> int:
     rules = RESOLVE_BENEATH | RESOLVE_NO_SYMLINKS | RESOLVE_NO_XDEV
     return openat2(root, path or b".", flags | os.O_NOFOLLOW, rules)
-
-
-def is_whiteout(status: os.stat_result) -> bool:
-    return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
-
-
-def is_opaque(fd: int) -> bool:
-    try:
-        return os.getxattr(fd, OPAQUE) == b"y"
-    except OSError as error:
-        if error.errno in (errno.ENODATA, errno.ENOTSUP):
-            return False
-        raise
 
 
 def is_carried(xattr: bytes) -> bool:
@@ -202,27 +189,16 @@ class Merged:
 
     def resolve(self, parts: list[bytes], own_links: bool = True) -> Folder:
         """The folder at a path, which need not exist yet. Nothing is written."""
-        folder, pending, links = self.root, parts[::-1], 0
-        while pending:
-            name = pending.pop()
-            if name in folder.children:
-                folder = folder.children[name]
-            elif name == b"..":
-                folder = folder.parent or folder
-            elif name not in (b"", b"."):
-                found = self.find(folder, name)
-                if found is None or stat.S_ISDIR(found.status.st_mode):
-                    folder = self.enter(folder, name)
-                    continue
-                followed = own_links or found.layer != self.upper
-                if not (stat.S_ISLNK(found.status.st_mode) and followed):
-                    raise NotADirectoryError(errno.ENOTDIR, "one of its parents is not a folder")
-                if (links := links + 1) > _MAX_LINKS:
-                    raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
-                target = read_link(found.layer, folder.join(name))
-                pending += target.split(b"/")[::-1]
-                folder = self.root if target.startswith(b"/") else folder
-        return folder
+
+        def step(folder: Folder, name: bytes, _: bool) -> Folder | bytes:
+            found = None if name in folder.children else self.find(folder, name)
+            if found is None or stat.S_ISDIR(found.status.st_mode):
+                return self.enter(folder, name)
+            if stat.S_ISLNK(found.status.st_mode) and (own_links or found.layer != self.upper):
+                return read_link(found.layer, folder.join(name))
+            raise NotADirectoryError(errno.ENOTDIR, "one of its parents is not a folder")
+
+        return links.follow(parts, self.root, step)
 
     def hide(self, folder: Folder, name: bytes) -> None:
         """Delete what lower layers have under this name. The new layer's own entries stay."""
@@ -247,7 +223,7 @@ class Merged:
     def write_deletions(self) -> None:
         for folder in list(self.root.walk()):
             if folder.opaque and folder.made:
-                os.setxattr(self.fd(folder), OPAQUE, b"y")
+                make_opaque(self.fd(folder))
             for name in folder.hidden:
                 # A whiteout that covers nothing can show up in a listing of its folder.
                 if self.find_lower(folder, name) and not self.find(folder, name):

@@ -11,11 +11,12 @@ import tarfile
 from typing import BinaryIO
 
 from pinfold.images import limits
-from pinfold.images.merged import FOLDER, beneath, is_opaque, is_whiteout, read_link, read_xattrs
+from pinfold.images.merged import FOLDER, beneath, read_link, read_xattrs
 from pinfold.images.streams import CHUNK
 from pinfold.images.tar import BLOCK, show
 from pinfold.spec.errors import ImageError
 from pinfold.spec.ids import ID_COUNT
+from pinfold.trees.tree import is_opaque, is_whiteout
 
 # They say that content lies elsewhere in the stack, so this folder alone is not the whole change.
 _INDIRECT = {"user.overlay.redirect", "user.overlay.metacopy"}

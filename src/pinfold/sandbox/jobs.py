@@ -67,6 +67,7 @@ def nest(stack: list[str], layer: str, path: str, below: list[str]) -> None:
     """A layer that puts the content of `stack` at `path`, in place of whatever `below` has."""
     from pinfold.trees.merge import merge
     from pinfold.trees.stack import Forest
+    from pinfold.trees.tree import make_opaque
     from pinfold.trees.view import View
 
     with Forest() as forest:
@@ -80,4 +81,4 @@ def nest(stack: list[str], layer: str, path: str, below: list[str]) -> None:
                 os.chmod(folder, node.info.st_mode & 0o7777)
     place = "/".join([layer, *names])
     merge(stack, place, durable=False)
-    os.setxattr(place, "user.overlay.opaque", b"y")
+    make_opaque(place)

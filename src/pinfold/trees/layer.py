@@ -10,7 +10,7 @@ from pinfold.kernel.paths import syncfs
 from pinfold.spec.errors import FileError
 from pinfold.trees.content import copy_content, read_attributes, write_attributes
 from pinfold.trees.remove import remove_tree
-from pinfold.trees.tree import OPAQUE, Fd, is_whiteout, open_file, read_link
+from pinfold.trees.tree import Fd, is_whiteout, make_opaque, open_file, read_link
 
 Ids = tuple[int, int]
 
@@ -86,7 +86,7 @@ class LayerWriter:
             os.mkdir(path, 0o700, dir_fd=self.fd)
         if opaque:
             with Fd(os.open(path, _FOLDER, dir_fd=self.fd)) as fd:
-                os.setxattr(fd, OPAQUE, b"y")
+                make_opaque(fd)
         return Fd(os.open(path or ".", _FOLDER, dir_fd=self.fd))
 
     def link(self, source: int, source_name: str, folder: int, name: str) -> bool:

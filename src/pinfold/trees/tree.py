@@ -13,7 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-OPAQUE = "user.overlay.opaque"
+_OPAQUE = "user.overlay.opaque"
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
 
@@ -38,6 +38,20 @@ def split(path: str) -> tuple[str, str]:
 
 def is_whiteout(info: os.stat_result) -> bool:
     return stat.S_ISCHR(info.st_mode) and info.st_rdev == 0
+
+
+def is_opaque(folder: int) -> bool:
+    """Whether it hides what lower layers have in it. overlayfs ignores this on a layer's root."""
+    try:
+        return os.getxattr(folder, _OPAQUE) == b"y"
+    except OSError as error:
+        if error.errno in (errno.ENODATA, errno.ENOTSUP):
+            return False
+        raise
+
+
+def make_opaque(folder: int | str) -> None:
+    os.setxattr(folder, _OPAQUE, b"y")
 
 
 def open_file(folder: int, name: str) -> Fd:
@@ -147,12 +161,7 @@ class DiskTree:
         return found
 
     def is_opaque(self, fd: int) -> bool:
-        try:
-            return self.overlay and os.getxattr(fd, OPAQUE) == b"y"
-        except OSError as error:
-            if error.errno in (errno.ENODATA, errno.ENOTSUP):
-                return False
-            raise
+        return self.overlay and is_opaque(fd)
 
     def open_file(self, path: str) -> Fd:
         folder, name = split(path)

@@ -9,10 +9,11 @@ import errno
 import os
 import stat
 
+from pinfold.trees import links
 from pinfold.trees.stack import Forest, StackEntry, names_in, resolve, survey
-from pinfold.trees.tree import DiskTree, join, split
+from pinfold.trees.tree import DiskTree, join
 
-_MAX_LINKS = 40
+_Place = tuple[str, StackEntry | None]
 
 
 class View:
@@ -40,28 +41,20 @@ class View:
         """By name, in order. `folder` is a real path that this view has come across."""
         return dict(sorted(self._find(folder, names_in(self._layers(folder), folder)).items()))
 
-    def locate(self, path: str, follow: bool = True) -> tuple[str, StackEntry | None]:
+    def locate(self, path: str, follow: bool = True) -> _Place:
         """The real path for `path`, and what is there, if anything."""
-        real, pending, links = "", path.split("/")[::-1], 0
-        node: StackEntry | None = self._folders[""]
-        while pending:
-            name = pending.pop()
-            if node and not node.layers:
+
+        def step(folder: _Place, name: str, last: bool) -> _Place | str:
+            real = join(folder[0], name)
+            node = self._folders.get(real) or self._find(folder[0], {name}).get(name)
+            if node and stat.S_ISLNK(node.info.st_mode) and (follow or not last):
+                return node.tree.readlink(real)
+            if node and not (node.layers or last):
                 raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), real)
-            if name in ("", ".", ".."):
-                real = split(real)[0] if name == ".." else real
-                node = self._folders.get(real)
-                continue
-            folder, real = real, join(real, name)
-            node = self._folders.get(real) or self._find(folder, {name}).get(name)
-            if node and stat.S_ISLNK(node.info.st_mode) and (follow or pending):
-                if (links := links + 1) > _MAX_LINKS:
-                    raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
-                target = node.tree.readlink(real)
-                pending += target.split("/")[::-1]
-                real = "" if target.startswith("/") else folder
-                node = self._folders[real]
-        return real, node
+            return real, node
+
+        root: _Place = "", self._folders[""]
+        return links.follow(path.split("/"), root, step)
 
     def text(self, path: str, limit: int) -> str:
         """The start of a file. It is empty if there is no such file."""
