@@ -28,8 +28,10 @@ WHERE = {
     "api.opensandbox.files": "METADATA An uploaded part",
     "api.parsing": "PAGE A page of a list; VALUES Values in; ITEMS Any other; FIELDS Any other",
     "api.upload": "HEAD An uploaded part",
-    "build.dockerfile": "BYTES A Dockerfile",
-    "cli.config": "BYTES `pinfold.toml`",
+    "build.dockerfile": "BYTES A Dockerfile; LINES In a Dockerfile; INSTRUCTIONS In a Dockerfile; "
+    "WORDS In a Dockerfile; DIRECTIVE In a Dockerfile; PATTERNS Patterns in; WILDCARDS Patterns in",
+    "build.expansion": "EXPANDED All that a Dockerfile; PATTERN_SECONDS All that a Dockerfile",
+    "cli.config": "BYTES `pinfold.toml`; ENTRIES Entries of one key",
     "cli.run": "BLOCKED_SHOWN -",
     "network.authority": "LEAVES -",
     "network.enforcer": "ADDRESSES Lookups at once",
@@ -38,11 +40,11 @@ WHERE = {
     "network.synthetic_addresses": "NAMES Names with",
     "network.sniff": "HEAD An HTTP head; HELLO An HTTP head",
     "network.listeners": "QUERIES DNS queries; QUERY_BYTES DNS queries",
-    "evals.formats.config": "REPEATS Repeats",
-    "evals.formats.items": "ITEMS Items",
+    "evals.formats.config": "REPEATS Repeats; SUITES Suites in",
+    "evals.formats.items": "ITEMS Items; PYTHON_LIST A list in a cell",
     "evals.formats.payload": "FILES A `workdir`; BYTES A `workdir`",
     "evals.formats.seal": "FILES A bundle; BYTES A bundle",
-    "evals.formats.sheets": "TITLE_ROWS -",  # eval-formats.md
+    "evals.formats.sheets": "TITLE_ROWS -; COLUMNS Suites in; UNUSED Suites in",  # eval-formats.md
     "evals.formats.text": "FILE A config",
     "evals.record.adapter": "BYTES -",  # eval-formats.md
     "evals.record.sandboxed": "CHANGES Changed files; DESTINATIONS Network destinations",
@@ -54,6 +56,7 @@ WHERE = {
     "execd.root": "LINKS Links in one",
     "execd.spawn": "ARGUMENT One argument",
     "images.archives": "MEMBERS Members",
+    "images.credentials": "FILE Docker's `config.json`",
     "images.limits": "LAYERS Layers in an; ENTRIES Entries in a layer; PATH A path in a layer; "
     "REMEMBERED Memory for; TAR_HEADER A path in a layer; MANIFEST A manifest; CONFIG A manifest; "
     "INDEX_DEPTH Nested",
@@ -103,6 +106,7 @@ WHERE = {
     "spec.network": "RULES Rules",
     "spec.sandbox": "PATHS Paths in each; TIMEOUT A timeout; VARIABLE One variable",
     "spec.secrets": "ENTRIES Credentials; VALUE_BYTES A secret's",
+    "spec.toml": "KEY_PARTS In any TOML; CONTAINERS In any TOML; WORD In any TOML",
     "trees.diff": "FILE_BYTES A file in a diff; FILE_LINES A file in a diff; TOTAL_BYTES All the",
     "trees.index": "WITNESSES -; WITNESS_BYTES -",
     "trees.links": "LINKS Links in one",

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from pinfold.cli.config import ConfigFile
@@ -5,6 +7,7 @@ from pinfold.cli.settings import sandbox_arguments, with_config
 from pinfold.spec.errors import InvalidError
 from pinfold.spec.settings import FLAGS
 from tests.cli.rig import fails, write
+from tests.sandbox.rig import refused
 
 SAMPLE = 'timeout = 60\n\n[env]\nWHO = "é"\nVERSION = 3.10\n'
 
@@ -41,12 +44,59 @@ def test_trust_can_be_revoked_while_the_file_is_gone(user, config):
     assert not ConfigFile(str(write(config, 'network = "host"'))).is_trusted()
 
 
+# For each key that takes a value: a right one, and a wrong one.
+VALUES = {
+    **dict.fromkeys(("workspace", "ro", "rw", "home", "save-diff", "audit"), ("/srv", "a" * 5000)),
+    **dict.fromkeys(("allow", "allow-subdomains", "deny"), ("example.com", "exa mple")),
+    **dict.fromkeys(("pids", "timeout"), ("99999", "lots")),
+    **dict.fromkeys(("cwd", "user"), ("a", "")),
+    "memory": ("1g", "lots"),
+    "disk": ("1g", "lots"),
+    "cpus": ("1", "lots"),
+    "alias": ("/a=b", "a"),
+    "env": ("PATH", "=x"),
+    "filesystem": ("host", "Host"),
+    "runtime": ("bubblewrap", "kata"),
+    "image": ("a/b:1", "UP PER"),
+    "snapshot": ("ready", "../x"),
+    "entrypoint": ("sh", True),
+    "gpus": ("all", "some"),
+    "network": ("allowlist", "Deny"),
+    "secret": ("UNSET@example.com", "example.com"),
+    "publish": ("80", "70000"),
+}
+KEYS = sorted(FLAGS.keys() - {"config", "no-config"})
+
+
+@pytest.mark.parametrize("name", KEYS)
+def test_a_wrong_value_is_reported_before_trust_is_asked_for(config, name):
+    right, wrong = (True, "yes") if FLAGS[name].arity == "switch" else VALUES[name]
+    widening = "learn = true" if name == "userns" else "userns = true"
+    write(config, f"{widening}\n{name} = {json.dumps(right)}")
+    with refused("config_untrusted"):
+        with_config({})
+    write(config, f"{widening}\n{name} = {json.dumps(wrong)}")
+    with refused("config_invalid", match="pinfold.toml: "):
+        with_config({})
+
+
+def test_a_file_with_a_wrong_value_cannot_be_trusted(user, config):
+    write(config, 'network = "Deny"')
+    assert "network must be" in user.pinfold("trust", status=125).stderr
+    assert not ConfigFile(str(config)).is_trusted()
+
+
+@pytest.mark.parametrize("line", ['runtime = "gVisor"', 'filesystem = "workspace"'])
+def test_a_strictest_value_needs_no_trust(config, line):
+    write(config, line)
+    assert len(with_config({})) == 1
+
+
 def test_every_key_needs_trust_unless_it_is_known_to_be_harmless(config):
     harmless = set()
-    for name in FLAGS.keys() - {"config", "no-config"}:
-        write(config, f"{name} = " + ("true" if FLAGS[name].arity == "switch" else '"99999"'))
-        if name == "ro":
-            write(config, 'ro = "/srv"')
+    for name in KEYS:
+        value = True if FLAGS[name].arity == "switch" else VALUES[name][0]
+        write(config, f"{name} = {json.dumps(value)}")
         try:
             with_config({})
             harmless.add(name)

@@ -9,9 +9,16 @@ from typing import NamedTuple
 
 import e2b_dockerfile_utils as syntax
 
+from pinfold.build.expansion import Expander
 from pinfold.spec.errors import ImageError, PinfoldError, printable
 
 MAX_BYTES = 4 << 20
+MAX_LINES = 200_000
+MAX_INSTRUCTIONS = 2000
+MAX_WORDS = 20_000
+MAX_DIRECTIVE = 4096
+MAX_PATTERNS = 20_000
+MAX_WILDCARDS = 8
 
 # The flags of each instruction that takes any, and the values that we can honour.
 _COPYING = {"chown": r".+", "chmod": r"[0-7]{3,4}|0[0-7]{4}|.*\$.*", "link": r"|true|false"}
@@ -28,7 +35,8 @@ _FLAGS = {
 }
 _VERBATIM = ("RUN", "CMD", "ENTRYPOINT", "SHELL", "HEALTHCHECK", "MAINTAINER")
 _REMOTE = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://|git@")
-_FRONTEND = re.compile(r"\A(?:#.*=.*\n)*?#\s*syntax\s*=\s*(\S+)", re.IGNORECASE)
+_FRONTEND = re.compile(r"\A(?:#[^=\n]*=.*\n)*?#[ \t]*syntax\s*=\s*(\S+)", re.IGNORECASE)
+_LONG_DIRECTIVE = re.compile(rf"[^\S\n]*#[^\S\n]*\w+[^\S\n]*=.{{{MAX_DIRECTIVE}}}")
 _KNOWN_FRONTEND = re.compile(r"(.*/)?docker/dockerfile(-upstream)?([:@].*)?")
 
 
@@ -49,37 +57,20 @@ class Step(NamedTuple):
     heredocs: list[Heredoc]
     text: str
     line: int
-    escape: str
+    expander: Expander
 
     def expand(self, word: str, variables: Mapping[str, str]) -> str:
-        return self._lex(word, variables, document=False)
+        return self.expander.expand(word, variables)
 
     def document(self, heredoc: Heredoc, variables: Mapping[str, str]) -> str:
         if not heredoc.expands:
             return heredoc.body
-        return self._lex(heredoc.body, variables, document=True)
+        return self.expander.expand(heredoc.body, variables, document=True)
 
     def heredoc(self, word: str) -> Heredoc | None:
         """The document that `word` stands for, if it is a `<<NAME` and nothing else."""
         marker = syntax.parse_heredoc(word) if self.heredocs else None
         return next((h for h in self.heredocs if marker and h.name == marker.name), None)
-
-    def _lex(self, word: str, variables: Mapping[str, str], document: bool) -> str:
-        if document:
-            # As in a shell, a backslash there is only special before one of these.
-            word = re.sub(r"\\([\\$`\n])?", _escape_in_document, word)
-        escape = "\\" if document else self.escape
-        lexer = syntax.ShellLex(
-            escape, skip_process_quotes=document, env=variables, skip_unset_env=False
-        )
-        try:
-            return lexer.process_word(word)
-        except ValueError as error:
-            raise invalid(printable(str(error), 300)) from None
-
-
-def _escape_in_document(match: re.Match[str]) -> str:
-    return {None: "\\\\", "\n": ""}.get(match[1], match[0])
 
 
 class Stage(NamedTuple):
@@ -124,6 +115,10 @@ def decode(data: bytes, what: str) -> str:
 
 def parse(data: bytes) -> Dockerfile:
     text = decode(data, "the Dockerfile")
+    if text.count("\n") > MAX_LINES:
+        raise invalid(f"the Dockerfile has more than the limit of {MAX_LINES:,} lines")
+    if any(map(_LONG_DIRECTIVE.match, text.split("\n", 4)[:4])):  # There are three directives.
+        raise invalid(f"a parser directive is over the limit of {MAX_DIRECTIVE:,} characters")
     if (frontend := _FRONTEND.match(text)) and not _KNOWN_FRONTEND.fullmatch(frontend[1]):
         with at(frontend[0].count("\n") + 1):
             raise unsupported(f"the syntax {printable(frontend[1], 200)}")
@@ -134,10 +129,14 @@ def parse(data: bytes) -> Dockerfile:
             raise invalid(printable(str(error).partition(": ")[2], 300)) from None
     except RecursionError:
         raise invalid("the Dockerfile nests brackets too deeply") from None
-    found = Dockerfile([], [])
+    if len(tree.instructions) > MAX_INSTRUCTIONS:
+        raise invalid(f"the Dockerfile has over the limit of {MAX_INSTRUCTIONS:,} instructions")
+    if sum(len(each.args) for each in tree.instructions) > MAX_WORDS:
+        raise invalid(f"the Dockerfile has over the limit of {MAX_WORDS:,} arguments")
+    found, expander = Dockerfile([], []), Expander(tree.escape_token)
     for instruction in tree.instructions:
         with at(instruction.start_line):
-            _add(found, _step(instruction, tree.escape_token))
+            _add(found, _step(instruction, expander))
     if not found.stages:
         raise invalid("the Dockerfile has no FROM")
     return found
@@ -160,7 +159,7 @@ def _add(found: Dockerfile, step: Step) -> None:
         raise invalid(f"only ARG can come before the first FROM, not {step.name}")
 
 
-def _step(parsed: syntax.DockerfileInstruction, escape: str) -> Step:
+def _step(parsed: syntax.DockerfileInstruction, expander: Expander) -> Step:
     heredocs = [
         Heredoc(
             h.name,
@@ -172,7 +171,7 @@ def _step(parsed: syntax.DockerfileInstruction, escape: str) -> Step:
     ]
     flags = _flags(parsed.name, parsed.flags)
     text, line = parsed.original.strip(), parsed.start_line
-    step = Step(parsed.name, parsed.args, flags, parsed.json, heredocs, text, line, escape)
+    step = Step(parsed.name, parsed.args, flags, parsed.json, heredocs, text, line, expander)
     _check(step)
     return step
 
@@ -212,10 +211,7 @@ def _check(step: Step) -> None:
     if name == "ADD":
         check_local(args[:-1])
     for word in () if name in _VERBATIM else args:
-        try:
-            syntax.ShellLex(step.escape).process_word(word)
-        except ValueError as error:
-            raise invalid(printable(str(error), 300)) from None
+        step.expander.check(word)
 
 
 def check_local(sources: list[str]) -> None:
@@ -227,8 +223,16 @@ class Ignored:
     """The rules of a .dockerignore."""
 
     def __init__(self, text: str) -> None:
+        patterns = [line for line in text.split("\n") if line.strip() and line[0] != "#"]
         try:
-            self._matcher = syntax.PatternMatcher(text.split("\n"))
+            if len(patterns) > MAX_PATTERNS:
+                raise ValueError(f"it has more than the limit of {MAX_PATTERNS:,} patterns")
+            for pattern in patterns:  # Matching backtracks at each wildcard.
+                if len(pattern) > 4096 or len(re.findall(r"\*\*?", pattern)) > MAX_WILDCARDS:
+                    raise ValueError(
+                        f"{pattern[:80]} is longer than a path, or has over {MAX_WILDCARDS} of *"
+                    )
+            self._matcher = syntax.PatternMatcher(patterns)
         except ValueError as error:
             raise invalid(f".dockerignore: {printable(str(error), 300)}") from None
         self._any = bool(self._matcher.patterns)

@@ -61,8 +61,11 @@ class StageConfig:
             case "VOLUME":
                 self._merge("Volumes", {path: {} for path in self._words(step)})
             case "EXPOSE":
-                words = " ".join(self._words(step)).split()
-                self._merge("ExposedPorts", {port: {} for word in words for port in _ports(word)})
+                exposed: dict[str, Any] = {}
+                for ports in map(_ports, " ".join(self._words(step)).split()):
+                    step.expander.spend(len(ports))
+                    exposed |= {port: {} for port in ports}
+                self._merge("ExposedPorts", exposed)
             case "SHELL":
                 run["Shell"] = step.args
             case "CMD":
@@ -79,7 +82,8 @@ class StageConfig:
                 raise AssertionError(f"{step.name} is no setting")
 
     def _words(self, step: Step) -> list[str]:
-        return [step.expand(word, self.variables) for word in step.args]
+        variables = self.variables
+        return [step.expand(word, variables) for word in step.args]
 
     def _pairs(self, step: Step) -> dict[str, str]:
         words = self._words(step)

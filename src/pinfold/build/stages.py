@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Mapping
 
 from pinfold.build.dockerfile import Dockerfile, Step, at, invalid, unsupported
@@ -17,6 +18,7 @@ def declare(
     shared: Mapping[str, str],
 ) -> None:
     """An ARG's value is the one `given`, or its default, or that of the ARG before the FROMs."""
+    variables = ChainMap(dict(env), arguments)
     for word in step.args:
         name, sign, default = word.partition("=")
         if not name:
@@ -24,7 +26,7 @@ def declare(
         if name in given:
             arguments[name] = given[name]
         elif sign:
-            arguments[name] = step.expand(default, {**arguments, **env})
+            arguments[name] = step.expand(default, variables)
         elif name in shared:
             arguments[name] = shared[name]
 

@@ -8,15 +8,18 @@ import hashlib
 import os
 import stat
 import sys
-import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pinfold.isolation.home import state_dir, write_whole
 from pinfold.spec.errors import InvalidError, printable
-from pinfold.spec.sandbox import shown
+from pinfold.spec.sandbox import check_path, shown
 from pinfold.spec.settings import FLAGS, HARMLESS
+from pinfold.spec.toml import parse_toml
 
 MAX_BYTES = 1 << 20
+MAX_ENTRIES = 10_000
 # In case it is a FIFO or a terminal.
 _GENTLY = 0 if sys.platform == "win32" else os.O_NONBLOCK | os.O_NOCTTY
 _KEYS = [name for name in FLAGS if not name.endswith("config")]
@@ -55,7 +58,7 @@ class ConfigFile:
         for key, value in self._parse().items():
             name = key.lower().replace("_", "-")
             if name not in _KEYS:
-                nearest = difflib.get_close_matches(name, _KEYS, 1, 0)[0]
+                nearest = difflib.get_close_matches(name[:100], _KEYS, 1, 0)[0]
                 raise self._error(f"unknown key {shown(key)}; the nearest valid one is '{nearest}'")
             if name in self.settings:
                 raise self._error(f"{name} is given twice")
@@ -63,6 +66,14 @@ class ConfigFile:
 
     def _error(self, problem: str) -> InvalidError:
         return InvalidError(f"{printable(self.path)}: {problem}", "config_invalid")
+
+    @contextmanager
+    def naming(self) -> Iterator[None]:
+        """An error from within is reported as this file's."""
+        try:
+            yield
+        except InvalidError as error:
+            raise self._error(str(error)) from None
 
     def _read(self) -> bytes:
         try:
@@ -83,14 +94,12 @@ class ConfigFile:
         try:
             text = self._content.decode("utf-16" if wide else "utf-8-sig")
             # As text, since a variable set to 3.10 must not become 3.1.
-            return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"), parse_float=str)
+            return parse_toml(text.replace("\r\n", "\n").replace("\r", "\n"), parse_float=str)
         except UnicodeError:
             raise self._error("is not UTF-8 text; save it as UTF-8") from None
-        except tomllib.TOMLDecodeError as error:
+        except ValueError as error:
             hint = "".join(f"; it has {what}" for mark, what in _PASTED.items() if mark in text)
             raise self._error(f"is not valid TOML: {printable(str(error))}{hint}") from None
-        except (RecursionError, ValueError):
-            raise self._error("has a value that is too large or too deeply nested") from None
 
     def _value(self, name: str, value: object) -> Any:
         """The value as the flag would have given it."""
@@ -101,6 +110,8 @@ class ConfigFile:
             return value
         if row.arity == "one":
             return self._text(name, value)
+        if isinstance(value, list | dict) and len(value) > MAX_ENTRIES:
+            raise self._error(f"{name} has more than the limit of {MAX_ENTRIES:,} entries")
         if isinstance(value, dict) and row.kind in ("env", "aliases"):
             if any("=" in key for key in value):
                 raise self._error(f"a name in {name} has an =")
@@ -113,7 +124,9 @@ class ConfigFile:
         if FLAGS[name].kind in ("path", "paths"):
             if value == "":
                 raise self._error(f"{name} has an empty path")
-            path = os.path.join(os.path.dirname(self.path), os.path.expanduser(str(value)))
+            with self.naming():
+                path = os.path.expanduser(check_path(name, str(value)))
+            path = os.path.join(os.path.dirname(self.path), path)
             # As it will be used. Judged with its dots, one through a link would seem elsewhere.
             return os.path.normpath(path)
         return str(value)
@@ -127,7 +140,8 @@ class ConfigFile:
                 return True
             return row.safe is not None and row.safe(value, workspace)
 
-        return [name for name, value in self.settings.items() if not narrows(name, value)]
+        with self.naming():
+            return [name for name, value in self.settings.items() if not narrows(name, value)]
 
     def _digest(self) -> bytes:
         return b"sha256:" + hashlib.sha256(self._content).hexdigest().encode() + b"\n"

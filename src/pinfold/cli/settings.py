@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pinfold.isolation.mount import within
-from pinfold.spec.errors import InvalidError, printable
-from pinfold.spec.sandbox import check_timeout, shown
+from pinfold.spec.errors import ImageError, InvalidError, printable
+from pinfold.spec.sandbox import check_timeout, make_spec, shown
 from pinfold.spec.settings import ARGUMENTS, FLAGS, NETWORK, having
+
+if TYPE_CHECKING:
+    from pinfold.cli.config import ConfigFile
 
 CONFIG_NAME = "pinfold.toml"
 
@@ -40,6 +43,7 @@ def with_config(flags: dict[str, Any]) -> dict[str, Any]:
     )
     keys = config.widening(shared)
     if keys and (exposed or "config" not in flags) and not config.is_trusted():
+        check_values(config)
         raise InvalidError(
             f"{printable(config.path)} widens the sandbox's access with {', '.join(keys)}, and you "
             "have not trusted it as it is now. Read it and run `pinfold trust`, "
@@ -47,6 +51,41 @@ def with_config(flags: dict[str, Any]) -> dict[str, Any]:
             "config_untrusted",
         )
     return merged
+
+
+def check_values(config: ConfigFile) -> None:
+    """Refuse a value that is wrong in itself. Nobody should be asked to trust one."""
+    with config.naming():
+        for name, value in config.settings.items():
+            _check_value(name, value)
+
+
+def _check_value(name: str, value: Any) -> None:
+    """Whatever the other settings and the environment are."""
+    row, alone = FLAGS[name], {name: value}
+    timeout(alone)
+    published(alone)
+    if row.kind == "env":
+        make_spec(env=dict(entry.partition("=")[::2] for entry in value))
+    elif row.kind == "secrets":
+        from pinfold.spec.secrets import parse_secrets
+
+        parse_secrets(value, {entry.rpartition("@")[0]: "set" for entry in value})
+    elif row.kind == "snapshot":
+        from pinfold.sandbox.snapshots import Snapshot
+
+        try:
+            Snapshot(value)
+        except ImageError as error:  # It need not exist yet.
+            if isinstance(error, InvalidError):
+                raise
+    elif row.kind == "image":
+        from pinfold.images import reference
+
+        if not reference.id_prefix(value):
+            reference.parse(value)
+    elif row.arity != "switch" and alone != {"network": "allowlist"}:  # Its hosts are another key.
+        make_spec(**{"network": "open"} | as_arguments(alone))
 
 
 def writable_folders(settings: dict[str, Any]) -> list[str]:
@@ -148,4 +187,6 @@ def published(settings: dict[str, Any]) -> list[tuple[int, int]]:
         if len(ports) > 2 or not all(p.isascii() and p.isdigit() and len(p) < 6 for p in ports):
             raise InvalidError(f"publish {shown(entry)} is not PORT or HOST_PORT:PORT")
         pairs.append((int(ports[-1]), int(ports[0])))
+        if not (pairs[-1][0] and max(pairs[-1]) < 65536):
+            raise InvalidError(f"publish {shown(entry)}: a port is from 1 to 65535", "port_invalid")
     return pairs

@@ -8,7 +8,7 @@ import click
 
 from pinfold.cli.config import ConfigFile, distrust, locate
 from pinfold.cli.flags import PATH
-from pinfold.cli.settings import CONFIG_NAME
+from pinfold.cli.settings import CONFIG_NAME, check_values
 from pinfold.spec.errors import printable
 
 
@@ -30,6 +30,7 @@ def trust(file: str, revoke: bool) -> None:
         click.echo(f"{printable(locate(path))} {state} trusted.")
         return
     config = ConfigFile(path)
+    check_values(config)
     config.trust()
     click.echo(f"{printable(config.path)} is trusted as it is now.")
     for name in config.widening(os.path.dirname(config.path)):

@@ -13,6 +13,7 @@ from pinfold.images.reference import HUB, canonical_registry
 from pinfold.kernel import atfork
 from pinfold.spec.errors import ImageError, printable
 
+MAX_FILE = 16 << 20
 HELPER_SECONDS = 120  # Long enough to unlock a keyring.
 _HUB_KEY = "https://index.docker.io/v1/"
 
@@ -63,7 +64,9 @@ def _invalid(path: str, why: str) -> ImageError:
 def _read(path: str) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
-            data = file.read()
+            data = file.read(MAX_FILE + 1)
+        if len(data) > MAX_FILE:
+            raise _invalid(path, "it is over the limit of 16 MiB")
         # From bytes, json tells UTF-8 from UTF-16 and passes over a byte order mark.
         config = json.loads(data) if data.strip() else {}
     except (FileNotFoundError, NotADirectoryError):
@@ -124,7 +127,7 @@ def _ask(program: str, server: str) -> Login:
     try:
         answer = json.loads(done.stdout)
         user, secret = str(answer["Username"]), str(answer["Secret"])
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         return Login(f"`{program} get` gave no Username and Secret")
     if not secret:
         return Login(f"{program} has no login for it")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tomllib
 from collections.abc import Mapping
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Annotated, Any, Literal, Self
@@ -26,6 +25,7 @@ from pinfold.spec.errors import InvalidError, printable
 from pinfold.spec.limits import parse_limits
 from pinfold.spec.network import Network, parse_endpoint
 from pinfold.spec.sandbox import MAX_TIMEOUT, RuntimeName
+from pinfold.spec.toml import parse_toml
 
 DEFAULT_TENANT = "default"
 DATABASE = "PINFOLD_DATABASE"
@@ -201,10 +201,10 @@ def load(file: str | None, flags: Mapping[str, object]) -> ServerSettings:
     values: dict[str, Any] = {}
     if file is not None:
         try:
-            values = tomllib.loads(read_text(file))
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            values = parse_toml(read_text(file))
+        except ValueError as error:
             raise InvalidError(
-                f"{printable(file)} is not TOML: {error}", "config_invalid"
+                f"{printable(file)} is not TOML: {printable(str(error))}", "config_invalid"
             ) from None
     try:
         folder = os.path.dirname(os.path.abspath(file)) if file else None

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import tomllib
 from typing import NamedTuple
 
 from pinfold.evals.formats.table import Table
 from pinfold.evals.formats.text import decode, nearest, quoted, read_file
 from pinfold.spec.errors import printable
+from pinfold.spec.toml import parse_toml
 
 MAX_REPEATS = 100
+MAX_SUITES = 1000
 FLOORS = {
     "smoke": 1.0,
     "accuracy": 0.75,
@@ -47,8 +48,8 @@ def load_config(file: str) -> EvalConfig:
     warnings: list[str] = []
     text = decode(read_file(file, 1 << 20), file, warnings)
     try:
-        root = Table(tomllib.loads(text), "", file)
-    except (ValueError, RecursionError) as error:
+        root = Table(parse_toml(text), "", file)
+    except ValueError as error:
         raise Table({}, "", file).fault(f"not TOML: {printable(str(error))}{_hint(text)}") from None
     root.only("target", "dataset", "baseline", "judge", "adapter", "suites")
     judge = root.table("judge").only("kind", "refusal_phrases")
@@ -80,6 +81,8 @@ def _hint(text: str) -> str:
 
 
 def _suites(tables: Table) -> tuple[Suite, ...]:
+    if len(tables.values) > MAX_SUITES:
+        raise tables.fault(f"has more than the limit of {MAX_SUITES:,} suites")
     chosen = {}
     for name in tables.values:
         table = tables.table(name)

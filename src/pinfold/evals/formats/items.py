@@ -12,6 +12,7 @@ from pinfold.evals.formats.sheets import Columns, Row
 from pinfold.evals.formats.text import digest, fault, quoted
 
 MAX_ITEMS = 100_000
+MAX_PYTHON_LIST = 256 << 10  # Python's parser takes 500 times as much memory.
 _YES = {"true", "yes", "y", "t", "1", "1.0", "x", "verdadero", "sí", "si", "wahr", "ja", "vrai"}
 _NO = {"false", "no", "n", "f", "0", "0.0", "falso", "falsch", "nein", "faux", "non"}
 _LANGUAGES = {"english": "en", "spanish": "es", "español": "es", "french": "fr", "german": "de"}
@@ -118,12 +119,13 @@ class _Fields:
             return None
         from ast import literal_eval
 
-        for parse in (json.loads, literal_eval):
+        for parse in (json.loads, literal_eval)[: 1 + (len(cell) <= MAX_PYTHON_LIST)]:
             try:
                 return list(parse(cell.strip()))
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue
-        raise fault(self.where, f"{name} starts like a list, but is not one: {quoted(cell)}")
+        what = "one" if len(cell) <= MAX_PYTHON_LIST else "JSON, as so long a one must be"
+        raise fault(self.where, f"{name} starts like a list, but is not {what}: {quoted(cell)}")
 
     def command(self, name: str) -> str | tuple[str, ...]:
         value = self.values.get(name)

@@ -9,12 +9,14 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from pinfold.evals.formats.text import MAX_FILE, fault, json_objects, nearest, quoted
+from pinfold.evals.formats.text import MAX_FILE, commonest, fault, json_objects, nearest, quoted
 from pinfold.spec.errors import printable
 
 Row = tuple[str, dict[str, Any]]  # FILE:LINE, and the fields.
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 20
+MAX_COLUMNS = 16_384  # A spreadsheet's.
+MAX_UNUSED = 1000
 
 
 class Columns(NamedTuple):
@@ -29,13 +31,13 @@ class Columns(NamedTuple):
 
 @lru_cache(1024)
 def _plain(heading: str) -> str:
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", heading)
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", heading[:1000])
     return re.sub(r"[\W_]+", "_", spaced.lower()).strip("_")
 
 
 def read_rows(text: str, where: str, columns: Columns, warnings: list[str]) -> Iterator[Row]:
     """The content decides the format, since a file's ending is so often wrong."""
-    if re.match(r"(?:\s|(?:#|//).*\n)*(?:\{|\[\s*[{\]])", text):
+    if re.match(r"(?:\s++|(?:#|//).*\n)*+(?:\{|\[\s*[{\]])", text):
         rows = json_objects(text, where)
     else:
         rows = _csv_rows(text, where, columns, warnings)
@@ -48,6 +50,8 @@ def read_rows(text: str, where: str, columns: Columns, warnings: list[str]) -> I
                 if heading not in unused:
                     _note_unused(heading, place, columns, warnings)
                     unused.add(heading)
+                    if len(unused) > MAX_UNUSED:
+                        raise fault(place, f"over the limit of {MAX_UNUSED:,} fields are not used")
             elif name in fields:
                 raise fault(place, f"{quoted(heading)} gives {name} a second time")
             else:
@@ -80,7 +84,7 @@ def _find_header(text: str, where: str, columns: Columns) -> tuple[int, str]:
     best = (0, 0, ",")
     for skipped, line in enumerate(text.split("\n", _MAX_TITLE_ROWS + 1)[: _MAX_TITLE_ROWS + 1]):
         for delimiter in _DELIMITERS:
-            names = {columns.name(cell[:100]) for cell in line.split(delimiter)}
+            names = {columns.name(cell[:100]) for cell in line.split(delimiter, MAX_COLUMNS)}
             found = len(names.intersection(columns.known))
             if columns.essential in names and found > best[0]:
                 best = (found, skipped, delimiter)
@@ -104,11 +108,11 @@ def _csv_rows(text: str, where: str, columns: Columns, warnings: list[str]) -> I
     body = re.sub(rf"(?m)(?:^|(?<={re.escape(delimiter)})) *{gap}", r"\1", body)
     records = _records("\n" * skipped + body, where, delimiter)
     line, header = next(records)
+    if len(header) > MAX_COLUMNS:
+        raise fault(f"{where}:{line}", f"it has more than the limit of {MAX_COLUMNS:,} columns")
     named = [heading for heading in header if heading]
     if len(set(named)) != len(named):
-        raise fault(
-            f"{where}:{line}", f"two columns are called {quoted(max(named, key=named.count))}"
-        )
+        raise fault(f"{where}:{line}", f"two columns are called {quoted(commonest(named))}")
     first_named = header.index(named[0])
     for line, cells in records:
         if cells == header or (cells[0].startswith("# ") and not any(cells[1:])):

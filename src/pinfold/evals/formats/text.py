@@ -8,13 +8,14 @@ import json
 import os
 import re
 import stat
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pinfold.spec.errors import FileError, InvalidError, printable
 
 MAX_FILE = 1 << 30
-_BLANK = re.compile(r"(?:[\s\ufeff\x1a]+|(?:#|//)[^\n]*)*")
+_BLANK = re.compile(r"(?:[\s\ufeff\x1a]+|(?:#|//)[^\n]*)*+")
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -43,6 +44,10 @@ def nearest(word: str, known: Iterable[str], cutoff: float = 0.7) -> str | None:
     from difflib import get_close_matches
 
     return next(iter(get_close_matches(word[:100].lower(), list(known), 1, cutoff)), None)
+
+
+def commonest(names: Iterable[str]) -> str:
+    return Counter(names).most_common(1)[0][0]
 
 
 def read_file(path: str, limit: int = MAX_FILE) -> bytes:
@@ -118,8 +123,7 @@ def _legacy(data: bytes, where: str, encoding: str) -> str:
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) != len(pairs):
-        names = [name for name, _ in pairs]
-        raise ValueError(f"the key {quoted(max(names, key=names.count))} is there twice")
+        raise ValueError(f"the key {quoted(commonest(name for name, _ in pairs))} is there twice")
     return found
 
 

@@ -26,7 +26,7 @@ def _is_recording(folder: str) -> bool:
         # A folder with anything else in it is somebody's own work.
         own = {MANIFEST, seal.CHECKSUMS, *manifest["files"].values()}
         return isinstance(manifest["recording"], dict) and set(os.listdir(folder)) <= own
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return False
 
 
