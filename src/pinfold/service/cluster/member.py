@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 from pinfold.images.layout import StoreLayout
 from pinfold.isolation.home import write_whole
+from pinfold.isolation.volumes import Volumes
 from pinfold.sandbox.waiting import offload
 from pinfold.service.cluster import placement, reports
 from pinfold.service.cluster.pools import SharedPools
-from pinfold.service.node.volumes import Volumes
 from pinfold.service.records.states import Status
 from pinfold.service.resources import admission
 from pinfold.service.tasks import log

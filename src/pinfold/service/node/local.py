@@ -8,10 +8,11 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
+from pinfold.isolation import volumes
 from pinfold.sandbox.hosted import HostedSandbox
 from pinfold.sandbox.snapshots import Snapshot
 from pinfold.sandbox.waiting import offload
-from pinfold.service.node import buckets, checks, volumes
+from pinfold.service.node import buckets, checks
 from pinfold.service.node.images import Images
 from pinfold.service.node.snapshot_transfer import SnapshotTransfer
 from pinfold.service.records.model import (
