@@ -26,7 +26,7 @@ from pinfold import Sandbox
 from pinfold.isolation import wire
 from pinfold.isolation.keeper_client import keeper
 box = Sandbox(sys.argv[1], tools=False)
-box.run("echo x > .git/commondir")
+box.run("git init -q new && git -C new config core.fsmonitor x")
 fork = box.fork()
 box.pause()
 print(keeper().pid, *box._twin._current.get().machine.cgroup.folders.values(), flush=True)
@@ -64,7 +64,7 @@ def test_gc_removes_what_a_crash_left_and_nothing_that_is_in_use(home, tmp_path)
         (home / "runtime/new-half").mkdir()
 
         found = json.loads(gc("--json"))
-        assert "commondir appeared" in found.pop("notices")[0]
+        assert "new/.git/config appeared" in found.pop("notices")[0]
         assert found.pop("layers") >= 1
         assert found == {"folders": 4, "holds": 1, "image_bytes": 5, "problems": []}
         assert not any(map(os.path.exists, groups))

@@ -14,7 +14,7 @@ from __future__ import annotations
 import errno
 import os
 
-from pinfold.isolation.mount import HOST_KINDS, Mount, rebase, within
+from pinfold.isolation.mount import ANCHOR, HOST_KINDS, Mount, rebase, within
 from pinfold.isolation.scaffold import open_source, open_within, refusal
 from pinfold.kernel import mounts as kernel
 from pinfold.kernel.privileges import become_only_user
@@ -128,15 +128,44 @@ def _put_together(group: list[Mount], place: str) -> None:
     try:
         whole = _detached(outer, f"{place}.0")
         attach(whole, place)
+        anchors, cover = _hidden_anchors(group)
         for number, mount in enumerate(group[1:], 1):
-            part = _detached(mount, f"{place}.{number}")
-            point = open_within(whole, rebase(mount.dest, outer.dest, ""))
-            kernel.move_mount_onto(part, point)
-            os.close(point)
-            os.close(part)
+            if mount is cover:
+                twin = _detached(outer, "")
+                _mount_within(whole, outer, mount, os.dup(twin))
+                for anchor in anchors:
+                    _mount_within(twin, outer, anchor, _detached(anchor, ""))
+                os.close(twin)
+            if mount not in anchors:
+                _mount_within(whole, outer, mount, _detached(mount, f"{place}.{number}"))
         os.close(whole)
     except OSError as error:
         raise refusal(mount, error) from None
+
+
+def _mount_within(whole: int, outer: Mount, mount: Mount, part: int) -> None:
+    point = open_within(whole, rebase(mount.dest, outer.dest, ""))
+    kernel.move_mount_onto(part, point)
+    os.close(point)
+    os.close(part)
+
+
+def _hidden_anchors(group: list[Mount]) -> tuple[list[Mount], Mount | None]:
+    """The anchors that can be put out of sight, and the mount that will cover them.
+
+    A folder cannot be renamed while it is a mount point anywhere in the namespace. So its anchor
+    can be in a covered twin of the shared folder, where it gives no EXDEV to `git mv`.
+    """
+    outer, *inner = group
+    anchors = [
+        mount
+        for mount in inner
+        if (mount.kind, mount.tree, outer.kind) == ("rw", ANCHOR, "rw")
+        and mount.source == rebase(mount.dest, outer.dest, outer.source)
+    ]
+    covers = (m for m in inner if m.kind == "rw" and not m.tree and os.path.isdir(m.source))
+    cover = next(covers, None) if anchors else None
+    return anchors if cover else [], cover
 
 
 def _detached(mount: Mount, spare: str) -> int:

@@ -59,6 +59,7 @@ class Box:
             raise
         finally:
             os.close(launch.info_fd)
+        cleanup.watch_git(plan, loop.ids)
         loop.watch(self._info, self._read_info)
         loop.watch(lease.fileno(), self._read_lease)
 

@@ -9,6 +9,7 @@ import os
 from pinfold.isolation import layers
 from pinfold.isolation.cgroups import Cgroup
 from pinfold.isolation.ids import become_root
+from pinfold.isolation.mount import aside_name
 from pinfold.kernel.paths import AT_FDCWD, RESOLVE_NO_SYMLINKS, openat2
 from pinfold.spec.errors import PinfoldError, printable
 from pinfold.spec.ids import ID_COUNT
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from pinfold.isolation.plan import Plan
 
 _RECORD = "/undo.1"  # The suffix is the format's version.
-BLOCKED_SUFFIX = ".blocked-by-pinfold"
 _STUCK = "a process of the sandbox is stuck in the kernel; run `pinfold gc` once it has ended"
 
 
@@ -58,6 +58,8 @@ def remove(
     if undo:
         notices = [notice for path in undo["absent"] if (notice := _block(path))]
         notices += [notice for link in undo["links"] if (notice := _restore_link(*link))]
+        if undo.get("git"):
+            notices += _finish_git(undo["git"], undo["since"])
         for path in undo["placeholders"]:
             _remove_placeholder(path, run, scratch)
         for path, uid, gid in undo["reclaim"]:
@@ -68,6 +70,36 @@ def remove(
         if pinned:
             layers.collect(os.path.dirname(run), pinned)
     return notices
+
+
+def watch_git(plan: Plan, ids: Ids) -> None:
+    """Start mirroring the sandbox's git directories, if it has any. `remove` ends that."""
+    if (git := plan["undo"].get("git")) and git["mirrors"]:
+        from pinfold.isolation.git import watcher
+
+        folders = [folder for folder, _ in git["mirrors"]]
+        try:
+            watcher.start(git["folder"], folders, lambda: become_owner(ids), plan["staged"])
+        except OSError:
+            pass  # The caller finds no watcher, and warns. `remove` still carries everything over.
+
+
+def _finish_git(git: dict[str, Any], since: int) -> list[str]:
+    from pinfold.isolation.git.search import looks_like_git_folder, search
+
+    found = [
+        f"{folder}/.git" if is_checkout else folder
+        for top in git["writable"]
+        for folder, is_checkout in search(top, looks_like_git_folder, lambda _: None)
+    ]
+    if not found and not git["known"]:
+        return []
+    from pinfold.isolation.git.ending import finish
+
+    try:
+        return finish(git, found, since)
+    except (OSError, PinfoldError) as error:
+        return [f"cannot check the git repositories ({error}); look at them before running git"]
 
 
 def become_owner(ids: Ids) -> None:
@@ -85,7 +117,7 @@ def _block(path: str) -> str | None:
     A mount cannot guard a name that does not exist.
     """
     head, name = os.path.split(path)
-    aside = f"{name}{BLOCKED_SUFFIX}-{os.urandom(3).hex()}"
+    aside = aside_name(name)
     try:
         folder = openat2(AT_FDCWD, head, os.O_PATH, RESOLVE_NO_SYMLINKS)
         os.lstat(name, dir_fd=folder)

@@ -6,6 +6,7 @@ import os
 
 RUNTIME_PATH = "/dev/.pinfold"
 HOST_KINDS = ("ro", "rw")
+ANCHOR = "anchor"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ class Mount:
     | empty   | (none: an empty, read-only folder)                             |
     | proc    | (none)                                                         |
     | dev     | (none)                                                         |
+
+    An `rw` mount whose `tree` is ANCHOR is there only to keep its folder from being renamed.
     """
 
     __slots__ = ("dest", "kind", "source", "tree")
@@ -52,6 +55,11 @@ def rebase(path: str, old: str, new: str) -> str:
     """`path`, which is within `old`, as it is called within `new`."""
     rest = path[len(old) :].strip("/")
     return os.path.join(new, rest) if rest else new
+
+
+def aside_name(name: str) -> str:
+    """A new name for something that a tool on the host would obey."""
+    return f"{name}.blocked-by-pinfold-{os.urandom(3).hex()}"
 
 
 def covering(mounts: Iterable[Mount], path: str) -> Mount | None:

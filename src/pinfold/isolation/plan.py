@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
-from pinfold.isolation import git_config, host_root, runtime
+from pinfold.isolation import host_root, runtime
 from pinfold.isolation.ids import Ids
 from pinfold.isolation.mount import HOST_KINDS, RUNTIME_PATH, Mount, covering, in_order, within
 from pinfold.isolation.scaffold import nearest, open_source
@@ -105,6 +105,7 @@ class Layout(NamedTuple):
     trees: dict[str, Tree]
     writable: list[str]
     protected: list[str]
+    guarded: dict[str, Any]
 
 
 class Planner:
@@ -135,7 +136,8 @@ class Planner:
         place = self._place_workspace(extras)
         self.workspace = place.dest
         steers = self.source or (self.workspace if "workspace" in self.trees else None)
-        self._shares = Shares(spec, steers, place, self._state)
+        on_host = (ids.uids[0][1] + self.owner[0], ids.gids[0][1] + self.owner[1])
+        self._shares = Shares(spec, steers, place, state, scratch, on_host if shift else None)
         self.notices = self._shares.notices
         self.env = {"PATH": SYSTEM_PATH, "HOME": self._shares.home or self.account[3]}
         self._shares.mounts += [self._volume(*bind) for bind in extras.binds]
@@ -167,6 +169,7 @@ class Planner:
             trees=self.trees,
             writable=self.host_folders(),
             protected=self._shares.protected,
+            guarded=self._shares.guarded,
         )
 
     def _place_workspace(self, extras: Extras) -> Mount:
@@ -208,7 +211,8 @@ class Planner:
         # A temporary workspace is a folder like any other there.
         shares = self._shares.mounts
         shares[:] = [m for m in shares if (m.tree, m.dest) != ("root", self.workspace)]
-        return [Mount("tree", "", "/", "root"), Mount("data", HOSTNAME + "\n", "/etc/hostname")]
+        own = [Mount("tree", "", "/", "root"), Mount("data", HOSTNAME + "\n", "/etc/hostname")]
+        return own + self._shares.git_mounts(self._origin.root)
 
     def _host_root(self, extras: Extras, workspace: str | None, shared: list[Mount]) -> list[Mount]:
         self.env["LANG"] = "C.UTF-8"
@@ -228,8 +232,7 @@ class Planner:
             mounts += [m for m in tools.mounts if not within(self._state, m.dest)]
         folders = [m for m in shared if m.kind != "symlink"]
         mounts = [m for m in mounts if covering(folders, m.dest) is None]
-        if identity := git_config.carried(self._shares.git_settings):
-            mounts.append(Mount("data", identity, "/etc/gitconfig"))
+        mounts += self._shares.git_mounts()
         own = host_root.system_mounts()
         own += host_root.account_files(self.env["HOME"], *self._user)
         return mounts + [m for m in own if covering(folders, m.dest) is None]

@@ -5,10 +5,16 @@ from __future__ import annotations
 import os
 import pwd
 import stat
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from pinfold.isolation import cleanup, git_config
+from pinfold.isolation import cleanup
+from pinfold.isolation.git import config as git_config
+from pinfold.isolation.git import user
+from pinfold.isolation.git.repositories import Repositories
 from pinfold.isolation.mount import (
+    ANCHOR,
     HOST_KINDS,
     Mount,
     covering,
@@ -17,12 +23,12 @@ from pinfold.isolation.mount import (
     rebase,
     within,
 )
-from pinfold.isolation.repositories import Repositories
 from pinfold.isolation.scaffold import open_source
 from pinfold.spec.errors import InvalidError, printable
 from pinfold.spec.sandbox import Spec
 
 WORKSPACE = "/workspace"
+_GIT_CONFIGS = ("config", "config.worktree")
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 _NO_PROJECT = ("/bin", "/boot", "/etc", "/home", "/lib", "/opt", "/run", "/sbin", "/usr", "/var")
 
@@ -76,15 +82,29 @@ def _check_place(what: str, path: str) -> None:
 class Shares:
     """The mounts for what `spec` shares, with the guards that those folders need.
 
-    The workspace is `source` on the host, if anywhere, and is mounted by `workspace`.
+    The workspace is `source` on the host, if anywhere, and is mounted by `workspace`. What is made
+    in `scratch` is given to `owner`, if the sandbox's user is not the caller.
     """
 
-    def __init__(self, spec: Spec, source: str | None, workspace: Mount, state: str) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        source: str | None,
+        workspace: Mount,
+        state: str,
+        scratch: str,
+        owner: tuple[int, int] | None,
+    ) -> None:
         self._spec, self._source, self._workspace = spec, source, workspace
         self.mounts = [workspace]
-        self.undo: dict[str, list[Any]] = {"absent": [], "placeholders": [], "links": []}
+        self.undo: dict[str, Any] = {"absent": [], "placeholders": [], "links": []}
         self.notices: list[str] = []
-        self.git_settings: list[git_config.Entry] = []
+        self.guarded: dict[str, Any] = {}  # For `guards`.
+        self.git_dirs: list[str] = []
+        self._git_settings: list[git_config.Entry] = []
+        self._pins: list[Mount] = []
+        self._is_private: Callable[[str], object] = lambda _: False
+        self._began = time.time_ns()
         self.protected: list[str] = []
         self.home = None
         if spec.workspace and not spec.image:
@@ -99,7 +119,8 @@ class Shares:
         if spec.home:
             self.home = self._share("rw", "home", os.path.abspath(spec.home), folder=True)
         self._pin_read_only()
-        self._guard_repositories(state)
+        self._guard_repositories(state, f"{scratch}/git", owner)
+        self._note_guarded()
         self._hide(state)
         shared = in_order(self.mounts)
         for path, target in spec.alias.items():
@@ -150,54 +171,131 @@ class Shares:
                 self.protected.append(rebase(path, self._source or "", "") or ".")
             while (path := os.path.dirname(path)) != "/":
                 if not (self._workspace.kind == "tree" and self._in_workspace(path)):
-                    self.mounts += [Mount("rw", path, view) for view in self._new_views(path)]
+                    pins = [Mount("rw", path, view) for view in self._new_views(path)]
+                    self._pins += pins
+                    self.mounts += pins
 
     def _new_views(self, path: str) -> list[str]:
-        return [view for view in self._views(path) if all(m.dest != view for m in self.mounts)]
+        views = self._views(path, in_order(self.mounts))
+        return [view for view in views if all(m.dest != view for m in self.mounts)]
 
-    def _views(self, path: str) -> list[str]:
-        """Where a host path is writable inside."""
+    def _views(self, path: str, ordered: list[Mount]) -> list[str]:
+        """Where a host path is writable inside, given these mounts."""
         views = [
             rebase(path, mount.source, mount.dest)
-            for mount in self.mounts
+            for mount in ordered
             if mount.kind == "rw" and within(path, mount.source)
         ]
         if self._spec.review and self._in_workspace(path):
             views.append(self._inside(path))
-        ordered = in_order(self.mounts)
         return [v for v in dict.fromkeys(views) if (m := covering(ordered, v)) and m.kind != "ro"]
 
-    def _guard_repositories(self, state: str) -> None:
+    def _guard_repositories(self, state: str, folder: str, owner: tuple[int, int] | None) -> None:
         writable = [p for p in self._writable if os.path.isdir(p) and not self._in_workspace(p)]
         if self._source and os.path.isdir(self._source):
-            self.git_settings = git_config.read(self._source)
+            self._git_settings = git_config.read(self._source)
             writable = list(dict.fromkeys([self._source, *writable]))
-        found = Repositories(writable, self.git_settings)
+        found = Repositories(writable, self._git_settings, f"{folder}/bench")
         self.notices += found.notices
+        self.git_dirs = list(found.git_dirs)
         held_back = self._workspace.kind == "tree"
         for path in found.outside:
             # A commit there would get past the review, or be shared by every fork.
             self._reach("ro" if held_back else "rw", path)
         for path in found.borrowed:
             self._reach("ro", path)
-        self._note_undo(found, state)
-        for path in sorted(found.pinned):
-            if not (held_back and self._in_workspace(path)):
-                self.mounts += [Mount("rw", path, view) for view in self._views(path)]
-        for path in sorted(found.frozen):
-            self.mounts += [Mount("ro", path, view) for view in self._views(path)]
-        for path in found.placeholders:
-            self.mounts += [Mount("empty", "", view) for view in self._views(path)]
-        config = found.rooted.get(self._source or "") if self._spec.image else None
-        if config and (places := self._places(found.outside, config)):
-            with open(open_source(config, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-                text = os.fsdecode(file.read()) + f"\n[core]\n\tworktree = {WORKSPACE}\n"
-            self.mounts += [Mount("data", text, place) for place in places]
         guarded = found.frozen + found.absent + found.placeholders
         guarded += [link.dest for link in found.links]
         self.protected += [
             rebase(p, self._source or "", "") for p in guarded if self._in_workspace(p)
         ]
+        shared = in_order(self.mounts)
+        own = self._make_private(found, folder, owner, writable + found.outside)
+        self._note_undo(found, state)
+        for kind, paths in ((ANCHOR, found.anchored), ("", found.pinned)):
+            for path in sorted(paths):
+                if not (held_back and self._in_workspace(path)):
+                    views = self._views(path, shared)
+                    self.mounts += [Mount("rw", path, view, kind) for view in views]
+        self.mounts += own
+        # An overlay keeps these from the host, and a review takes only what is harmless in them.
+        configs = {f"{git_dir}/{name}" for git_dir in found.git_dirs for name in _GIT_CONFIGS}
+        for path in _outermost(found.frozen):
+            if not (held_back and self._in_workspace(path) and path in configs):
+                self.mounts += [Mount("ro", path, view) for view in self._views(path, shared)]
+        for path in found.placeholders:
+            self.mounts += [Mount("empty", "", view) for view in self._views(path, shared)]
+        config = found.rooted.get(self._source or "") if self._spec.image and held_back else None
+        if config and (places := self._places(found.outside, config)):
+            with open(open_source(config, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                text = os.fsdecode(file.read()) + f"\n[core]\n\tworktree = {WORKSPACE}\n"
+            self.mounts += [Mount("data", text, place) for place in places]
+
+    def _is_live(self, path: str) -> bool:
+        return any(m.kind == "rw" and within(path, m.source) for m in self.mounts)
+
+    def _make_private(
+        self, found: Repositories, folder: str, owner: tuple[int, int] | None, writable: list[str]
+    ) -> list[Mount]:
+        """The mounts of the private git directories. What those guard is taken out of `found`."""
+        if not (writable := list(filter(self._is_live, writable))):
+            return []
+        known = {path: (*rest, os.stat(path).st_ino) for path, rest in found.git_dirs.items()}
+        git: dict[str, Any] = {
+            "folder": folder,
+            "writable": writable,
+            "frozen": [*found.frozen],
+            "known": known,
+            "hooks": found.hooks,
+            "mirrors": [],
+            "parked": [],
+        }
+        self.undo["git"] = git
+        if not known:
+            return []
+        from pinfold.isolation.git.private import PrivateDirectories
+
+        shared = in_order(self.mounts)
+
+        def views(path: str) -> list[str]:
+            held_back = self._workspace.kind == "tree" and self._in_workspace(path)
+            return [] if held_back else self._views(path, shared)
+
+        private = PrivateDirectories(found, folder, owner, views, shared)
+        private.make(
+            {self._source: WORKSPACE} if self._spec.image and self._source else {}, writable
+        )
+        git["mirrors"], git["parked"] = private.mirrors, private.parked
+        self._is_private = holder = private.holder
+        # A pin there would show the host's directory again.
+        self.mounts = [m for m in self.mounts if m not in self._pins or not holder(m.source)]
+        found.pinned = [path for path in found.pinned if not holder(path)]
+        found.frozen = [path for path in found.frozen if not holder(path) or os.path.isdir(path)]
+        found.absent = [path for path in found.absent if not holder(path)]
+        found.links = [link for link in found.links if not holder(link.dest)]
+        return private.mounts
+
+    def git_mounts(self, layers: Sequence[str] | None = None) -> list[Mount]:
+        """The user's own git settings. An image, made of `layers`, gets them with a repository."""
+        if not (self.git_dirs or (self._git_settings and layers is None)):
+            return []
+        return user.mounts(self._git_settings, self._writable, layers)
+
+    def _note_guarded(self) -> None:
+        """A mount goes when the host replaces the file or folder that it is on."""
+        tops = [m.source for m in self.mounts if m.kind == "rw"]
+        paths = [m.source for m in self.mounts if m.kind == "ro" and not self._is_private(m.source)]
+        exposed = [p for p in paths if any(within(os.path.dirname(p), top) for top in tops)]
+        git = self.undo.get("git") or {"folder": "", "mirrors": []}
+        if exposed or self.git_dirs:
+            self.guarded = {
+                "mounted": {path: os.lstat(path).st_ino for path in exposed},
+                "folder": git["folder"],
+                "mirrors": [[f"{folder}/private", host] for folder, host in git["mirrors"]],
+                "since": self._began,
+                "git_dirs": self.git_dirs,
+                "writable": self._writable,
+            }
 
     def _reach(self, kind: str, path: str) -> None:
         """Show a git folder wherever an absolute or a relative pointer would look for it."""
@@ -213,7 +311,7 @@ class Shares:
 
     def _note_undo(self, found: Repositories, state: str) -> None:
         def live(path: str) -> bool:
-            return any(m.kind == "rw" and within(path, m.source) for m in self.mounts)
+            return self._is_live(path) and not self._is_private(path)
 
         self.undo["absent"] += filter(live, dict.fromkeys(found.absent))
         self.undo["links"] += [(link.dest, link.source) for link in found.links if live(link.dest)]
@@ -258,6 +356,14 @@ class Shares:
             if mount.dest != place and within(mount.dest, place) and mount.kind != "symlink":
                 dest = rebase(mount.dest, place, path)
                 self.mounts.append(Mount(mount.kind, mount.source, dest, mount.tree))
+
+
+def _outermost(paths: list[str]) -> list[str]:
+    kept: list[str] = []
+    for path in sorted(paths, key=lambda path: path.split("/")):
+        if not kept or not within(path, kept[-1]):
+            kept.append(path)
+    return kept
 
 
 def _is_empty(folder: str) -> bool:

@@ -45,7 +45,8 @@ class Namespaces:
         if self.shift:
             user = (0, 0) if plan["one_id"] else plan["user"]
             for path, owner in plan["owners"].items():
-                self.idmaps[path] = ids.for_mount(owner, user)
+                if not within(path, plan["scratch"]):  # What is there has the sandbox's ids.
+                    self.idmaps[path] = ids.for_mount(owner, user)
 
 
 class Launcher:

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
 from pinfold.isolation import scratch as scratches
+from pinfold.isolation.guards import Guards
 from pinfold.isolation.home import state_dir
 from pinfold.isolation.keeper_client import Keeper, ids, owner
 from pinfold.isolation.plan import Extras, Origin, Planner
@@ -82,6 +83,7 @@ class Instance:
         self.paused = False
         self.awaits_deletion = True  # Or `close` leaves Pinfold's own files to the keeper.
         self.disk: DiskLimit | None = None
+        self.guards: Guards | None = None
         self.lock = threading.RLock()  # For stopping, pausing and capturing.
         self._resumed_at = 0.0
         self.process = os.getpid()
@@ -103,6 +105,7 @@ class Instance:
         self.scratch = scratch
         planner = Planner(self.spec, origin, extras, ids(), self.state, scratch, shift)
         self.layout = planner.layout
+        self.guards = Guards(self.layout.guarded) if self.layout.guarded else None
         for name in self.layout.trees:
             os.mkdir(f"{scratch}/{name}", 0o755)
         cancellation.check()
@@ -164,6 +167,8 @@ class Instance:
     def open(self, op: str, fields: Fields, action: int = 0, fds: Sequence[int] = ()) -> Stream:
         if self.paused:
             raise StateError("the sandbox is paused; call resume() first", "sandbox_paused")
+        if self.guards and op == "exec":
+            self.guards.catch_up()
         return self.connection.open(op, fields, action, fds)
 
     def tell(self, op: str, fields: Fields) -> Stream:
@@ -173,6 +178,10 @@ class Instance:
     async def check_disk(self) -> None:
         if disk := self.disk:
             await offload(lambda: disk.check(after_request=True))
+        if guards := self.guards:
+            if guards.is_behind():
+                await offload(guards.catch_up)
+            warn(guards.notices())
 
     def require_running(self) -> None:
         if failure := self.connection.failure:
@@ -217,6 +226,8 @@ class Instance:
                 stack.enter_context(self.connection.clock_stopped())
                 self._freeze_or_thaw()
             try:
+                if self.guards:
+                    self.guards.catch_up()
                 yield
             finally:
                 if not self.paused and not self.connection.failure:
@@ -249,6 +260,8 @@ class Instance:
             self.connection.close(StateError(reason))
             self.paused = False
             self.machine.stop()
+            if self.guards:
+                self.guards.catch_up()
 
     def keep(self, key: str, spec: Spec, hosting: Hosting) -> None:
         """Have a lasting keeper hold on to this for `take_over`. `spec` is its settings by now."""
@@ -277,6 +290,7 @@ class Instance:
             Machine(held, {}).remove()
             raise
         self._connect(runtime_named(spec.runtime).machine(held, run.machine), taken_over=True)
+        self.guards = Guards(self.layout.guarded) if self.layout.guarded else None
         self.paused, self.machine.scaffold = run.paused, run.scaffold
         try:
             if not self.paused:
@@ -292,7 +306,7 @@ class Instance:
         if os.getpid() == self.process:
             notices = self._end(reason)
             self.start.close()
-            warn(notices)
+            warn((self.guards.close() if self.guards else []) + notices)
 
     def _end(self, reason: str = "the sandbox is closed") -> list[str]:
         self.connection.close(StateError(reason))

@@ -65,6 +65,7 @@ _LAYOUT = {
     "trees": dict,
     "writable": list,
     "protected": list,
+    "guarded": dict,
 }
 _BASE = {"image": str | None, "user": str | None, "layers": dict, "copies": dict}
 _RUN = {"paused": bool, "scaffold": dict, "disk_baseline": int | None, "machine": dict}

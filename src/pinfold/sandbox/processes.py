@@ -162,10 +162,8 @@ def _channel(item: bytes) -> int:
 async def conclude(instance: Instance, stream: Stream, output: Collector, trips: int) -> Result:
     fields = await stream.result()
     disk = instance.disk
-    if disk is None:
-        return output.result(fields, None)
     await instance.check_disk()  # It may have finished between two checks.
-    return output.result(fields, "disk_full" if disk.trips > trips else None)
+    return output.result(fields, "disk_full" if disk and disk.trips > trips else None)
 
 
 async def run(

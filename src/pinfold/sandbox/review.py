@@ -15,7 +15,7 @@ if sys.platform == "linux":  # Elsewhere, `pinfold.AsyncReview` can still be imp
     from pinfold.isolation.keeper_client import owner
     from pinfold.sandbox import jobs
     from pinfold.sandbox.history import History
-    from pinfold.sandbox.instance import Instance
+    from pinfold.sandbox.instance import Instance, warn
     from pinfold.trees.diff import render_diff
 
 
@@ -30,6 +30,7 @@ class AsyncReview:
             raise InvalidError("only a sandbox made with review=True holds its changes back")
         instance.stop("the sandbox was stopped for review")
         self._instance = instance
+        self._protected = _disarm_git(instance)
         self._stack, self._changed = history.held_back()
         self._applied = False
         self.changes = cast(list[Change], [*map(Change._make, self._changed)])
@@ -69,12 +70,24 @@ class AsyncReview:
             if self._applied:
                 raise StateError("these changes have been applied", "already_applied")
             options = {
-                "protected": instance.layout.protected,
+                "protected": self._protected,
                 "expected_index": instance.index("source"),
             }
             skipped = owner(jobs.apply, self._stack, self._stack[0], self._changed, options)
             self._applied = True
         return skipped
+
+
+def _disarm_git(instance: Instance) -> list[str]:
+    """Take out of the changes what the host's git would run. Gives the paths to leave alone."""
+    from pinfold.isolation.git.disarm import held_back
+
+    layout, scratch = instance.layout, instance.scratch
+    known, writable = layout.guarded.get("git_dirs", []), [layout.source, *layout.writable]
+    arguments = f"{scratch}/workspace", layout.source, known, writable, f"{scratch}/git/bench"
+    released, notices = owner(held_back, *arguments)
+    warn(notices)
+    return [path for path in layout.protected if path not in released]
 
 
 def is_git_data(path: str) -> bool:

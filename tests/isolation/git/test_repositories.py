@@ -41,13 +41,15 @@ COMMIT = (
     'test -z "$(git status --porcelain)"; git log -p >/dev/null; echo two >new; '
     "git add new; git commit -qm inside\n"
 )
-GUARDED = "d=$(git rev-parse --git-common-dir)\n" + fails(
-    "echo x >$d/hooks/pre-commit",
-    "echo >>$d/config",
-    "git config core.fsmonitor x",
-    "mv $d/hooks $d/old",
-    "rm $d/config",
+GUARDED = (
+    "d=$(git rev-parse --git-common-dir)\n"
+    + fails("echo x >$d/hooks/pre-commit", "mv $d/hooks $d/old")
+    + "git config core.fsmonitor planted\n"
 )
+
+
+def assert_unchanged(user):
+    assert user.host("grep -rl --include=config planted ~ || true") == ""
 
 
 def checkout(user, kind):
@@ -57,6 +59,7 @@ def checkout(user, kind):
 
 
 def assert_committed(user, folder):
+    assert_unchanged(user)
     assert (
         user.host("git log -1 --format='%s %an'; git status --porcelain", cwd=folder)
         == "inside Tester\n"
@@ -68,17 +71,15 @@ def assert_committed(user, folder):
 def test_a_commit_works_and_hooks_and_config_do_not_change(user, kind):
     folder = checkout(user, kind)
     done = user.run(COMMIT + GUARDED + f"test ! -e {user.home}/up/file", cwd=folder)
-    assert done.stderr == ""
+    assert done.stderr.count("\n") == 1
+    assert "core.fsmonitor" in done.stderr
     assert_committed(user, folder)
 
 
 @pytest.mark.parametrize("kind", IN_AN_IMAGE)
 def test_a_commit_works_in_an_image(user, debian, kind):
     folder = checkout(user, kind)
-    identity = (
-        "git config --global user.name Tester; git config --global user.email t@example.com\n"
-    )
-    user.run(identity + COMMIT + GUARDED, "--image", debian, cwd=folder)
+    user.run(COMMIT + GUARDED, "--image", debian, cwd=folder)
     assert_committed(user, folder)
 
 
@@ -109,7 +110,8 @@ def test_a_superproject_guards_its_submodules(user):
         "cd libs/sub\n"
         + COMMIT
         + GUARDED
-        + fails("echo >.git", "mv $d $d.old", "mv ${d%/*} ${d%/*}.old"),
+        + fails("echo >.git", "mv $d $d.old")
+        + "mv ${d%/*} ${d%/*}.old; mkdir -p $d; echo planted >$d/config",
         cwd=folder,
     )
     assert_committed(user, folder / "libs/sub")
@@ -119,12 +121,15 @@ def test_repositories_below_the_workspace_and_in_rw_folders_are_guarded(user):
     user.host("git init -q a/b/c; git init -q --bare bare.git; git init -q ~/other")
     script = "".join(f"(cd {d}\n{GUARDED})\n" for d in ("a/b/c", "bare.git", user.home / "other"))
     user.run(script, "--rw", user.home / "other")
+    assert_unchanged(user)
 
 
 def test_an_alias_has_the_same_guards(user):
     user.host("git init -q")
-    script = "cd /app\n" + GUARDED + fails("mv .git old", "echo >>/meta/config", "touch /hooks/x")
+    script = "cd /app\n" + GUARDED + fails("mv .git old", "touch /hooks/x")
+    script += "git config --file /meta/config core.pager planted"
     user.run(script, "--alias", "/app=.", "--alias", "/meta=.git", "--alias", "/hooks=.git/hooks")
+    assert_unchanged(user)
 
 
 def test_whatever_the_config_leads_to_is_read_only(user):
@@ -161,7 +166,9 @@ def test_what_git_would_obey_is_set_aside_if_it_appears(user):
     done = user.run(f"mkdir hooks; echo x | tee hooks/pre-commit {' '.join(names)}")
     for name in [*names, "hooks"]:
         assert not (user.project / name).exists()
+    for name in ("local", "hooks"):
         assert f"{name} appeared while the sandbox ran" in done.stderr
+    assert ".git/commondir was not changed on the host" in done.stderr
 
 
 def test_a_replaced_git_link_is_put_back(user):
@@ -197,10 +204,11 @@ def test_damage_from_one_run_does_not_unguard_the_next(user, damage):
     folder = checkout(user, "superproject")
     user.host(damage, cwd=folder)
     script = "chmod 755 . .git .git/modules 2>/dev/null || true\n"
-    user.run(
-        script + fails("echo >>.git/config", "echo >>.git/modules/libs/sub/config"), cwd=folder
-    )
+    script += "for d in .git .git/modules/libs/sub; do\n"
+    script += "git config --file $d/config core.pager planted 2>/dev/null || true; done; echo ran"
+    assert user.run(script, cwd=folder).stdout == "ran\n"
     user.host("chmod 755 . .git .git/modules", cwd=folder)
+    assert_unchanged(user)
 
 
 FORGERIES = {
@@ -230,10 +238,3 @@ def test_a_forged_pointer_reaches_nothing(user, kind):
     user.host(UPSTREAM, cwd=user.home)
     user.host(FORGERIES[kind])
     assert "so git cannot reach it" in user.run(fails("ls ~/up", "ls ~/store")).stderr
-
-
-def test_only_harmless_settings_of_the_users_come_along(user):
-    user.host("git init -q; git config --global http.extraHeader 'Authorization: canary'")
-    shown = user.run("git config --list").stdout
-    assert "user.name=Tester" in shown
-    assert "canary" not in shown

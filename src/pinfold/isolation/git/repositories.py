@@ -1,8 +1,8 @@
 """Git repositories in writable folders: what they need from outside, and what must not change.
 
-git on the host later runs whatever a repository's hooks and config name, so those are read-only
-inside. A checkout's pointers (`.git` files, `commondir`, alternates) may be a sandbox's forgery,
-so one is followed out of the folder only when its other end confirms it.
+git on the host runs whatever a repository's hooks and config name, so no sandbox may change those.
+A checkout's pointers (`.git` files, `commondir`, alternates) may be a sandbox's forgery, so one is
+followed out of the folder only when its other end confirms it.
 
 Every path here is a real path on the host.
 """
@@ -10,22 +10,24 @@ Every path here is a real path on the host.
 from __future__ import annotations
 
 import os
-import stat
 
-from pinfold.isolation import git_config
+from pinfold.isolation.git import config
+from pinfold.isolation.git.search import search
 from pinfold.isolation.mount import Mount, follow_links, within
 from pinfold.spec.errors import InvalidError, printable
 
 MAX_REPOSITORIES = 400
 _MAX_ALTERNATES = 20
 _MAX_TIPS = 200
-_SEARCH_DEPTH = 3
-_SEARCH_FOLDERS = 400
-_NOT_SEARCHED = {"node_modules", "site-packages", "__pycache__", "target"}
 
 
 class Repositories:
-    def __init__(self, writable: list[str], settings: list[git_config.Entry]) -> None:
+    def __init__(self, writable: list[str], settings: list[config.Entry], bench: str) -> None:
+        self.git_dirs: dict[str, tuple[str | None, str]] = {}  # With checkout and common directory.
+        self.gitlinks: dict[str, list[str]] = {}  # The submodules of each that are guarded.
+        self.hooks: dict[str, list[str]] = {}  # The relative `core.hooksPath`s of each.
+        self.vacant: list[str] = []  # The empty directories of submodules.
+        self.anchored: list[str] = []  # As `pinned`, but files can be moved in and out.
         self.outside: list[str] = []  # Git folders of these checkouts that lie elsewhere.
         self.borrowed: list[str] = []  # Object folders of other repositories.
         self.pinned: list[str] = []  # Writable, but not to be renamed or replaced.
@@ -35,39 +37,33 @@ class Repositories:
         self.links: list[Mount] = []  # Symbolic links that must stay as they are.
         self.rooted: dict[str, str] = {}  # The config that names its checkout, for each such.
         self.notices: list[str] = []
-        self._writable = list(writable)
+        self._writable, self._bench = list(writable), bench
         self._hook_paths = [v for scope, _, k, v in settings if k == "core.hookspath"]
         self._seen: set[str] = set()
         for folder in writable:
             self._search(folder)
+        followed: set[str] = set()
+        while new := [git_dir for git_dir in self.git_dirs if git_dir not in followed]:
+            followed.update(new)
+            for git_dir in new:
+                self._gitlinks(git_dir)
         for file in dict.fromkeys(file for _, file, _, _ in settings):
             self._freeze(file)
-        if self._hook_paths and writable and (outer := git_config.checkout_around(writable[0])):
+        if self._hook_paths and writable and (outer := config.checkout_around(writable[0])):
             self._hooks_of(outer, self._hook_paths)  # The workspace may be one part of a checkout.
         # A pin is a writable mount, which would open up a frozen folder above it.
-        self.pinned = [p for p in self.pinned if not any(within(p, top) for top in self.frozen)]
+        for pins in (self.pinned, self.anchored):
+            pins[:] = [p for p in pins if not any(within(p, top) for top in self.frozen)]
 
     def _is_writable(self, path: str) -> bool:
         return any(within(path, folder) for folder in self._writable)
 
     def _search(self, top: str) -> None:
-        queue = [(top, 0)]
-        for folder, depth in queue:
-            try:
-                with os.scandir(folder) as scan:
-                    found = {entry.name: entry.is_dir(follow_symlinks=False) for entry in scan}
-            except OSError:
-                self._closed(folder)
-                continue
-            if ".git" in found:
+        for folder, is_checkout in search(top, _is_or_was_git_folder, self._closed):
+            if is_checkout:
                 self._checkout(folder)
-            if found.get("config") is False and _is_or_was_git_folder(folder):
+            else:
                 self._git_folder(folder, None)
-            elif depth < _SEARCH_DEPTH:
-                names = (n for n, is_dir in found.items() if is_dir and n not in _NOT_SEARCHED)
-                below = sorted(name for name in names if name == ".bare" or name[0] != ".")
-                room = _SEARCH_FOLDERS - len(queue)
-                queue += [(f"{folder}/{name}", depth + 1) for name in below[:room]]
 
     def _closed(self, path: str) -> bool:
         """Freeze a folder that we cannot look into, but that a sandbox could open with chmod."""
@@ -86,12 +82,11 @@ class Repositories:
         pointer = f"{folder}/.git"
         if os.path.isfile(pointer):
             self._freeze(pointer, pin=False)
-            target = _first_line(pointer).removeprefix("gitdir:").strip()
-            git_dir = os.path.realpath(os.path.join(folder, target))
+            git_dir = config.git_dir_at(pointer)
         else:
             git_dir, links = follow_links(pointer)
             self.links += [link for link in links if self._is_writable(link.dest)]
-        common = os.path.realpath(os.path.join(git_dir, _first_line(f"{git_dir}/commondir")))
+        common = config.common_dir(git_dir)
         if self._closed(git_dir):
             return
         if git_dir != common and self._is_writable(git_dir) and _is_or_was_git_folder(git_dir):
@@ -107,9 +102,37 @@ class Repositories:
                 return
             self.outside.append(common)
             self._writable.append(common)
-        self._git_folder(common, folder)
+        self._git_folder(common, folder, main=git_dir == common)
 
-    def _git_folder(self, git_dir: str, checkout: str | None) -> None:
+    def _gitlinks(self, git_dir: str) -> None:
+        """`git status` runs git in each submodule, wherever it lies and whatever is there."""
+        from pinfold.isolation.git.formats import submodule_paths
+
+        checkout, common = self.git_dirs[git_dir]
+        for name in sorted(submodule_paths(self._bench, git_dir, common)) if checkout else ():
+            path = f"{checkout}/{name}"
+            if os.path.realpath(path) != path or not self._is_writable(path):
+                continue
+            if os.path.lexists(f"{path}/.git"):
+                self._checkout(path)
+                if config.git_dir_at(f"{path}/.git") not in self.git_dirs:
+                    continue
+            elif os.path.isdir(path) and not self._closed(path) and not os.listdir(path):
+                self.vacant.append(path)
+                self._count()
+            else:
+                continue
+            self.gitlinks.setdefault(git_dir, []).append(name)
+            while path != checkout and self._is_writable(path):
+                if path not in (*self.anchored, *self.vacant, *self._writable):
+                    self.anchored.append(path)
+                path = os.path.dirname(path)
+
+    def _count(self) -> None:
+        if len(self._seen) + len(self.vacant) > MAX_REPOSITORIES:
+            raise InvalidError(f"the writable folders hold over {MAX_REPOSITORIES} repositories")
+
+    def _git_folder(self, git_dir: str, checkout: str | None, main: bool = True) -> None:
         settings = _settings(git_dir)
         if checkout is None and (checkout := _named_checkout(git_dir, settings)):
             if self._is_writable(checkout) and os.path.isfile(f"{checkout}/.git"):
@@ -118,11 +141,14 @@ class Repositories:
             self.rooted[checkout] = f"{git_dir}/config"
         own = [value for _, _, key, value in settings if key == "core.hookspath"]
         self._hooks_of(checkout or git_dir, self._hook_paths + own)
+        if not self.git_dirs.get(git_dir, (None,))[0]:
+            self.git_dirs[git_dir] = checkout if main else None, git_dir
         if git_dir in self._seen:
             return
         self._seen.add(git_dir)
-        if len(self._seen) > MAX_REPOSITORIES:
-            raise InvalidError(f"the writable folders hold over {MAX_REPOSITORIES} repositories")
+        self._count()
+        relative = [path for path in self._hook_paths + own if path[:1] not in ("", "/", "~")]
+        self.hooks[git_dir] = [path.rstrip("/").removesuffix("/_") for path in relative]
         self._pin(git_dir)
         if not os.path.lexists(f"{git_dir}/hooks") and os.access(git_dir, os.W_OK):
             self.placeholders.append(f"{git_dir}/hooks")
@@ -145,9 +171,11 @@ class Repositories:
 
     def _linked_worktrees(self, git_dir: str) -> None:
         self._closed(f"{git_dir}/worktrees")
-        for admin in _folders(f"{git_dir}/worktrees"):
-            pointer = os.path.realpath(os.path.join(admin, _first_line(f"{admin}/gitdir")))
-            if self._is_writable(pointer) and not within(pointer, git_dir):
+        for admin in config.folders(f"{git_dir}/worktrees"):
+            pointer = os.path.realpath(os.path.join(admin, config.first_line(f"{admin}/gitdir")))
+            if self._is_writable(pointer) and not within(pointer, f"{git_dir}/worktrees"):
+                self.git_dirs[admin] = os.path.dirname(pointer), git_dir
+                self._hooks_of(os.path.dirname(pointer), self.hooks[git_dir])
                 self._freeze(pointer, pin=False)
                 for name in ("commondir", "gitdir", "config.worktree"):
                     self._freeze(f"{admin}/{name}")
@@ -164,12 +192,12 @@ class Repositories:
                 self._pin_parents(folder)
                 self._git_folder(folder, None)
             elif len(queue) < 10 * MAX_REPOSITORIES:
-                queue += _folders(folder)
+                queue += config.folders(folder)
 
     def _borrow(self, git_dir: str) -> None:
         """A lender keeps no note of its borrowers, so one must know a commit of the lender's."""
         objects = f"{git_dir}/objects"
-        for line in _text(f"{objects}/info/alternates").splitlines()[:_MAX_ALTERNATES]:
+        for line in config.text(f"{objects}/info/alternates").splitlines()[:_MAX_ALTERNATES]:
             other = os.path.realpath(os.path.join(objects, line.strip()))
             lender, name = os.path.split(other)
             if other in (objects, *self.borrowed) or self._is_writable(other):
@@ -177,7 +205,7 @@ class Repositories:
             if name != "objects" or not _is_git_folder(lender):
                 continue
             ours = self._is_writable(git_dir)
-            if not ours or git_config.shares_history(lender, objects, _tips(git_dir)):
+            if not ours or config.shares_history(lender, objects, _tips(git_dir)):
                 self.borrowed.append(other)
                 self._borrow(lender)
             else:
@@ -221,31 +249,6 @@ class Repositories:
             self.pinned.append(folder)
 
 
-def _text(path: str, limit: int = 1 << 20) -> str:
-    return os.fsdecode(_content(path, limit)).replace("\0", "")
-
-
-def _content(path: str, limit: int) -> bytes:
-    try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb") as file:
-            return file.read(limit) if stat.S_ISREG(os.fstat(file.fileno()).st_mode) else b""
-    except OSError:
-        return b""
-
-
-def _first_line(path: str) -> str:
-    return _text(path, 8192).partition("\n")[0].strip()
-
-
-def _folders(path: str) -> list[str]:
-    try:
-        with os.scandir(path) as scan:
-            found = [entry.path for entry in scan if entry.is_dir(follow_symlinks=False)]
-    except OSError:
-        return []
-    return [] if os.path.islink(path) else sorted(found)
-
-
 def _is_git_folder(path: str) -> bool:
     has = os.path.exists
     return has(f"{path}/HEAD") and has(f"{path}/objects") and has(f"{path}/refs")
@@ -253,7 +256,7 @@ def _is_git_folder(path: str) -> bool:
 
 def _is_or_was_git_folder(path: str) -> bool:
     """A sandbox can take HEAD away, for the next one to change the config and put HEAD back."""
-    return _is_git_folder(path) or "repositoryformatversion" in _text(f"{path}/config", 4096)
+    return _is_git_folder(path) or "repositoryformatversion" in config.text(f"{path}/config", 4096)
 
 
 def _tips(git_dir: str) -> list[str]:
@@ -264,22 +267,22 @@ def _tips(git_dir: str) -> list[str]:
         if len(files) > _MAX_TIPS:
             break
     files = [*files[: _MAX_TIPS // 2], f"{git_dir}/packed-refs"]
-    words = [word for f in files if os.path.realpath(f) == f for word in _text(f).split()]
+    words = [word for f in files if os.path.realpath(f) == f for word in config.text(f).split()]
     ids = [w for w in words if len(w) in (40, 64) and not w.strip("0123456789abcdef")]
     return list(dict.fromkeys(ids))[:_MAX_TIPS]
 
 
-def _settings(git_dir: str) -> list[git_config.Entry]:
+def _settings(git_dir: str) -> list[config.Entry]:
     """A repository's own settings. Starting git is skipped when none can be of interest."""
     entries = []
     for file in (f"{git_dir}/config", f"{git_dir}/config.worktree"):
-        text = _text(file).lower()
+        text = config.text(file).lower()
         if "include" in text or "hookspath" in text or "worktree" in text:
-            entries += git_config.read("/", file)
+            entries += config.read("/", file)
     return entries
 
 
-def _named_checkout(git_dir: str, settings: list[git_config.Entry]) -> str | None:
+def _named_checkout(git_dir: str, settings: list[config.Entry]) -> str | None:
     named = [value for _, _, key, value in settings if key == "core.worktree"]
     return os.path.realpath(os.path.join(git_dir, named[-1])) if named else None
 
@@ -287,7 +290,7 @@ def _named_checkout(git_dir: str, settings: list[git_config.Entry]) -> str | Non
 def _confirms(git_dir: str, common: str, checkout: str) -> bool:
     """Whether a git folder says, in a place where no sandbox wrote, that it is `checkout`'s."""
     if git_dir != common:
-        back = os.path.realpath(os.path.join(git_dir, _first_line(f"{git_dir}/gitdir")))
+        back = os.path.realpath(os.path.join(git_dir, config.first_line(f"{git_dir}/gitdir")))
         return os.path.dirname(git_dir) == f"{common}/worktrees" and back == f"{checkout}/.git"
     if named := _named_checkout(git_dir, _settings(git_dir)):
         return named == checkout
@@ -295,9 +298,9 @@ def _confirms(git_dir: str, common: str, checkout: str) -> bool:
         return False
     # --separate-git-dir leaves no link back. But the index notes when each file last changed, to
     # the nanosecond, and a sandbox cannot choose that time.
-    index = _content(f"{git_dir}/index", 16 << 20)
+    index = config.content(f"{git_dir}/index", 16 << 20)
     if not index:
-        settings = git_config.read("/", f"{git_dir}/config")
+        settings = config.read("/", f"{git_dir}/config")
         if any(key == "core.bare" and value == "true" for _, _, key, value in settings):
             return False
         names = os.listdir(f"{git_dir}/objects")

@@ -1,0 +1,42 @@
+"""Looking for repositories. Every sandbox with a shared directory does, so this imports nothing."""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+_DEPTH = 3
+_FOLDERS = 400
+_NOT_SEARCHED = {"node_modules", "site-packages", "__pycache__", "target"}
+
+
+def search(
+    top: str, is_git_folder: Callable[[str], bool], closed: Callable[[str], object]
+) -> Iterator[tuple[str, bool]]:
+    """Each checkout, with True, and each bare git directory. `closed` gets what cannot be read."""
+    queue = [(top, 0)]
+    for folder, depth in queue:
+        try:
+            with os.scandir(folder) as scan:
+                found = {entry.name: entry.is_dir(follow_symlinks=False) for entry in scan}
+        except OSError:
+            closed(folder)
+            continue
+        if ".git" in found:
+            yield folder, True
+        if ("config" in found or "HEAD" in found) and is_git_folder(folder):
+            yield folder, False
+        elif depth < _DEPTH:
+            names = (n for n, is_dir in found.items() if is_dir and n not in _NOT_SEARCHED)
+            below = sorted(name for name in names if name == ".bare" or name[0] != ".")
+            queue += [(f"{folder}/{name}", depth + 1) for name in below[: _FOLDERS - len(queue)]]
+
+
+def looks_like_git_folder(path: str) -> bool:
+    """As git tells one, or more readily."""
+    has = os.path.lexists
+    data = has(f"{path}/objects") and has(f"{path}/refs")
+    return has(f"{path}/HEAD") and (data or has(f"{path}/commondir"))
