@@ -77,8 +77,8 @@ WHERE = {
     "protocol.accounts": "FILE An image's; ID A uid",
     "protocol.frames": "MESSAGE A request to; DIFF A diff to; "
     "FRAME -; DATA -; VALUES -; DEPTH -",  # protocol.md
-    "sandbox.connection": "ID -; STALE_FRAMES -; IN_PARTS -; "
-    "EVENT_VALUES -; RESULT_VALUES -; STREAMS -",  # protocol.md
+    "sandbox.channel": "ID -; EVENT_VALUES -; RESULT_VALUES -",  # protocol.md
+    "sandbox.connection": "STALE_FRAMES -; IN_PARTS -; STREAMS -",  # protocol.md
     "sandbox.files": "READ One `read`; ENTRIES One `list`",
     "sandbox.history": "DEPTH Layers in a chain; LAYERS Layers in an",
     "sandbox.notebook.context": "OUTPUT A cell's output",

@@ -13,6 +13,7 @@ import pytest
 from pinfold import HostError, Sandbox, Snapshot
 from pinfold.isolation import wire
 from pinfold.isolation.keeper_client import keeper, owner
+from pinfold.protocol import ops
 from pinfold.sandbox import instance as instances
 from pinfold.sandbox.origin import image_store
 from pinfold.trees.remove import remove_tree
@@ -101,7 +102,9 @@ def test_a_snapshot_can_be_deleted_with_no_room_on_the_disk(box, monkeypatch):
 def test_a_launch_does_not_wait_for_execd_once_the_keeper_is_dead(box, monkeypatch):
     """bubblewrap's child may outlive it, and keep execd's socket open."""
     monkeypatch.setattr(instances, "_PATIENCE", 3600)
-    unanswered = instance(box).open("exec", {"shell": "sleep 99", "stdio": ["null"] * 3}, 1)
+    unanswered = instance(box).connection.open(
+        ops.EXEC({"shell": "sleep 99", "stdio": ["null"] * 3}), 1
+    )
     lease, keepers_end = socket.socketpair()
     keepers_end.close()
     with lease, refused("sandbox_lost", match="keeper"):

@@ -11,11 +11,12 @@ from pathlib import Path
 import pytest
 
 from pinfold import AsyncSandbox, Sandbox, StateError
+from pinfold.protocol import ops
 from pinfold.sandbox import processes
 from pinfold.sandbox.waiting import drive
 from tests.faults.census import descendants
 from tests.rigs.server import serving
-from tests.sandbox.rig import instance, output, refused
+from tests.sandbox.rig import channel, instance, output, refused
 from tests.support import eventually
 
 CAUGHT = ["malformed", "oversized", "unasked", "endless_parts", "huge_result"]
@@ -70,10 +71,10 @@ def test_a_timeout_holds_whatever_execd_does(hostile, attack, monkeypatch):
 
 @pytest.mark.parametrize("attack", ENDLESS)
 def test_a_wait_ends_on_time_whatever_execd_does(hostile, attack):
-    stream = instance(hostile).open("attach", {"name": f"attack-{attack}."})
+    stream = channel(hostile).open(ops.ATTACH({"name": f"attack-{attack}."}))
     info = processes.ProcessInfo(id=1, pid=1)
     with refused("still_running"):
-        drive(processes.AsyncProcess(instance(hostile), stream, info).wait(0.2))
+        drive(processes.AsyncProcess(channel(hostile), stream, info).wait(0.2))
 
 
 @pytest.mark.parametrize("call", ["run", "list"])

@@ -2,11 +2,11 @@
 
 import contextlib
 import threading
-import types
 
 from pinfold import PinfoldError, StateError
 from pinfold.protocol import frames
-from pinfold.sandbox.connection import Stream
+from pinfold.protocol.clock import Clock
+from pinfold.sandbox.channel import Stream
 from pinfold.sandbox.session import Session
 from pinfold.sandbox.waiting import drive
 
@@ -32,22 +32,19 @@ fields.seeds = lambda: [frames.encode(v) for v in (_ENDED, _PROCESS, {"entries":
 
 
 class _Answering:
-    """A connection on which a request's whole answer is there at once, and then execd is gone."""
+    """A channel on which a request's whole answer is there at once, and then execd is gone."""
 
-    failure = disk = None
+    failure, clock = None, Clock()
 
     def __init__(self, packets):
-        self._packets, self.lock, self.connection = packets, threading.RLock(), self
-        self.send = self.count_parts = self.tell = lambda *_: None
+        self._packets, self.lock = packets, threading.RLock()
+        self.send = self.count_parts = self.congested = self.tell = lambda *_: None
 
     def new_action(self):
         return 1
 
-    async def check_disk(self):
-        pass
-
-    def open(self, *_):
-        stream = Stream(self, 1)
+    def open(self, request, *_):
+        stream = Stream(self, 1, request.op.reply)
         self.streams = {1: stream}
         try:
             for packet in self._packets:
@@ -77,7 +74,7 @@ _CALLS = [
     (lambda box: box.processes(), [_PROCESS], {}),
     (lambda box: box.files.stat("x"), [], {"entry": _ENTRY}),
     (lambda box: box.files.list(), [{"entries": [_ENTRY]}], {"total": 1}),
-    (lambda box: box.files.read("x", length=9), [b"\1data"], {}),
+    (lambda box: box.files.read("x", length=9), [b"\1data"], {"entry": _ENTRY}),
     (lambda box: box.files.write("x", b"data"), [], {"entry": _ENTRY}),
     (lambda box: box.patch("x"), [], {"changes": [["x", "added"]]}),
     (_watch, [{}, {"path": "x", "kind": "added"}], {}),
@@ -87,9 +84,7 @@ _CALLS = [
 def answers(data):
     """Whatever execd answers, a call ends, with a value or an error of ours that is plain text."""
     box = Session()
-    box._current = types.SimpleNamespace(get=lambda: instance)
-    box.files._instance = box._current.get
-    instance = _Answering(data[1:].split(_NEXT))
+    box._current.use(_Answering(data[1:].split(_NEXT)))
     try:
         drive(_CALLS[sum(data[:1]) % len(_CALLS)][0](box))
     except PinfoldError as error:

@@ -9,6 +9,7 @@ import pytest
 
 import pinfold
 from pinfold import InvalidError, StateError
+from pinfold.protocol import ops
 from pinfold.remote.sandbox import AsyncRemoteSandbox, RemoteSandbox
 from pinfold.remote.transport import refusal
 from pinfold.sandbox.waiting import drive
@@ -80,9 +81,9 @@ def test_a_command_with_an_id_runs_once_across_a_killed_server(served, box):
 
 
 def test_the_hosts_own_requests_are_not_passed_on(box):
-    instance = box._twin._current.get()
-    for op in ("setup", "reset", "disk", "stop_all"):
-        assert code_of(InvalidError, drive, instance.tell(op, {}).result()) == "unknown_op"
+    for op in (op for op in ops.BY_NAME.values() if op.private):
+        told = box._twin._current.channel().tell(op({}))
+        assert code_of(InvalidError, drive, told.result()) == "unknown_op"
     assert box.run("true").ok
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from pinfold import PinfoldError, Sandbox
-from pinfold.protocol import frames
+from pinfold.protocol import frames, ops
 from pinfold.sandbox.waiting import drive
 
 fresh_id = itertools.count(1000).__next__
@@ -49,9 +49,14 @@ def instance(box):
     return box._twin._current.get()
 
 
+def channel(box):
+    return box._twin._current.channel()
+
+
 def raw(box, op, fields, action=0):
     """A request that the library would not make."""
-    return drive(instance(box).connection.call(op, fields, action))
+    unchecked_op = ops.Op(op, ops.Empty, ops.Empty, action=False)
+    return drive(instance(box).connection.open(unchecked_op(fields), action).result())
 
 
 def packet(box, data):
@@ -60,11 +65,11 @@ def packet(box, data):
 
 def unchecked(box, body):
     """Send a request's body as one packet, whatever it holds, and give the result."""
-    from pinfold.sandbox.connection import Stream
+    from pinfold.sandbox.channel import Stream
 
     connection = instance(box).connection
     number = 2**63 + fresh_id()
-    stream = connection.streams[number] = Stream(connection, number)
+    stream = connection.streams[number] = Stream(connection, number, ops.Empty)
     packet(box, frames.header(frames.REQUEST, number) + body)
     return drive(stream.result())
 

@@ -7,14 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pinfold import AsyncFiles, Files, StateError
-from pinfold.protocol import frames
+from pinfold.protocol import frames, ops
 from pinfold.sandbox import processes
 from pinfold.sandbox.connection import Connection
+from pinfold.sandbox.local_channel import LocalChannel
 from pinfold.sandbox.waiting import drive
 from tests.sandbox.rig import output, refused
 from tests.support import eventually
 
 FULL = bytes([1]) * frames.MAX_DATA
+ENDED = {"cause": "exited", "exit_code": 0, "nanoseconds": 5, "signal": None}
 
 
 def frame(kind, body=b"", stream=1):
@@ -32,11 +34,11 @@ def pair():
 
 def answer(pair, call, packets):
     connection, peer = pair
-    instance = types.SimpleNamespace(
-        connection=connection, open=connection.open, disk=None, tell=lambda *_: None
-    )
+    running = types.SimpleNamespace(connection=connection, paused=False, disk=None, guards=None)
+    running.was_paused_since = lambda _: False
+    channel = LocalChannel(running)
     with ThreadPoolExecutor(1) as pool:
-        called = pool.submit(call, instance)
+        called = pool.submit(call, channel)
         peer.recv(frames.MAX_FRAME)
         try:
             for packet in packets:
@@ -46,20 +48,20 @@ def answer(pair, call, packets):
         return called.result()
 
 
-def files(instance):
-    return Files(AsyncFiles(lambda: instance, {}))
+def files(channel):
+    return Files(AsyncFiles(lambda: channel, {}))
 
 
-def stat(instance):
-    return files(instance).stat("x")
+def stat(channel):
+    return files(channel).stat("x")
 
 
-def listing(instance):
-    return files(instance).list()
+def listing(channel):
+    return files(channel).list()
 
 
-def run(instance):
-    return drive(processes.run(instance, {"shell": "true"}, None, None, 100))
+def run(channel):
+    return drive(processes.run(channel, {"shell": "true", "stdio": [0]}, None, None, 100))
 
 
 BROKEN = {
@@ -82,7 +84,9 @@ BROKEN = {
     ),
     "more than the range": (lambda i: files(i).read("x", length=1), [frame(frames.DATA, FULL)]),
     "a third channel": (run, [frame(frames.DATA, b"\3x")]),
-    "an unknown cause": (run, [frame(frames.RESULT, {"cause": [], "exit_code": 0})]),
+    "an unknown cause": (run, [frame(frames.RESULT, ENDED | {"cause": "boredom"})]),
+    "a field of another type": (run, [frame(frames.RESULT, ENDED | {"exit_code": True})]),
+    "a missing field": (run, [frame(frames.RESULT, dict([*ENDED.items()][:-1]))]),
 }
 
 
@@ -93,15 +97,19 @@ def test_a_broken_answer_is_an_error_that_other_sandboxes_do_not_feel(pair, shar
     assert output(shared, "echo fine") == "fine\n"
 
 
+def test_a_sound_answer_is_taken(pair):
+    assert answer(pair, run, [frame(frames.RESULT, ENDED)]).ok
+
+
 def test_an_errors_code_is_one_of_ours_and_its_text_is_harmless(pair):
     with refused("internal", match=r"^\\x1b\[2Jtext$"):
         answer(pair, stat, [frame(frames.ERROR, {"code": "made_up", "message": "\x1b[2Jtext"})])
 
 
 def test_a_peer_that_ignores_a_timeout_is_given_up(pair, monkeypatch):
-    def late(instance):
-        instance.was_paused_since = lambda _: False
-        return drive(processes.run(instance, {"shell": "true", "timeout": 1}, None, None, 100))
+    def late(channel):
+        fields = processes.command_fields("true", None, None, 0.001, None)
+        return drive(processes.run(channel, fields, None, None, 100))
 
     monkeypatch.setattr(processes, "_GRACE", 0.01)
     with refused("sandbox_lost", match="no answer"):
@@ -110,7 +118,7 @@ def test_a_peer_that_ignores_a_timeout_is_given_up(pair, monkeypatch):
 
 def test_credit_for_unread_data_does_not_pile_it_up_on_the_host(pair):
     connection, peer = pair
-    stream, frames_put = connection.open("write", {}), 0
+    stream, frames_put = connection.open(ops.WRITE({})), 0
     while stream.can_write() and frames_put < 200:
         stream.put(FULL)
         frames_put += 1
@@ -128,12 +136,12 @@ def test_requests_that_are_never_read_are_refused_in_the_end(pair, monkeypatch):
     monkeypatch.setattr("pinfold.sandbox.connection._MAX_BACKLOG", 8 << 20)
     with refused("too_many_requests"):
         for _ in range(20):
-            pair[0].open("exec", {"shell": bytes(1 << 20)})
+            pair[0].open(ops.EXEC({"shell": bytes(1 << 20)}))
 
 
 def test_a_request_that_was_called_off_keeps_no_data_and_claims_no_success(pair):
     connection, peer = pair
-    stream = connection.open("read", {})
+    stream = connection.open(ops.READ({}))
     stream.cancel()
     for packet in (frame(frames.DATA, FULL), frame(frames.RESULT, {})):
         peer.send(packet)

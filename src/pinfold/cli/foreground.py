@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from pinfold.cli.messages import say
 from pinfold.cli.streams import Streams
+from pinfold.protocol import ops
 from pinfold.protocol.frames import STDERR
 from pinfold.sandbox import processes
-from pinfold.sandbox.connection import Fields, Stream
+from pinfold.sandbox.channel import Stream
 from pinfold.sandbox.instance import Instance
+from pinfold.sandbox.local_channel import LocalChannel
 from pinfold.sandbox.values import Result
 from pinfold.sandbox.waiting import Expired, drive
 from pinfold.spec.errors import PinfoldError, printable
@@ -29,8 +31,9 @@ _VINTR, _VSUSP = 0, 10
 
 class Foreground:
     def __init__(self, instance: Instance) -> None:
-        self._instance = instance
-        self._action = instance.connection.new_action()
+        self._instance, self._channel = instance, LocalChannel(instance)
+        self._action = self._channel.new_action()
+        self._name: ops.OfProcess = {"process": self._action.to_bytes(8)}
         self._streams: Streams | None = None
         self._terminal: HostTerminal | None = None
         self._before: dict[int, Any] = {}
@@ -61,7 +64,7 @@ class Foreground:
         try:
             if self._terminal:
                 self._terminal.take()
-            stream = self._instance.open("exec", fields, self._action, streams.fds)
+            stream = self._channel.open(ops.EXEC(fields), self._action, streams.fds)
             for number in self._before:
                 _signal.signal(number, handlers[number])
             if self._terminal:
@@ -92,7 +95,7 @@ class Foreground:
         if self._streams:
             self._streams.finish()
 
-    async def _follow(self, stream: Stream) -> Result:
+    async def _follow(self, stream: Stream[ops.Exit]) -> Result:
         while True:
             # A shell's `fg` sends no signal to a job that is already running.
             if self._terminal and self._terminal.take():
@@ -103,7 +106,7 @@ class Foreground:
             except Expired:
                 continue
             if item is None:
-                return await processes.conclude(self._instance, stream, processes.Collector(0), 0)
+                return processes.Collector(0).result(await stream.result())
             if isinstance(item, bytes):
                 if item[:1] == bytes([STDERR]):  # execd's reason why the command did not start.
                     self._complaint = item[1:]
@@ -122,31 +125,31 @@ class Foreground:
             handlers[_signal.SIGWINCH] = lambda *_: self._resize()
         return handlers
 
-    def _tell(self, op: str, fields: Fields) -> Stream | None:
+    def _tell(self, request: ops.Request[ops.Empty]) -> Stream[ops.Empty] | None:
         try:
-            return self._instance.tell(op, fields | {"process": self._action.to_bytes(8)})
+            return self._channel.tell(request)
         except PinfoldError:
             return None  # The sandbox has gone, which `_follow` is about to find.
 
     def _signal(self, number: int) -> None:
         self._interrupted |= number == _signal.SIGINT
-        self._tell("signal", {"signal": number, "group": number not in _TO_PROCESS})
+        self._tell(ops.SIGNAL({**self._name, "signal": number, "group": number not in _TO_PROCESS}))
 
     def _resize(self) -> None:
         if self._terminal:
             try:
-                self._tell("resize", self._terminal.size())
+                self._tell(ops.RESIZE({**self._name, **self._terminal.size()}))
             except OSError:
                 pass
 
     def _type(self, keys: bytes) -> bool:
-        async def send(stream: Stream) -> None:
+        async def send(stream: Stream[ops.Empty]) -> None:
             await stream.write(keys)
             stream.end_input()
             await stream.result()
 
         try:
-            if stream := self._tell("input", {"close": False}):
+            if stream := self._tell(ops.INPUT({**self._name, "close": False})):
                 drive(send(stream))
         except PinfoldError:
             return False

@@ -246,8 +246,8 @@ def _free_port() -> int:
 def _start_lab(box: Sandbox, port: int, token: str) -> Process:
     from pinfold.sandbox.notebook import kernel
 
-    instance = box._twin._current.get()
-    for python in kernel.pythons(instance):
+    pythons = box._twin._interpreter().pythons
+    for python in pythons.candidates():
         process = box.start([python, kernel.MAIN, "lab", str(port)], env={"JUPYTER_TOKEN": token})
         for _ in range(_LAB_PATIENCE * 10):
             try:
@@ -263,7 +263,7 @@ def _start_lab(box: Sandbox, port: int, token: str) -> Process:
         if result.exit_code not in kernel.NO_SUCH_PYTHON:
             said = printable(result.stderr.replace(token, "…").strip()[-1000:])
             raise StateError(f"JupyterLab did not start: {said}", "lab_failed")
-    raise kernel.lacking(instance, "jupyterlab")
+    raise pythons.lacking("jupyterlab")
 
 
 def _listens(box: Sandbox, port: int) -> bool:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pinfold.cli.messages import write_all
+from pinfold.protocol import ops
 
 
 class HostTerminal:
@@ -34,11 +35,11 @@ class HostTerminal:
         self._wake, self._waker = os.pipe()
         self._typist: threading.Thread | None = None
 
-    def size(self) -> dict[str, int]:
+    def size(self) -> ops.TerminalSize:
         cols, rows = os.get_terminal_size(self._fd)
         return {"cols": cols, "rows": rows}
 
-    def request(self) -> dict[str, Any]:
+    def request(self) -> ops.TerminalSettings:
         settings = bytearray(fcntl.ioctl(self._fd, termios.TCGETS, bytes(64)))
         flags = memoryview(settings).cast("I")
         if not self._interactive:

@@ -44,7 +44,7 @@ def split(frame: bytes | memoryview) -> tuple[int, int, bytes]:
     return frame[0], int.from_bytes(frame[1:HEADER]), bytes(frame[HEADER:])
 
 
-def request_body(op: str, action: int, fields: Fields) -> bytes:
+def request_body(op: str, action: int, fields: object) -> bytes:
     """The action and the op come first, so that even a request that is cut short names them."""
     return action.to_bytes(8) + len(op).to_bytes(1) + op.encode() + encode(fields)
 

@@ -27,6 +27,14 @@ class Op(Generic["Q", "R"]):
         self.name, self.request, self.reply = name, request, reply
         self.action, self.private = action, private
 
+    def __call__(self, fields: Q) -> Request[R]:
+        return Request(self, fields)
+
+
+class Request(Generic["R"]):
+    def __init__(self, op: Op[Any, R], fields: Any) -> None:
+        self.op, self.fields = op, fields
+
 
 class Empty(TypedDict): ...
 
@@ -142,6 +150,11 @@ class Move(OfPath):
 
 class OfTree(OfPath):
     recursive: bool
+
+
+class Failure(TypedDict):
+    code: str
+    message: str
 
 
 class Greeting(TypedDict):

@@ -1,7 +1,4 @@
-"""execd's frames over a WebSocket, so that the library's commands and files work unchanged.
-
-`Link` stands where a local sandbox has its `Connection`, and `RemoteInstance` its `Instance`.
-"""
+"""execd's frames over a WebSocket, so that the library's commands and files work unchanged."""
 
 from __future__ import annotations
 
@@ -9,15 +6,16 @@ import itertools
 import os
 import queue
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any
 
 from websockets.exceptions import WebSocketException
 from websockets.sync.client import ClientConnection
 
-from pinfold.protocol import frames
+from pinfold.protocol import frames, ops
+from pinfold.protocol.clock import Clock
 from pinfold.remote.transport import Transport
-from pinfold.sandbox.connection import Fields, Stream, field, violation
+from pinfold.sandbox.channel import R, Stream, expect, violation
 from pinfold.spec import errors
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError, afresh, printable
 
@@ -26,42 +24,46 @@ _ERRORS = {kind.__name__: kind for kind in PinfoldError.__subclasses__()}
 
 def _error(body: bytes) -> PinfoldError:
     fields = frames.decode(body)
-    kind = _ERRORS.get(field(fields, "class", str), errors.PinfoldError)
-    lines = field(fields, "message", str).split("\n")
-    return kind("\n".join(map(printable, lines)), printable(field(fields, "code", str)))
+    kind = _ERRORS.get(str(fields.get("class")), errors.PinfoldError)
+    lines = expect(ops.Failure, fields)["message"].split("\n")
+    return kind("\n".join(map(printable, lines)), printable(fields["code"]))
 
 
-class Link:
+class _Link:
     """It connects on a thread of its own, so that no call here ever blocks."""
 
-    def __init__(self, transport: Transport, path: str, actions: Iterator[int]) -> None:
-        self._transport, self._path, self._actions = transport, path, actions
+    def __init__(self, transport: Transport, path: str) -> None:
+        self._transport, self._path = transport, path
+        # Far from the server's own ids, and from those of any other client.
+        self.actions = itertools.count(3 << 62 | int.from_bytes(os.urandom(8)) >> 3)
         self._numbers = itertools.count(1)
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self.lock = threading.RLock()
-        self.streams: dict[int, Stream] = {}
+        self.streams: dict[int, Stream[Any]] = {}
         self.failure: PinfoldError | None = None
         self.process = os.getpid()
         threading.Thread(target=self._write, name="pinfold-link", daemon=True).start()
 
-    def new_action(self) -> int:
-        return next(self._actions)
-
-    def open(self, op: str, fields: Fields, action: int = 0) -> Stream:
-        body = frames.request_body(op, action, fields)
+    def open(self, request: ops.Request[R], action: int) -> Stream[R]:
+        op = request.op
+        action = action or (next(self.actions) if op.action else 0)
+        body = frames.request_body(op.name, action, request.fields)
         if len(body) > (limit := frames.MAX_MESSAGE - frames.HEADER):
             raise InvalidError(f"the request is over the {limit} byte limit", "too_large")
         with self.lock:
             if self.failure:
                 raise afresh(self.failure)
             number = next(self._numbers)
-            stream = self.streams[number] = Stream(cast(Any, self), number)
+            stream = self.streams[number] = Stream(self, number, op.reply)
             self.send([frames.header(frames.REQUEST, number), body])
         return stream
 
     def send(self, pieces: Sequence[bytes | memoryview]) -> None:
         if not self.failure:
             self._outbox.put(b"".join(pieces))
+
+    def congested(self) -> bool:
+        return False  # The server gives credit only for what execd has taken.
 
     def count_parts(self, size: int) -> None:
         if size:
@@ -104,47 +106,41 @@ class Link:
                 self.streams.popitem()[1].fail(self.failure)
 
 
-class RemoteInstance:
+class RemoteChannel:
     """A link that fails takes its open requests with it. The next request makes a new one."""
-
-    disk = None  # The server enforces the limit.
 
     def __init__(self, transport: Transport, path: str) -> None:
         self._transport, self._path = transport, path
-        self._link: Link | None = None
+        self._link: _Link | None = None
         self._lock = threading.RLock()
-        self._closed = False
+        self.clock = Clock()
+        self.failure: PinfoldError | None = None
 
     def __del__(self) -> None:
-        self.close()
+        self.close(StateError("the sandbox is closed"))
 
-    @property
-    def connection(self) -> Link:
+    def _linked(self) -> _Link:
         with self._lock:
-            if self._closed:
-                raise StateError("the sandbox is closed")
+            if self.failure:
+                raise afresh(self.failure)
             if not self._link or self._link.failure or self._link.process != os.getpid():
-                # Far from the server's own ids, and from those of any other client.
-                actions = itertools.count(3 << 62 | int.from_bytes(os.urandom(8)) >> 3)
-                self._link = Link(self._transport, self._path, actions)
+                self._link = _Link(self._transport, self._path)
             return self._link
 
-    def open(self, op: str, fields: Fields, action: int = 0) -> Stream:
-        return self.connection.open(op, fields, action)
+    def new_action(self) -> int:
+        return next(self._linked().actions)
 
-    def tell(self, op: str, fields: Fields) -> Stream:
-        link = self.connection
-        return link.open(op, fields, link.new_action())
+    def open(self, request: ops.Request[R], action: int = 0) -> Stream[R]:
+        return self._linked().open(request, action)
 
-    async def check_disk(self) -> None:
-        pass
+    tell = open
 
     def was_paused_since(self, moment: float) -> bool:
         """Another client may have paused it, so silence never shows that it is stuck."""
         return True
 
-    def close(self) -> None:
+    def close(self, reason: PinfoldError) -> None:
         with self._lock:
-            self._closed = True
+            self.failure = reason
             if self._link and self._link.process == os.getpid():
-                self._link.close(StateError("the sandbox is closed"))
+                self._link.close(reason)

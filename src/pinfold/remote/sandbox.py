@@ -12,11 +12,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 from urllib.parse import quote
 
+from pinfold.protocol import ops
 from pinfold.remote import orders, tunnel
-from pinfold.remote.link import RemoteInstance
+from pinfold.remote.link import RemoteChannel
 from pinfold.remote.transport import Transport
 from pinfold.sandbox.blocking import Sandbox, _blocking, _giving
-from pinfold.sandbox.connection import Fields
 from pinfold.sandbox.core import AsyncSandbox
 from pinfold.sandbox.processes import Command
 from pinfold.sandbox.values import Change, Usage
@@ -92,6 +92,7 @@ class AsyncRemoteSandbox(AsyncSandbox):
     ) -> None:
         self._adopt(make_spec())
         self._transport, self._obtain, self._owned = transport, obtain, owned
+        self._channel: RemoteChannel | None = None
         self._published: list[tunnel.Published] = []
         self._about: dict[str, Any] = {}
         self._last: dict[str, Any] = {}  # What can still be read once it is deleted.
@@ -104,19 +105,19 @@ class AsyncRemoteSandbox(AsyncSandbox):
         with self._lock:
             if self._closed:
                 raise StateError("the sandbox is closed")
-            if self._current.instance is None:
+            if self._channel is None:
                 self.id = drive(cast(Any, self._obtain()))
                 try:
                     self._about = drive(self._call("GET", "/pinfold"))
                 except BaseException:
                     self._close()
                     raise
-                link = RemoteInstance(self._transport, self._path("/pinfold/link"))
-                self._current.set(cast(Any, link))
+                self._channel = RemoteChannel(self._transport, self._path("/pinfold/link"))
+                self._current.use(self._channel)
 
     def _path(self, below: str) -> str:
         if not self.id:
-            self._current.get()  # It says how to start one.
+            self._current.channel()  # It says how to start one.
         return path_of("sandboxes", self.id) + below
 
     async def _call(self, method: str, below: str, body: object = None, **query: object) -> Any:
@@ -134,8 +135,8 @@ class AsyncRemoteSandbox(AsyncSandbox):
             self._closed = True
             while self._published:
                 self._published.pop().close()
-            if self._current.instance:
-                self._current.instance.close()
+            if self._channel:
+                self._channel.close(StateError("the sandbox is closed"))
             if self._owned and self.id:
                 for below in ("/networkpolicy", "/pinfold/network-log"):
                     with suppress(PinfoldError):
@@ -150,10 +151,10 @@ class AsyncRemoteSandbox(AsyncSandbox):
 
     @property
     def workspace(self) -> str:
-        self._current.get()
+        self._current.channel()
         return str(self._about["workspace"])
 
-    def _command(self, command: Command | None, *settings: object) -> Fields:
+    def _command(self, command: Command | None, *settings: object) -> ops.Exec:
         if command is None and not (command := self._about["command"]):
             raise InvalidError("give a command; only an image's ENTRYPOINT or CMD can stand in")
         return super()._command(command, *settings)

@@ -15,213 +15,23 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
-from pinfold.protocol import frames
+from pinfold.protocol import frames, ops
 from pinfold.protocol.clock import Clock
-from pinfold.sandbox.waiting import Bell, Expired, drive
-from pinfold.spec import errors
-from pinfold.spec.errors import InvalidError, PinfoldError, StateError, afresh, printable
+from pinfold.sandbox.channel import MAX_ID, Carrier, R, Stream, violation
+from pinfold.sandbox.waiting import drive
+from pinfold.spec.errors import InvalidError, PinfoldError, StateError, afresh
 
-T = TypeVar("T")
-Fields = dict[str, Any]
-
-MAX_ID = 2**63 - 1  # The ids above it are the ones that Pinfold chooses.
 FORKED = "this sandbox belongs to the process that this one was forked from"
 _MAX_STALE_FRAMES = 1_000_000
 _MAX_IN_PARTS = 2 * frames.MAX_MESSAGE
-_MAX_EVENT_VALUES = 20_000  # A full page of a listing has fewer.
-_MAX_RESULT_VALUES = 100_000  # As has the answer to the largest diff.
 _MAX_STREAMS = 65_536
 _FRAMES_AT_A_TIME = 8
 _CLOCK_PATIENCE = 5  # For execd to stop its clock. One that is stuck must not prevent a snapshot.
 # Of what execd has not yet read: past the first, data waits; past the second, requests are refused.
 _CONGESTED, _MAX_BACKLOG = 4 << 20, 128 << 20
-_UNREAD_OPS = ("reset", "end", "signal", "resize", "disk", "stop_all", "continue_all")
-
-_ERRORS: dict[type[PinfoldError], str] = {
-    errors.FileError: """not_found already_exists permission_denied read_only is_a_directory
-        not_a_directory not_a_file not_empty disk_full io_error path_escapes cross_device
-        too_large""",
-    errors.InvalidError: """invalid_argument unknown_user id_conflict id_expired bad_mount
-        unknown_op""",
-    errors.PatchError: "patch_invalid patch_conflict",
-    errors.StateError: """no_such_process process_ended stdin_closed too_many_requests cancelled
-        freeze_timeout out_of_memory""",
-}
-_CLASSES = {code: kind for kind, codes in _ERRORS.items() for code in codes.split()}
-
-
-def violation(what: object) -> StateError:
-    return StateError(
-        f"the sandbox broke the protocol: {printable(str(what), 200)}", "sandbox_lost"
-    )
-
-
-def field(fields: Fields, name: str, kind: type[T]) -> T:
-    value = fields.get(name)
-    if type(value) is not kind:
-        raise violation(f"{name} is not a {kind.__name__}")
-    return value
-
-
-def _fields(body: bytes, most: int = _MAX_RESULT_VALUES) -> Fields:
-    try:
-        return frames.decode(body, most)
-    except frames.MalformedError as error:
-        raise violation(error) from None
-
-
-def _refusal(body: bytes) -> PinfoldError:
-    fields = _fields(body)
-    code, text = field(fields, "code", str), field(fields, "message", str)
-    # A patch's error quotes lines, one to a line.
-    lines = text.split("\n") if _CLASSES.get(code) is errors.PatchError else [text]
-    message = "\n".join(map(printable, lines[:100]))
-    return _CLASSES[code](message, code) if code in _CLASSES else PinfoldError(message)
-
-
-class Stream:
-    """One request. As a context manager, it calls the request off if it has not ended."""
-
-    def __init__(
-        self, connection: Connection, number: int, congested: Callable[[], bool] = lambda: False
-    ) -> None:
-        self._connection = connection
-        self._congested = congested
-        self._number = number
-        self._inbox: deque[tuple[int, bytes]] = deque()
-        self._parts: list[bytes] = []
-        self._outcome: tuple[int, bytes] | PinfoldError | None = None
-        self._granted = frames.WINDOW  # The credit that execd was given, and what it has spent.
-        self._spent = 0
-        self._consumed = 0
-        self._credit = frames.WINDOW  # The same, the other way.
-        self._sent = 0
-        self._cancelled = self._dropped = False
-        self.unread = False  # Nobody will take its data or events, so they are not kept.
-        self.position = 0  # The number of the next piece of data.
-        self.bell = Bell()
-
-    def __enter__(self) -> Stream:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.cancel()
-
-    @property
-    def ended(self) -> bool:
-        return self._outcome is not None
-
-    def has_item(self) -> bool:
-        return bool(self._inbox)
-
-    def take(self, keep: Callable[[bytes], object] | None = None) -> bytes | Fields | None:
-        """The next data, whose first byte is its channel, or the next event, if one has come.
-
-        Data goes to `keep` first, and does so again next time if a signal handler raises meanwhile.
-        """
-        with self._connection.lock:
-            if not self._inbox:
-                return None
-            kind, body = self._inbox[0]
-            if keep and kind == frames.DATA:
-                keep(body)
-            self._consumed += len(body) + frames.OVERHEAD
-            self.position += kind == frames.DATA
-            del self._inbox[0]
-            if self._consumed >= frames.WINDOW // 4:
-                self._granted += self._consumed
-                self._send(frames.CREDIT, self._consumed.to_bytes(8))
-                self._consumed = 0
-        return body if kind == frames.DATA else _fields(body, _MAX_EVENT_VALUES)
-
-    async def next(
-        self, timeout: float | None = None, keep: Callable[[bytes], object] | None = None
-    ) -> bytes | Fields | None:
-        """As `take`, but waits. None at the end, and `Expired` after `timeout`."""
-        while True:
-            if not await self.bell.until(lambda: self._inbox or self._outcome, timeout):
-                raise Expired
-            ended = self.ended  # Read first: what came before the end is in the inbox by now.
-            if (item := self.take(keep)) is not None or ended:
-                return item
-
-    def can_write(self) -> bool:
-        # Credit alone would not do: execd can give it for data that it has never read.
-        return self._sent < self._credit and not self._congested()
-
-    def put(self, data: bytes | memoryview) -> None:
-        """Send one frame of data. The caller has checked `can_write`."""
-        self._sent += len(data) + frames.OVERHEAD
-        self._send(frames.DATA, data)
-
-    async def write(self, data: bytes | memoryview) -> None:
-        view = memoryview(data).cast("B")
-        for at in range(0, len(view), frames.MAX_DATA):
-            await self.bell.until(lambda: self.can_write() or self._outcome)
-            if self.ended:
-                return
-            self.put(view[at : at + frames.MAX_DATA])
-
-    def end_input(self) -> None:
-        self._send(frames.END, b"")
-
-    def cancel(self) -> None:
-        """What has not been taken is dropped, unless the request has already ended."""
-        if self._cancelled or self.ended:
-            return
-        with self._connection.lock:
-            if not self.ended:
-                self._cancelled = self.unread = True
-                self._dropped = bool(self._inbox)
-                self._inbox.clear()
-                self._send(frames.CANCEL, b"")
-
-    async def result(self) -> Fields:
-        await self.bell.until(lambda: self._outcome)
-        assert self._outcome is not None
-        if isinstance(self._outcome, PinfoldError):
-            raise afresh(self._outcome)
-        kind, body = self._outcome
-        if kind == frames.ERROR:
-            raise _refusal(body)
-        if self._dropped:
-            raise StateError("the request was called off", "cancelled")
-        return _fields(body)
-
-    def _send(self, kind: int, body: bytes | memoryview) -> None:
-        if self._outcome is None:
-            self._connection.send([frames.header(kind, self._number), body])
-
-    def receive(self, kind: int, body: bytes) -> None:
-        """Called by the reader. Fields are decoded later, on the time of whoever asked."""
-        if kind in (frames.DATA, frames.EVENT):
-            # Beyond its credit, execd may send one frame of data and a few small events.
-            if self._spent - self._granted > 2 * frames.MAX_FRAME:
-                raise violation("it sent more than it had credit for")
-            self._spent += len(body) + frames.OVERHEAD
-            self._dropped |= self.unread
-            if not self.unread:
-                self._inbox.append((kind, body))
-        elif kind == frames.CREDIT:
-            self._credit += int.from_bytes(body[:8])
-            if self._credit > self._sent + frames.WINDOW or not any(body):
-                raise violation("it gave credit for data that was never sent")
-        elif kind == frames.PART and len(body) == frames.MAX_DATA:
-            self._parts.append(body)
-            self._connection.count_parts(len(body))
-        elif kind in (frames.RESULT, frames.ERROR):
-            self._connection.count_parts(-frames.MAX_DATA * len(self._parts))
-            self._outcome, self._parts = (kind, b"".join([*self._parts, body])), []
-            del self._connection.streams[self._number]
-        else:
-            raise violation(f"a frame of kind {kind}")
-        self.bell.ring()
-
-    def fail(self, error: PinfoldError) -> None:
-        self._outcome = self._outcome or error
-        self.bell.ring()
+_UNREAD_OPS = (ops.RESET, ops.END, ops.SIGNAL, ops.RESIZE, ops.DISK, ops.STOP_ALL, ops.CONTINUE_ALL)
 
 
 class Connection:
@@ -246,13 +56,13 @@ class Connection:
         self._reader = _Reader.shared()
         # Re-entrant, because a finalizer or a signal handler may send at any point.
         self.lock = threading.RLock()
-        self.streams: dict[int, Stream] = {}
+        self.streams: dict[int, Stream[Any]] = {}
         self.failure: PinfoldError | None = None
         self.clock = Clock()
         with self.lock:
             self._reader.add(sock.fileno(), self)
             if taken_over:
-                self.open("reset", {})
+                self.open(ops.RESET({}))
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -260,10 +70,18 @@ class Connection:
     def new_action(self) -> int:
         return next(self._actions)
 
-    def open(self, op: str, fields: Fields, action: int = 0, fds: Sequence[int] = ()) -> Stream:
+    def open(
+        self,
+        request: ops.Request[R],
+        action: int = 0,
+        fds: Sequence[int] = (),
+        new_stream: Callable[[Carrier, int, type[R]], Stream[R]] = Stream,
+    ) -> Stream[R]:
         if self._reader is not _Reader.current:
             raise StateError(FORKED)
-        body = frames.request_body(op, action, fields)
+        op = request.op
+        action = action or (self.new_action() if op.action else 0)
+        body = frames.request_body(op.name, action, request.fields)
         if len(body) > frames.MAX_MESSAGE:
             message = f"the request is over the {frames.MAX_MESSAGE} byte limit"
             raise InvalidError(message, "too_large")
@@ -274,7 +92,7 @@ class Connection:
                 message = "the sandbox has too many requests that it has not answered"
                 raise StateError(message, "too_many_requests")
             number = next(self._numbers)
-            stream = self.streams[number] = Stream(self, number, self._congested)
+            stream = self.streams[number] = new_stream(self, number, op.reply)
             stream.unread = op in _UNREAD_OPS
             *parts, last = frames.in_parts(frames.REQUEST, number, body)
             try:
@@ -286,16 +104,12 @@ class Connection:
                 raise
         return stream
 
-    async def call(self, op: str, fields: Fields, action: int = 0) -> Fields:
-        with self.open(op, fields, action) as stream:
-            return await stream.result()
-
     @contextmanager
     def clock_stopped(self) -> Iterator[None]:
         """No timeout runs meanwhile, here or in the sandbox. Freeze it only within this."""
         try:
             self.clock.stop()
-            with self.open("stop_clock", {}) as told:
+            with self.open(ops.STOP_CLOCK({})) as told:
                 drive(told.bell.until(lambda: told.has_item() or told.ended, _CLOCK_PATIENCE))
                 yield
         finally:
@@ -313,15 +127,15 @@ class Connection:
                 if self._backlog > 2 * _MAX_BACKLOG:  # Of credit, for output that never ends.
                     self.close(violation("it does not read what it is sent"))
 
-    def _congested(self) -> bool:
+    def congested(self) -> bool:
         return self._backlog > _CONGESTED
 
     def _flush(self) -> None:
-        was_congested = self._congested()
+        was_congested = self.congested()
         while self._outbox and self._try_send([self._outbox[0][0]], self._outbox[0][1]):
             self._backlog -= len(self._outbox.popleft()[0]) + frames.OVERHEAD
         self._reader.want_room(self._socket.fileno(), bool(self._outbox))
-        if was_congested and not self._congested():
+        if was_congested and not self.congested():
             for stream in list(self.streams.values()):
                 stream.bell.ring()
 

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
+from pinfold.protocol import ops
 from pinfold.sandbox.waiting import drive
 from pinfold.spec.errors import PinfoldError, StateError
 from pinfold.trees.usage import usage
@@ -138,7 +139,7 @@ class DiskLimit:
         grew = full and self.used > before
         self.trips += grew
         if grew or full != self._full:
-            told = instance.tell("disk", {"full": full, "kill": grew})
+            told = instance.connection.open(ops.DISK({"full": full, "kill": grew}))
             if grew:
                 # What was written before the kill took hold is not the next command's doing.
                 drive(told.bell.until(lambda: told.ended, 1))

@@ -5,13 +5,14 @@ from __future__ import annotations
 import io
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
-from pinfold.sandbox.connection import MAX_ID, Fields, Stream, field, violation
+from pinfold.protocol import ops
+from pinfold.sandbox.channel import MAX_ID, Channel, Stream, expect, violation
 from pinfold.sandbox.processes import Data, action_for, as_bytes
 from pinfold.sandbox.values import Change, FileInfo, Listing
 from pinfold.sandbox.waiting import Expired, blocking, offload
-from pinfold.spec.errors import FileError, InvalidError, StateError, printable
+from pinfold.spec.errors import FileError, InvalidError, StateError
 from pinfold.spec.sandbox import (
     StrPath,
     check_flag,
@@ -20,9 +21,6 @@ from pinfold.spec.sandbox import (
     check_timeout,
     check_user,
 )
-
-if TYPE_CHECKING:
-    from pinfold.sandbox.instance import Instance
 
 MAX_READ = 1 << 30
 MAX_ENTRIES = 2_000_000
@@ -60,7 +58,7 @@ def change(pair: object) -> Change:
 class AsyncWatch:
     """Changes as they happen, by their paths from the watched folder. Close it when done."""
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream[ops.Empty]) -> None:
         self._stream = stream
         self._closed = False
 
@@ -102,30 +100,30 @@ class AsyncWatch:
 class AsyncFiles:
     """Files under one folder, which no path or link can leave."""
 
-    def __init__(self, instance: Callable[[], Instance], scope: Fields) -> None:
-        self._instance = instance
+    def __init__(self, channel: Callable[[], Channel], scope: ops.Scope) -> None:
+        self._channel = channel
         self._scope = scope
 
     def as_user(self, user: str | int) -> AsyncFiles:
         """The same files, with the rights of another of an image's users."""
-        return AsyncFiles(self._instance, self._scope | {"user": check_user(user)})
+        return AsyncFiles(self._channel, self._scope | {"user": check_user(user)})
 
-    def _fields(self, path: object, **more: object) -> Fields:
-        return {**self._scope, "path": check_path("path", path), **more}
+    def _at(self, path: object) -> ops.OfPath:
+        return {**self._scope, "path": check_path("path", path)}
 
-    async def _change(self, op: str, fields: Fields, id: int | None) -> None:
-        instance = self._instance()
-        with instance.open(op, fields, action_for(instance, fields, id)) as stream:
+    async def _change(self, request: ops.Request[ops.Empty], id: int | None) -> None:
+        channel = self._channel()
+        with channel.open(request, action_for(channel, request.fields, id)) as stream:
             await stream.result()
-        await instance.check_disk()
 
     async def _read(
         self, path: object, offset: object, length: object, most: int | None
     ) -> AsyncGenerator[bytes, None]:
-        fields = self._fields(path, offset=check_int("offset", offset, 0, MAX_ID), most=most)
-        fields["length"] = None if length is None else check_int("length", length, 0, MAX_ID)
-        left = min(n for n in (most, fields["length"], MAX_ID) if n is not None)
-        with self._instance().open("read", fields) as stream:
+        start = check_int("offset", offset, 0, MAX_ID)
+        length = None if length is None else check_int("length", length, 0, MAX_ID)
+        fields: ops.Read = {**self._at(path), "offset": start, "length": length, "most": most}
+        left = min(n for n in (most, length, MAX_ID) if n is not None)
+        with self._channel().open(ops.READ(fields)) as stream:
             while (item := await stream.next()) is not None:
                 if not isinstance(item, bytes) or (left := left - len(item) + 1) < 0:
                     raise violation("a read gave more than was asked for")
@@ -153,34 +151,25 @@ class AsyncFiles:
         mode: int | None = None,
         id: int | None = None,
     ) -> FileInfo:
-        """Create or replace a file in one step, with any missing folders above it.
+        """Create a file, with any missing folders above it, or write over one as a shell may.
 
-        A file that is replaced keeps its mode unless `mode` is given.
+        An existing file keeps its owner, ACL and links, and its mode unless `mode` is given.
         """
-        fields = self._fields(
-            path, mode=None if mode is None else check_int("mode", mode, 0, 0o777)
-        )
-        instance, pieces = self._instance(), _pieces(data)
-        room = instance.disk.room() if instance.disk else MAX_ID
-        with instance.open("write", fields, action_for(instance, fields, id, data)) as stream:
+        checked = None if mode is None else check_int("mode", mode, 0, 0o777)
+        fields: ops.Create = {**self._at(path), "mode": checked}
+        channel, pieces = self._channel(), _pieces(data)
+        with channel.open(ops.WRITE(fields), action_for(channel, fields, id, data)) as stream:
             async for piece in pieces:
-                if (room := room - len(piece)) < 0:
-                    message = (
-                        f"{printable(fields['path'])}: it would exceed the sandbox's disk limit"
-                    )
-                    raise FileError(message, "disk_full")
                 await stream.write(piece)
                 if stream.ended:
                     break
             stream.end_input()
-            written = _info((await stream.result()).get("entry"))
-        await instance.check_disk()
-        return written
+            return _info((await stream.result())["entry"])
 
     async def stat(self, path: StrPath, *, follow_symlinks: bool = True) -> FileInfo:
-        fields = self._fields(path, follow=check_flag("follow_symlinks", follow_symlinks))
-        with self._instance().open("stat", fields) as stream:
-            return _info((await stream.result()).get("entry"))
+        follow = check_flag("follow_symlinks", follow_symlinks)
+        with self._channel().open(ops.STAT({**self._at(path), "follow": follow})) as stream:
+            return _info((await stream.result())["entry"])
 
     async def exists(self, path: StrPath) -> bool:
         try:
@@ -195,14 +184,13 @@ class AsyncFiles:
         self, path: StrPath = ".", *, offset: int = 0, limit: int | None = None
     ) -> Listing:
         """A folder's entries, sorted by name, or one page of them. Links are not followed."""
-        fields = self._fields(path, offset=check_int("offset", offset, 0, MAX_ID))
-        fields["limit"] = None if limit is None else check_int("limit", limit, 0, MAX_ENTRIES)
+        limit = None if limit is None else check_int("limit", limit, 0, MAX_ENTRIES)
+        offset = check_int("offset", offset, 0, MAX_ID)
+        fields: ops.List = {**self._at(path), "offset": offset, "limit": limit}
         listing, size = Listing(), 0
-        with self._instance().open("list", fields) as stream:
+        with self._channel().open(ops.LIST(fields)) as stream:
             while (page := await stream.next()) is not None:
-                if isinstance(page, bytes):
-                    raise violation("a listing has data in it")
-                for entry in map(_info, field(page, "entries", list)):
+                for entry in map(_info, expect(ops.Page, page)["entries"]):
                     if "/" in entry.name or entry.name in ("", ".", ".."):
                         raise violation("a folder's entry has an impossible name")
                     size += len(entry.name) + len(entry.target or "")
@@ -210,17 +198,18 @@ class AsyncFiles:
                 if len(listing) > MAX_ENTRIES or size > MAX_READ:
                     message = f"the folder has over {MAX_ENTRIES} entries; list it in pages"
                     raise FileError(message, "too_large")
-            listing.total = field(await stream.result(), "total", int)
+            listing.total = (await stream.result())["total"]
         return listing
 
     async def mkdir(self, path: StrPath, *, mode: int | None = None, id: int | None = None) -> None:
         """Make a folder and any missing above it. One that exists is left as it is."""
         checked = None if mode is None else check_int("mode", mode, 0, 0o1777)
-        await self._change("mkdir", self._fields(path, mode=checked), id)
+        await self._change(ops.MKDIR({**self._at(path), "mode": checked}), id)
 
     async def chmod(self, path: StrPath, mode: int, *, id: int | None = None) -> None:
         """Set the mode of a file or a folder, or of what a link points to."""
-        await self._change("chmod", self._fields(path, mode=check_int("mode", mode, 0, 0o7777)), id)
+        checked = check_int("mode", mode, 0, 0o7777)
+        await self._change(ops.CHMOD({**self._at(path), "mode": checked}), id)
 
     async def chown(
         self,
@@ -231,28 +220,28 @@ class AsyncFiles:
         id: int | None = None,
     ) -> None:
         """Names are those of the sandbox's passwd and group files. None leaves one as it is."""
-        names = {"owner": check_user(owner), "group": check_user(group)}
-        if any(":" in (name or "") for name in names.values()):
+        owner, group = check_user(owner), check_user(group)
+        if ":" in f"{owner}{group}":
             raise InvalidError("give the owner and the group separately, with no colon")
-        await self._change("chown", self._fields(path, **names), id)
+        await self._change(ops.CHOWN({**self._at(path), "owner": owner, "group": group}), id)
 
     async def move(
         self, source: StrPath, target: StrPath, *, overwrite: bool = True, id: int | None = None
     ) -> None:
-        fields = self._fields(source, target=check_path("target", target))
-        await self._change("move", fields | {"overwrite": check_flag("overwrite", overwrite)}, id)
+        to, overwrite = check_path("target", target), check_flag("overwrite", overwrite)
+        await self._change(ops.MOVE({**self._at(source), "target": to, "overwrite": overwrite}), id)
 
     async def remove(
         self, path: StrPath, *, recursive: bool = False, id: int | None = None
     ) -> None:
         """Remove a file, a link or an empty folder; with `recursive`, any folder."""
-        fields = self._fields(path, recursive=check_flag("recursive", recursive))
-        await self._change("remove", fields, id)
+        fields: ops.OfTree = {**self._at(path), "recursive": check_flag("recursive", recursive)}
+        await self._change(ops.REMOVE(fields), id)
 
     async def watch(self, path: StrPath = ".", *, recursive: bool = False) -> AsyncWatch:
         """Every change from now on to a file, or to what is in a folder."""
-        fields = self._fields(path, recursive=check_flag("recursive", recursive))
-        stream = self._instance().open("watch", fields)
+        fields: ops.OfTree = {**self._at(path), "recursive": check_flag("recursive", recursive)}
+        stream = self._channel().open(ops.WATCH(fields))
         watch = AsyncWatch(stream)
         if await stream.next() is None:
             await stream.result()

@@ -14,6 +14,7 @@ from pinfold.isolation import keeper_client, lasting, wire
 from pinfold.isolation.home import state_dir
 from pinfold.isolation.plan import Extras
 from pinfold.kernel import process
+from pinfold.sandbox.channel import Channel
 from pinfold.sandbox.core import AsyncSandbox
 from pinfold.sandbox.instance import Instance, warn
 from pinfold.sandbox.manifest import Hosting
@@ -105,6 +106,10 @@ class HostedSandbox(AsyncSandbox):
     def instance(self) -> Instance:
         """Its present run, which a rollback replaces."""
         return self._current.get()
+
+    @property
+    def channel(self) -> Channel:
+        return self._current.channel()
 
     @property
     def interpreter(self) -> Interpreter:

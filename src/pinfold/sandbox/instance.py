@@ -8,17 +8,18 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pinfold.isolation import scratch as scratches
 from pinfold.isolation.guards import Guards
 from pinfold.isolation.home import state_dir
 from pinfold.isolation.keeper_client import Keeper, ids, owner
 from pinfold.isolation.plan import Extras, Origin, Planner
+from pinfold.protocol import ops
 from pinfold.runtimes.base import Machine, runtime_named, take_over
-from pinfold.sandbox.connection import FORKED, Connection, Fields, Stream
+from pinfold.sandbox.connection import FORKED, Connection
 from pinfold.sandbox.origin import ONE_ID, Record, Start, acquire
-from pinfold.sandbox.waiting import drive, offload
+from pinfold.sandbox.waiting import drive
 from pinfold.spec import cancellation
 from pinfold.spec.errors import (
     HostError,
@@ -124,12 +125,12 @@ class Instance:
         self.machine = machine
         self.connection = Connection(machine.socket, machine.why_ended, taken_over)
 
-    def _greet(self, setup: Fields) -> None:
+    def _greet(self, setup: Any) -> None:
         with ExitStack() as opened, ExitStack() as failing:
             failing.callback(self._end)
             setup, counters = self.machine.setup(setup)
             fds = [opened.enter_context(open(path, "rb", 0)).fileno() for path in counters.values()]
-            greeting = self.connection.open("setup", setup | {"counters": [*counters]}, fds=fds)
+            greeting = self.connection.open(ops.SETUP(setup | {"counters": [*counters]}), fds=fds)
             self._take_baselines()  # While execd starts.
             deadline = time.monotonic() + _PATIENCE
             while not drive(greeting.bell.until(lambda: greeting.ended, 0.2)):
@@ -163,25 +164,6 @@ class Instance:
     def job(self, function: Callable[..., T], *args: object) -> T:
         """Read the sandbox's trees, as their owner if that is not simply us."""
         return owner(function, *args) if self.layout.staged else function(*args)
-
-    def open(self, op: str, fields: Fields, action: int = 0, fds: Sequence[int] = ()) -> Stream:
-        if self.paused:
-            raise StateError("the sandbox is paused; call resume() first", "sandbox_paused")
-        if self.guards and op == "exec":
-            self.guards.catch_up()
-        return self.connection.open(op, fields, action, fds)
-
-    def tell(self, op: str, fields: Fields) -> Stream:
-        """Send an action of Pinfold's own."""
-        return self.connection.open(op, fields, self.connection.new_action())
-
-    async def check_disk(self) -> None:
-        if disk := self.disk:
-            await offload(lambda: disk.check(after_request=True))
-        if guards := self.guards:
-            if guards.is_behind():
-                await offload(guards.catch_up)
-            warn(guards.notices())
 
     def require_running(self) -> None:
         if failure := self.connection.failure:
@@ -243,7 +225,7 @@ class Instance:
 
     def _freeze(self) -> None:
         if not self.machine.freezes_all:
-            drive(self.tell("stop_all", {}).result())
+            drive(self.connection.open(ops.STOP_ALL({})).result())
         self.machine.freeze()
         self._resumed_at = float("inf")
 
@@ -251,7 +233,7 @@ class Instance:
         self._resumed_at = time.monotonic()
         self.machine.thaw()
         if not self.machine.freezes_all:
-            self.tell("continue_all", {})
+            self.connection.open(ops.CONTINUE_ALL({}))
 
     def stop(self, reason: str) -> None:
         """End every process, and keep the files."""

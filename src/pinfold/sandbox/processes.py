@@ -6,10 +6,10 @@ import io
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
-from pinfold.protocol import frames
-from pinfold.sandbox.connection import MAX_ID, Fields, Stream, field, violation
+from pinfold.protocol import frames, ops
+from pinfold.sandbox.channel import MAX_ID, Channel, Fields, Stream, expect, violation
 from pinfold.sandbox.values import Cause, Output, ProcessInfo, Result
 from pinfold.sandbox.waiting import Expired, Queue, Ticket, who
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError
@@ -23,9 +23,6 @@ from pinfold.spec.sandbox import (
     check_user,
 )
 
-if TYPE_CHECKING:
-    from pinfold.sandbox.instance import Instance
-
 Command = str | Sequence[StrPath]
 Data = bytes | bytearray | memoryview | str
 
@@ -37,8 +34,8 @@ _CAUSES = get_args(Cause)
 
 def command_fields(
     command: object, cwd: object, env: object, timeout: object, user: object
-) -> Fields:
-    fields: Fields = {}
+) -> ops.Exec:
+    fields: ops.Exec = {"stdio": ["null", "pipe", "pipe"]}
     if isinstance(command, str):
         fields["shell"] = check_text("the command", command, empty=True)
     elif isinstance(command, Sequence) and not isinstance(command, bytes | bytearray) and command:
@@ -58,7 +55,7 @@ def command_fields(
     return fields
 
 
-def terminal_size(cols: object, rows: object) -> Fields:
+def terminal_size(cols: object, rows: object) -> ops.TerminalSize:
     return {"cols": check_int("cols", cols, 1, 65535), "rows": check_int("rows", rows, 1, 65535)}
 
 
@@ -74,10 +71,10 @@ def as_bytes(name: str, data: object) -> bytes | memoryview:
     return view.cast("B") if view.c_contiguous and view.nbytes else view.tobytes()
 
 
-def action_for(instance: Instance, fields: Fields, id: object, data: object = None) -> int:
+def action_for(channel: Channel, fields: ops.Scope, id: object, data: object = None) -> int:
     """The action's id. One that the caller chose may be repeated, so execd must keep its record."""
     if id is None:
-        return instance.connection.new_action()
+        return channel.new_action()
     fields["keep"] = True
     if data is not None:
         import hashlib
@@ -87,12 +84,13 @@ def action_for(instance: Instance, fields: Fields, id: object, data: object = No
 
 
 def describe(event: Fields) -> ProcessInfo:
+    told = expect(ops.Announcement, event)
     return ProcessInfo(
-        id=int.from_bytes(field(event, "id", bytes)[:8]),
-        pid=field(event, "pid", int),
-        command=field(event, "command", str),
-        terminal=field(event, "terminal", bool),
-        started=field(event, "started", int) / 1e9,
+        id=int.from_bytes(told["id"][:8]),
+        pid=told["pid"],
+        command=told["command"],
+        terminal=told["terminal"],
+        started=told["started"] / 1e9,
     )
 
 
@@ -116,7 +114,7 @@ class Collector:
 
     async def make_room(self, item: bytes | Fields) -> None:
         if self.shared is not None and isinstance(item, bytes):
-            size = min(len(item) - 1, self._room(self._kept[_channel(item)].tell()))
+            size = min(len(item) - 1, self._room(self._kept[_source(item)].tell()))
             if not await self.shared.take(size):
                 self._limit = 0
 
@@ -128,24 +126,24 @@ class Collector:
         if not isinstance(item, bytes):
             self.truncated |= "resumes_at" in item
             return
-        kept = self._kept[_channel(item)]
+        kept = self._kept[_source(item)]
         if item is not self._last[0]:
             self._last = item, kept.tell()
         room = self._room(kept.seek(self._last[1]))
         self.truncated |= len(item) - 1 > room
         kept.write(memoryview(item)[1:][:room])
 
-    def result(self, fields: Fields, cause: str | None) -> Result:
-        if fields.get("cause") not in _CAUSES:
+    def result(self, ended: ops.Exit) -> Result:
+        if ended["cause"] not in _CAUSES:
             raise violation("a command ended for an unknown cause")
         return Result(
-            exit_code=field(fields, "exit_code", int),
-            cause=cause or fields["cause"],
-            signal=None if fields.get("signal") is None else field(fields, "signal", int),
+            exit_code=ended["exit_code"],
+            cause=ended["cause"],
+            signal=ended["signal"],
             stdout_bytes=self._kept[frames.STDOUT].getvalue(),
             stderr_bytes=self._kept[frames.STDERR].getvalue(),
             truncated=self.truncated,
-            duration=field(fields, "nanoseconds", int) / 1e9,
+            duration=ended["nanoseconds"] / 1e9,
         )
 
 
@@ -153,46 +151,38 @@ def check_limit(limit: object) -> int:
     return check_int("max_output", limit, 0, MAX_ID)
 
 
-def _channel(item: bytes) -> int:
+def _source(item: bytes) -> int:
     if item[:1] not in (b"\1", b"\2"):
         raise violation("output on an unknown channel")
     return item[0]
 
 
-async def conclude(instance: Instance, stream: Stream, output: Collector, trips: int) -> Result:
-    fields = await stream.result()
-    disk = instance.disk
-    await instance.check_disk()  # It may have finished between two checks.
-    return output.result(fields, "disk_full" if disk and disk.trips > trips else None)
-
-
 async def run(
-    instance: Instance, fields: Fields, stdin: object, id: object, max_output: object
+    channel: Channel, fields: ops.Exec, stdin: object, id: object, max_output: object
 ) -> Result:
     output = Collector(max_output)
     data = None if stdin is None else as_bytes("stdin", stdin)
-    fields["stdio"] = ["null" if data is None else "pipe", "pipe", "pipe"]
-    action = action_for(instance, fields, id, data)
-    trips = instance.disk.trips if instance.disk else 0
+    fields["stdio"][0] = "null" if data is None else "pipe"
+    action = action_for(channel, fields, id, data)
     patience = fields["timeout"] / 1000 + _GRACE if "timeout" in fields and id is None else None
     stream = None
     try:
-        stream = instance.open("exec", fields, action)
-        await _exchange(instance, stream, data, output, patience)
+        stream = channel.open(ops.EXEC(fields), action)
+        await _exchange(channel, stream, data, output, patience)
     except BaseException as error:
         # With an id of the caller's, it runs on, and the same call collects it later.
         refused = stream is None and isinstance(error, PinfoldError)
-        if id is None and not refused and not instance.connection.failure:
-            instance.tell("end", {"process": action.to_bytes(8)})
+        if id is None and not refused and not channel.failure:
+            channel.tell(ops.END({"process": action.to_bytes(8)}))
         if stream:
             stream.cancel()
         raise
-    return await conclude(instance, stream, output, trips)
+    return output.result(await stream.result())
 
 
 async def _exchange(
-    instance: Instance,
-    stream: Stream,
+    channel: Channel,
+    stream: Stream[ops.Exit],
     data: bytes | memoryview | None,
     output: Collector,
     patience: float | None,
@@ -222,10 +212,20 @@ async def _exchange(
         if (left == 0 and not ended) or not await stream.bell.until(
             lambda: stream.has_item() or stream.ended or writable(), left
         ):
-            if not instance.was_paused_since(started):
+            if not channel.was_paused_since(started):
                 message = f"the sandbox gave no answer within {_GRACE} s of the command's timeout"
-                instance.connection.close(StateError(message, "sandbox_lost"))
+                channel.close(StateError(message, "sandbox_lost"))
             started = time.monotonic()
+
+
+async def running(channel: Channel) -> list[ProcessInfo]:
+    found: list[ProcessInfo] = []
+    with channel.open(ops.PROCESSES({})) as stream:
+        while isinstance(event := await stream.next(), dict) and len(found) < 65536:
+            found.append(describe(event))
+        if stream.ended:
+            await stream.result()
+    return found
 
 
 class AsyncProcess:
@@ -235,28 +235,28 @@ class AsyncProcess:
     object is dropped, it runs freely and its last 1 MiB is kept.
     """
 
-    def __init__(self, instance: Instance, stream: Stream, info: ProcessInfo) -> None:
+    def __init__(self, channel: Channel, stream: Stream[ops.Exit], info: ProcessInfo) -> None:
         self.id = info.id
         self.pid = info.pid
         self.info = info
-        self._instance = instance
-        self._stream: Stream | None = stream
+        self._name: ops.OfProcess = {"process": info.id.to_bytes(8)}
+        self._channel = channel
+        self._stream: Stream[ops.Exit] | None = stream
         self._latest = stream  # It knows how far the output has been read.
         self._reader: object = None
         self._queue = Queue()
         self._collector: Collector | None = None
         self._missed = False
         self._result: Result | None = None
-        self._trips = instance.disk.trips if instance.disk else 0
 
     @classmethod
-    async def _begin(cls, instance: Instance, stream: Stream) -> AsyncProcess:
+    async def _begin(cls, channel: Channel, stream: Stream[ops.Exit]) -> AsyncProcess:
         try:
             event = await stream.next()
             if not isinstance(event, dict):
                 await stream.result()
                 raise violation("a process was not announced")
-            return cls(instance, stream, describe(event))
+            return cls(channel, stream, describe(event))
         except BaseException:
             stream.cancel()
             raise
@@ -267,21 +267,24 @@ class AsyncProcess:
     def __repr__(self) -> str:
         return f"<process {self.id}>"
 
-    def _attached(self) -> Stream:
+    def _attached(self) -> Stream[ops.Exit]:
         if self._stream is None:
             start = self._latest.position
-            stream = self._instance.open("attach", {"process": self.id.to_bytes(8), "start": start})
+            stream = self._channel.open(ops.ATTACH({**self._name, "start": start}))
             stream.position = start
             self._stream = self._latest = stream
         return self._stream
 
     async def _next(
-        self, stream: Stream, timeout: float | None = None, output: Collector | None = None
+        self,
+        stream: Stream[ops.Exit],
+        timeout: float | None = None,
+        output: Collector | None = None,
     ) -> bytes | None:
         started = time.monotonic()
         while isinstance(item := await stream.next(timeout, output.add if output else None), dict):
             if "resumes_at" in item:
-                stream.position, self._missed = field(item, "resumes_at", int), True
+                stream.position, self._missed = expect(ops.Gap, item)["resumes_at"], True
             if timeout is not None and time.monotonic() - started > timeout and not stream.ended:
                 raise Expired
         return item
@@ -290,7 +293,7 @@ class AsyncProcess:
         stream, self._reader = self._attached(), who()
         try:
             while stream is self._stream and (item := await self._next(stream)) is not None:
-                yield Output("stdout" if _channel(item) == frames.STDOUT else "stderr", item[1:])
+                yield Output("stdout" if _source(item) == frames.STDOUT else "stderr", item[1:])
             if stream is self._stream:
                 await stream.result()
         finally:
@@ -339,7 +342,7 @@ class AsyncProcess:
                     raise Expired
             if stream is self._stream:  # Otherwise someone detached meanwhile.
                 output.truncated |= self._missed
-                return await conclude(self._instance, stream, output, self._trips)
+                return output.result(await stream.result())
 
     def detach(self) -> None:
         """Stop reading. Iterating or waiting attaches again, from where this left off."""
@@ -347,9 +350,10 @@ class AsyncProcess:
             self._stream = None
             stream.cancel()
 
-    async def _act(self, op: str, fields: Fields, data: bytes | memoryview | None = None) -> None:
-        fields["process"] = self.id.to_bytes(8)
-        with self._instance.open(op, fields, self._instance.connection.new_action()) as stream:
+    async def _act(
+        self, request: ops.Request[ops.Empty], data: bytes | memoryview | None = None
+    ) -> None:
+        with self._channel.open(request) as stream:
             if data is not None:
                 await stream.write(data)
                 stream.end_input()
@@ -357,27 +361,28 @@ class AsyncProcess:
 
     async def write(self, data: Data) -> None:
         """Write to its standard input, or type at its terminal."""
-        await self._act("input", {"close": False}, as_bytes("data", data))
+        await self._act(ops.INPUT({**self._name, "close": False}), as_bytes("data", data))
 
     async def close_stdin(self) -> None:
         """End its input. At a terminal, this types Ctrl-D."""
         try:
-            await self._act("input", {"close": True}, b"")
+            await self._act(ops.INPUT({**self._name, "close": True}), b"")
         except StateError as error:
             if error.code not in ("process_ended", "stdin_closed"):
                 raise
 
     async def resize(self, cols: int, rows: int) -> None:
-        await self._act("resize", terminal_size(cols, rows))
+        await self._act(ops.RESIZE({**self._name, **terminal_size(cols, rows)}))
 
     async def signal(self, number: int) -> None:
         """Send a signal to its process group."""
-        await self._act("signal", {"signal": check_int("signal", number, 1, 64), "group": True})
+        checked = check_int("signal", number, 1, 64)
+        await self._act(ops.SIGNAL({**self._name, "signal": checked, "group": True}))
 
     async def kill(self) -> None:
         """Kill it and everything that it started. It is fine if they have ended."""
         try:
-            await self._act("end", {})
+            await self._act(ops.END(self._name))
         except StateError as error:
             if error.code != "no_such_process":
                 raise

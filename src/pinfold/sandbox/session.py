@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import AsyncGenerator, Callable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
-from pinfold.protocol import frames
+from pinfold.protocol import frames, ops
 from pinfold.sandbox import processes
-from pinfold.sandbox.connection import FORKED, Fields, field
+from pinfold.sandbox.channel import Channel
+from pinfold.sandbox.connection import FORKED
 from pinfold.sandbox.files import AsyncFiles, change
+from pinfold.sandbox.local_channel import LocalChannel
 from pinfold.sandbox.processes import MAX_OUTPUT, AsyncProcess, Command, Data
 from pinfold.sandbox.values import Change, ProcessInfo, Result
 from pinfold.spec.errors import InvalidError, PatchError, StateError
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
     from pinfold.sandbox.notebook.interpreter import Interpreter
     from pinfold.sandbox.notebook.values import CellText, CodeContext, Display, Execution
 
+T = TypeVar("T")
+
 
 class Session:
     """Files, commands and code. `AsyncSandbox` adds all that takes the host."""
@@ -30,15 +34,15 @@ class Session:
         # Shared with `files`, which thus follows a rollback without keeping this object alive.
         self._current = Current()
         self._code: Interpreter | None = None
-        self.files = AsyncFiles(self._current.get, {})
-        self.rootfs = AsyncFiles(self._current.get, {"whole": True})
+        self.files = AsyncFiles(self._current.channel, {})
+        self.rootfs = AsyncFiles(self._current.channel, {"whole": True})
 
     @property
     def workspace(self) -> str:
         """The workspace's path inside the sandbox."""
         return (self._current.instance or self._current.get()).layout.workspace
 
-    def _command(self, command: Command | None, *settings: object) -> Fields:
+    def _command(self, command: Command | None, *settings: object) -> ops.Exec:
         if command is None:
             lease = self._current.get().start.lease
             command = [*lease.image.config.entrypoint, *lease.image.config.cmd] if lease else []
@@ -63,7 +67,7 @@ class Session:
         A call with an `id` that was used before gives that call's result, and runs nothing.
         """
         fields = self._command(command, cwd, env, timeout, user)
-        return await processes.run(self._current.get(), fields, stdin, id, max_output)
+        return await processes.run(self._current.channel(), fields, stdin, id, max_output)
 
     async def git(
         self,
@@ -76,8 +80,9 @@ class Session:
         max_output: int = MAX_OUTPUT,
     ) -> Result:
         """Run git in the workspace. No argument or variable can lead it to another repository."""
-        fields = processes.command_fields(args, cwd, env, timeout, None) | {"git": True}
-        return await processes.run(self._current.get(), fields, stdin, id, max_output)
+        fields = processes.command_fields(args, cwd, env, timeout, None)
+        fields["git"] = True
+        return await processes.run(self._current.channel(), fields, stdin, id, max_output)
 
     async def start(
         self,
@@ -92,7 +97,7 @@ class Session:
     ) -> AsyncProcess:
         """Start a command without waiting for it. With `stdin=True` it can be written to."""
         fields = self._command(command, cwd, env, timeout, user)
-        fields["stdio"] = ["pipe" if check_flag("stdin", stdin) else "null", "pipe", "pipe"]
+        fields["stdio"][0] = "pipe" if check_flag("stdin", stdin) else "null"
         return await self._spawn(fields, id)
 
     async def terminal(
@@ -111,49 +116,51 @@ class Session:
         fields = self._command(
             'exec "$0" -i' if command is None else command, cwd, env, timeout, user
         )
-        fields |= {"stdio": ["terminal"] * 3, "terminal": processes.terminal_size(cols, rows)}
+        size = processes.terminal_size(cols, rows)
+        fields["stdio"] = ["terminal"] * 3
+        fields["terminal"] = {"cols": size["cols"], "rows": size["rows"]}
         return await self._spawn(fields, id)
 
-    async def _spawn(self, fields: Fields, id: int | None) -> AsyncProcess:
-        instance = self._current.get()
-        action = processes.action_for(instance, fields, id)
-        stream = instance.open("exec", fields | {"keep": True, "announce": True}, action)
-        return await AsyncProcess._begin(instance, stream)
+    async def _spawn(self, fields: ops.Exec, id: int | None) -> AsyncProcess:
+        channel = self._current.channel()
+        action = processes.action_for(channel, fields, id)
+        stream = channel.open(ops.EXEC(fields | {"keep": True, "announce": True}), action)
+        return await AsyncProcess._begin(channel, stream)
 
     async def attach(self, id: int) -> AsyncProcess:
         """A process that was started earlier, with the output that is still kept."""
         return await self._attach(id, 0)
 
     async def _attach(self, id: int, start: int) -> AsyncProcess:
-        instance = self._current.get()
-        fields = {"process": check_int("id", id, 1, 2**64 - 1).to_bytes(8), "start": start}
-        return await AsyncProcess._begin(instance, instance.open("attach", fields))
+        channel, name = self._current.channel(), check_int("id", id, 1, 2**64 - 1).to_bytes(8)
+        stream = channel.open(ops.ATTACH({"process": name, "start": start}))
+        return await AsyncProcess._begin(channel, stream)
 
     async def processes(self) -> list[ProcessInfo]:
         """The commands that are running."""
-        return await running(self._current.get())
+        return await processes.running(self._current.channel())
 
     async def patch(self, diff: Data, *, id: int | None = None) -> list[Change]:
         """Apply a diff to the workspace, all of it or none."""
-        instance, data = self._current.get(), processes.as_bytes("diff", diff)
+        channel, data = self._current.channel(), processes.as_bytes("diff", diff)
         if len(data) > frames.MAX_DIFF:
             raise PatchError(f"the diff is over the {frames.MAX_DIFF} byte limit", "too_large")
-        fields: Fields = {}
-        with instance.open(
-            "patch", fields, processes.action_for(instance, fields, id, data)
-        ) as stream:
+        fields: ops.Scope = {}
+        action = processes.action_for(channel, fields, id, data)
+        with channel.open(ops.PATCH(fields), action) as stream:
             await stream.write(data)
             stream.end_input()
-            changed = [change(pair) for pair in field(await stream.result(), "changes", list)]
-        await instance.check_disk()
-        return changed
+            return [change(pair) for pair in (await stream.result())["changes"]]
 
     def _interpreter(self) -> Interpreter:
         from pinfold.sandbox.notebook.interpreter import Interpreter
+        from pinfold.sandbox.notebook.kernel import Pythons
 
-        self._current.require_ours()
+        self._current.channel()  # What its root is shows only once it has started.
+        local = self._current.instance
+        pythons = Pythons(not local.layout.image, bool(local.spec.tools)) if local else Pythons()
         with self._current.making:
-            self._code = self._code or Interpreter(self._current.get)
+            self._code = self._code or Interpreter(self._current.channel, pythons)
             return self._code
 
     async def run_code(
@@ -218,21 +225,12 @@ class Session:
         await self._interpreter().delete(context)
 
 
-async def running(instance: Instance) -> list[ProcessInfo]:
-    found: list[ProcessInfo] = []
-    with instance.open("processes", {}) as stream:
-        while isinstance(event := await stream.next(), dict) and len(found) < 65536:
-            found.append(processes.describe(event))
-        if stream.ended:
-            await stream.result()
-    return found
-
-
 class Current:
     """The instance that a sandbox is now. A rollback replaces it."""
 
     def __init__(self) -> None:
-        self.instance: Instance | None = None
+        self.instance: Instance | None = None  # A remote sandbox has only a channel.
+        self._channel: Channel | None = None
         self._history: History | None = None
         self.making = threading.Lock()
         self._process: int | None = None  # The one that started it, if that matters.
@@ -245,17 +243,26 @@ class Current:
         if not self.is_ours():
             raise StateError(FORKED)
 
-    def get(self) -> Instance:
+    def _started(self, part: T | None) -> T:
         self.require_ours()
-        if self.instance is None:
+        if part is None:
             message = "the sandbox has not started; await it, or use `async with`"
             raise StateError(message, "sandbox_not_started")
-        return self.instance
+        return part
+
+    def get(self) -> Instance:
+        return self._started(self.instance)
+
+    def channel(self) -> Channel:
+        return self._started(self._channel)
 
     def set(self, instance: Instance) -> None:
         with self.making:
-            self.instance, self._history = instance, None
-            self._process = getattr(instance, "process", None)
+            self.instance, self._history, self._process = instance, None, instance.process
+            self._channel = LocalChannel(instance)
+
+    def use(self, channel: Channel) -> None:
+        self._channel = channel
 
     def history(self) -> History:
         from pinfold.sandbox.history import History

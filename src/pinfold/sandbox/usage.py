@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from pinfold.sandbox.connection import field
+from pinfold.protocol import ops
 from pinfold.sandbox.disk import own_folders
 from pinfold.sandbox.instance import Instance
+from pinfold.sandbox.local_channel import LocalChannel
 from pinfold.sandbox.values import Usage
 from pinfold.sandbox.waiting import offload
 from pinfold.trees.usage import usage
@@ -24,13 +25,11 @@ async def counters(instance: Instance) -> dict[str, Any]:
     instance.require_running()
     found: dict[str, Any] = dict(instance.machine.usage())
     if None in (found["cpu_seconds"], found["memory_bytes"], found["pids"]):
-        with instance.open("usage", {}) as stream:
+        with LocalChannel(instance).open(ops.USAGE({})) as stream:
             counted = await stream.result()
-        found["cpu_seconds"] = (
-            found["cpu_seconds"] or field(counted, "cpu_milliseconds", int) / 1000
-        )
-        found["memory_bytes"] = found["memory_bytes"] or field(counted, "memory_bytes", int)
-        found["pids"] = found["pids"] or field(counted, "pids", int)
+        found["cpu_seconds"] = found["cpu_seconds"] or counted["cpu_milliseconds"] / 1000
+        found["memory_bytes"] = found["memory_bytes"] or counted["memory_bytes"]
+        found["pids"] = found["pids"] or counted["pids"]
     return found
 
 

@@ -8,6 +8,7 @@ import pytest
 from pinfold import AsyncSandbox, HostError, InvalidError, Pool, Sandbox, StateError
 from pinfold.sandbox.notebook import context as contexts
 from pinfold.sandbox.notebook.interpreter import Interpreter, collect
+from pinfold.sandbox.notebook.kernel import Pythons
 from pinfold.sandbox.waiting import drive
 from tests.support import eventually, need
 
@@ -48,7 +49,8 @@ def test_a_cell_that_runs_out_of_memory_is_named_and_the_next_one_works():
 def test_threads_and_other_clients_share_a_context_one_cell_at_a_time(box):
     made = box.create_context(env={"WHO": "me"})
     box.run_code("n = 0", made)
-    other = Interpreter(box._twin._current.get)  # As a restarted server, or a remote client, has.
+    # As a restarted server, or a remote client, has.
+    other = Interpreter(box._twin._current.channel, Pythons(host_root=True))
 
     def count(turn):
         if turn % 2:

@@ -1,4 +1,4 @@
-from pinfold.sandbox.connection import MAX_ID
+from pinfold.sandbox.channel import MAX_ID
 from pinfold.service.processes import table
 
 

@@ -6,16 +6,14 @@ import contextlib
 import functools
 import time
 from collections.abc import AsyncGenerator, Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from pinfold.sandbox.channel import Channel
 from pinfold.sandbox.notebook import messages
-from pinfold.sandbox.notebook.kernel import Exchange, GoneError, Kernel, Settings
+from pinfold.sandbox.notebook.kernel import Exchange, GoneError, Kernel, Pythons, Settings
 from pinfold.sandbox.notebook.values import CellError, CellText, CodeContext, Display, Execution
 from pinfold.sandbox.waiting import Expired, Queue, Ticket, who
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError, printable
-
-if TYPE_CHECKING:
-    from pinfold.sandbox.instance import Instance
 
 Event = CellText | Display | Execution
 
@@ -37,15 +35,19 @@ def not_found(id: str) -> InvalidError:
     return InvalidError(f"there is no context {printable(id, 100)}", "context_not_found")
 
 
-class Context:
+class KernelContext:
     """`settings.env` is None for one that someone else started, until its bridge has been asked."""
 
     def __init__(
-        self, current: Callable[[], Instance], settings: Settings, kernel: Kernel | None = None
+        self,
+        current: Callable[[], Channel],
+        pythons: Pythons,
+        settings: Settings,
+        kernel: Kernel | None = None,
     ) -> None:
         self.settings = settings
         self.kernel = kernel
-        self._current = current
+        self._current, self._pythons = current, pythons
         self._deleted = False
         self._queue = Queue()
         self._interrupted = False
@@ -78,18 +80,16 @@ class Context:
 
     async def _ready(self) -> Kernel:
         """A kernel that is not known to be gone."""
-        instance, kernel = self._current(), self.kernel
-        if kernel and not kernel.killed and kernel.instance is instance:
+        channel, kernel = self._current(), self.kernel
+        if kernel and not kernel.killed and kernel.channel is channel:
             return kernel
         self._lost, self._used = self._lost or self._used, False
         # Another client may have replaced it already.
-        _, other = (await Kernel.discover(instance)).get(self.settings.id, (None, None))
-        if other and not (
-            kernel and kernel.instance is instance and kernel.process == other.process
-        ):
+        _, other = (await Kernel.discover(channel)).get(self.settings.id, (None, None))
+        if other and not (kernel and kernel.channel is channel and kernel.process == other.process):
             self.kernel = other
         elif not self._deleted:
-            self.kernel = await Kernel.start(instance, self.settings)
+            self.kernel = await Kernel.start(channel, self._pythons, self.settings)
         if self._deleted or self.kernel is None:
             await self._end()
             raise not_found(self.settings.id)
@@ -176,7 +176,7 @@ class Context:
 
     def interrupt(self) -> None:
         self._interrupted = True
-        if (kernel := self.kernel) and kernel.instance is self._current():
+        if (kernel := self.kernel) and kernel.channel is self._current():
             kernel.tell("interrupt")
 
     async def _end(self) -> None:

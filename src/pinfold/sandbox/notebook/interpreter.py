@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from pinfold.sandbox import processes
 from pinfold.sandbox.notebook import kernel
-from pinfold.sandbox.notebook.context import MAX_OUTPUT, Context, Event, not_found
-from pinfold.sandbox.notebook.kernel import Kernel, Settings
+from pinfold.sandbox.notebook.context import MAX_OUTPUT, Event, KernelContext, not_found
+from pinfold.sandbox.notebook.kernel import Kernel, Pythons, Settings
 from pinfold.sandbox.notebook.values import CellText, CodeContext, Display, Execution
 from pinfold.spec.errors import InvalidError, StateError, printable
 from pinfold.spec.sandbox import (
@@ -26,7 +26,7 @@ from pinfold.spec.sandbox import (
 )
 
 if TYPE_CHECKING:
-    from pinfold.sandbox.instance import Instance
+    from pinfold.sandbox.channel import Channel
     from pinfold.sandbox.values import Result
 
 MAX_CODE = 16 * 1024 * 1024
@@ -66,30 +66,30 @@ def check_code(code: object) -> str:
 
 
 class Interpreter:
-    def __init__(self, current: Callable[[], Instance]) -> None:
-        self._current = current
-        self._contexts: dict[str, Context] = {}
+    def __init__(self, current: Callable[[], Channel], pythons: Pythons) -> None:
+        self._current, self.pythons = current, pythons
+        self._contexts: dict[str, KernelContext] = {}
         self._lock = threading.Lock()
 
-    async def _all(self, wanted: str | None = None) -> dict[str, Context]:
+    async def _all(self, wanted: str | None = None) -> dict[str, KernelContext]:
         """With those that others started in this sandbox, unless `wanted` is already known."""
-        instance = self._current()
-        if wanted not in self._contexts or instance.connection.failure:
-            for id, (settings, found) in (await Kernel.discover(instance)).items():
+        channel = self._current()
+        if wanted not in self._contexts or channel.failure:
+            for id, (settings, found) in (await Kernel.discover(channel)).items():
                 if id not in self._contexts and len(self._contexts) < MAX_CONTEXTS:
-                    context = Context(self._current, settings, found)
+                    context = KernelContext(self._current, self.pythons, settings, found)
                     await context.learn_settings()
                     if not found.killed:
                         self._contexts.setdefault(id, context)
         return self._contexts
 
-    async def find(self, context: object) -> Context:
+    async def find(self, context: object) -> KernelContext:
         id = context.id if isinstance(context, CodeContext) else check_text("context", context)
         if (found := (await self._all(id)).get(id)) is None:
             raise not_found(id)
         return found
 
-    async def _open(self, settings: Settings) -> Context:
+    async def _open(self, settings: Settings) -> KernelContext:
         """The context with that id, made and started if there is none."""
         contexts = await self._all(settings.id)
         with self._lock:
@@ -99,7 +99,9 @@ class Interpreter:
             if context is None and len(contexts) >= MAX_CONTEXTS:
                 message = f"a sandbox may have {MAX_CONTEXTS} contexts; delete one first"
                 raise StateError(message, "too_many_contexts")
-            context = contexts[settings.id] = context or Context(self._current, settings)
+            context = contexts[settings.id] = context or KernelContext(
+                self._current, self.pythons, settings
+            )
         try:
             await context.start()
         except BaseException:
@@ -118,7 +120,7 @@ class Interpreter:
         )
         return (await self._open(settings)).value
 
-    async def choose(self, context: object, language: object) -> Context:
+    async def choose(self, context: object, language: object) -> KernelContext:
         """The context that was named, or else the language's default one."""
         wanted = None if language is None else check_language(language)
         if context is None:
@@ -171,11 +173,11 @@ class Interpreter:
 
     async def helper(self, action: str) -> Result:
         """Run one of main.py's short actions."""
-        instance = self._current()
-        for python in kernel.pythons(instance):
+        channel = self._current()
+        for python in self.pythons.candidates():
             command = [python, kernel.MAIN, action]
             fields = processes.command_fields(command, None, None, kernel.START_TIMEOUT, None)
-            result = await processes.run(instance, fields, None, None, 1 << 16)
+            result = await processes.run(channel, fields, None, None, 1 << 16)
             if result.exit_code not in kernel.NO_SUCH_PYTHON[1:]:
                 break
         return result

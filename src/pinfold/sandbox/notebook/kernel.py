@@ -12,19 +12,15 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pinfold.isolation.mount import RUNTIME_PATH
-from pinfold.protocol import frames
+from pinfold.protocol import frames, ops
 from pinfold.sandbox import processes
-from pinfold.sandbox.connection import Stream, field
+from pinfold.sandbox.channel import Channel, Stream
 from pinfold.sandbox.notebook import messages
-from pinfold.sandbox.session import running
 from pinfold.sandbox.waiting import Expired
 from pinfold.spec.errors import HostError, InvalidError, PinfoldError, StateError, printable
-
-if TYPE_CHECKING:
-    from pinfold.sandbox.instance import Instance
 
 MAIN = f"{RUNTIME_PATH}/share/notebook/main.py"
 NO_SUCH_PYTHON = (86, 126, 127)  # The first is main.py's, for a Python that lacks a package.
@@ -48,49 +44,46 @@ class GoneError(Exception):
         self.cause, self.exit_code = cause, exit_code
 
 
-def _on_this_host(instance: Instance) -> bool:
-    """Whether it has this machine's root, and so this Python. A remote one has no `start`."""
-    return hasattr(instance, "start") and not instance.layout.image
+class Pythons(NamedTuple):
+    """Where a sandbox may have a Python."""
 
+    host_root: bool = False  # It has this machine's root, and so this Python.
+    tools: bool = True
 
-def pythons(instance: Instance) -> list[str]:
-    """Where to start. main.py looks further, if the first that exists lacks what it needs."""
-    own = [sys.executable] if _on_this_host(instance) else []
-    return [*own, "python3", "python", "/opt/conda/bin/python3"]
+    def candidates(self) -> list[str]:
+        """main.py looks further, if the first that exists lacks what it needs."""
+        own = [sys.executable] if self.host_root else []
+        return [*own, "python3", "python", "/opt/conda/bin/python3"]
 
+    def lacking(self, package: str = "ipykernel") -> HostError:
+        fix = f"add `RUN pip install {package}` to the image, or build deploy/code-interpreter"
+        if self.host_root:
+            from pinfold.spec.extras import extra_command, install_command
 
-def lacking(instance: Instance, package: str = "ipykernel") -> HostError:
-    fix = f"add `RUN pip install {package}` to the image, or build deploy/code-interpreter"
-    if _on_this_host(instance):
-        from pinfold.spec.extras import extra_command, install_command
-
-        command = extra_command("notebook") if package == "ipykernel" else install_command(package)
-        fix = f"run `{command}`"
-        fix += "" if instance.spec.tools else ", and do not hide the tools"
-    return HostError(f"no Python in the sandbox has {package}: {fix}", "kernel_unavailable")
+            run = extra_command("notebook") if package == "ipykernel" else install_command(package)
+            fix = f"run `{run}`" + ("" if self.tools else ", and do not hide the tools")
+        return HostError(f"no Python in the sandbox has {package}: {fix}", "kernel_unavailable")
 
 
 class Kernel:
-    def __init__(self, instance: Instance, process: int) -> None:
-        self.instance = instance
+    def __init__(self, channel: Channel, process: int) -> None:
+        self.channel = channel
         self.process = process.to_bytes(8)
         self.about: dict[str, Any] = {}
         self.killed = False
 
     @classmethod
-    async def start(cls, instance: Instance, settings: Settings) -> Kernel:
+    async def start(cls, channel: Channel, pythons: Pythons, settings: Settings) -> Kernel:
         named = {"id": settings.id, "language": settings.language, "user": settings.user}
-        for python in pythons(instance):
+        for python in pythons.candidates():
             command = [python, MAIN, "kernel", json.dumps(named)]
             fields = processes.command_fields(
                 command, settings.cwd, settings.env, None, settings.user
             )
-            if (settings.cwd or "").startswith("/"):
-                fields["whole"] = True  # Code can change its folder anyway.
-            action = instance.connection.new_action()
-            kernel = cls(instance, action)
+            action = channel.new_action()
+            kernel = cls(channel, action)
             try:
-                stream = instance.open("exec", fields | {"stdio": ["pipe"] * 3}, action)
+                stream = channel.open(ops.EXEC(fields | {"stdio": ["pipe"] * 3}), action)
                 with Exchange(kernel, stream) as exchange:
                     await exchange.describe(settings)
                 return kernel
@@ -102,40 +95,39 @@ class Kernel:
             except BaseException:
                 kernel.kill()
                 raise
-        raise lacking(instance)
+        raise pythons.lacking()
 
     @classmethod
-    async def discover(cls, instance: Instance) -> dict[str, tuple[Settings, Kernel]]:
+    async def discover(cls, channel: Channel) -> dict[str, tuple[Settings, Kernel]]:
         """Those that are running, whoever started them: an earlier server, or another client."""
         found = {}
-        for info in await running(instance):
+        for info in await processes.running(channel):
             python, ours, rest = info.command.partition(f" {MAIN} kernel ")
             named = messages.decode(rest.encode("utf-8", "replace")) if ours else None
             if named and os.path.basename(python).startswith("python"):
                 id, user = str(named.get("id")), named.get("user")
                 settings = Settings(id, str(named.get("language")), user and str(user))
-                found[id] = settings, cls(instance, info.id)
+                found[id] = settings, cls(channel, info.id)
         return found
 
     def exchange(self) -> Exchange:
         # Attached only while it reads, since an idle reader would hold up the others.
-        return Exchange(self, self.instance.open("attach", {"process": self.process, "start": 0}))
+        return Exchange(self, self.channel.open(ops.ATTACH({"process": self.process, "start": 0})))
 
-    def open_input(self) -> Stream:
-        fields = {"process": self.process, "close": False}
-        return self.instance.open("input", fields, self.instance.connection.new_action())
+    def open_input(self) -> Stream[ops.Empty]:
+        return self.channel.open(ops.INPUT({"process": self.process, "close": False}))
 
     def tell(self, op: str, tag: str = "") -> None:
         stream = self.open_input()
         stream.put(_line({"op": op, "tag": tag}))
         stream.end_input()
 
-    def kill(self) -> Stream | None:
+    def kill(self) -> Stream[ops.Empty] | None:
         """Kill it and all that it started. The stream ends when they are gone."""
         self.killed = True
-        if self.instance.connection.failure:
+        if self.channel.failure:
             return None
-        return self.instance.tell("end", {"process": self.process})
+        return self.channel.tell(ops.END({"process": self.process}))
 
 
 def _line(request: dict[str, Any]) -> bytes:
@@ -146,7 +138,7 @@ def _line(request: dict[str, Any]) -> bytes:
 class Exchange:
     """One request and its answers. Waiting raises `Expired`, past what `allow` gave."""
 
-    def __init__(self, kernel: Kernel, stream: Stream) -> None:
+    def __init__(self, kernel: Kernel, stream: Stream[ops.Exit]) -> None:
         self.tag = os.urandom(4).hex()
         self.last_words: dict[str, Any] = {}
         self._kernel = kernel
@@ -204,14 +196,14 @@ class Exchange:
                     self.last_words = messages.decode(content) or {}
             await self._fill()
 
-    async def _wait(self, stream: Stream, ready: Callable[[], object]) -> None:
+    async def _wait(self, stream: Stream[Any], ready: Callable[[], object]) -> None:
         while True:
             left = self._patience and self._since + self._patience - time.monotonic()
             # Late output is still taken where its size is bounded: the reader may be the slow one.
             late = self._room is None and left is not None and left <= 0
             if not late and await stream.bell.until(ready, left):
                 return
-            if not self._kernel.instance.was_paused_since(self._since):
+            if not self._kernel.channel.was_paused_since(self._since):
                 raise Expired
             self._since = time.monotonic()
 
@@ -251,7 +243,7 @@ class Exchange:
         self._kernel.kill()  # If it was the bridge that died, the kernel is still there.
         if result is None:
             return GoneError("exited")
-        cause, code = field(result, "cause", str), field(result, "exit_code", int)
+        cause, code = result["cause"], result["exit_code"]
         if cause == "out_of_memory" and code != _KILLED:
             cause = "exited"  # execd blames any limit that was hit in the kernel's whole life.
         return GoneError("killed" if killed else cause, code)

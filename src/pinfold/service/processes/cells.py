@@ -14,7 +14,7 @@ from importlib.resources import files
 from weakref import WeakKeyDictionary
 
 from pinfold.sandbox.hosted import HostedSandbox
-from pinfold.sandbox.notebook.context import Context, Event
+from pinfold.sandbox.notebook.context import Event, KernelContext
 from pinfold.sandbox.notebook.interpreter import check_code, collect
 from pinfold.spec.errors import InvalidError, StateError, printable
 from pinfold.spec.sandbox import check_env
@@ -40,7 +40,7 @@ class Cells:
 
     def __init__(self, box: HostedSandbox) -> None:
         self._box = box
-        self._desks: WeakKeyDictionary[Context, _Desk] = WeakKeyDictionary()
+        self._desks: WeakKeyDictionary[KernelContext, _Desk] = WeakKeyDictionary()
 
     async def begin(
         self, code: str, context: str | None, language: str | None, env: Mapping[str, str]
@@ -53,7 +53,7 @@ class Cells:
         return self._run(chosen, code, env)
 
     async def _run(
-        self, context: Context, code: str, env: Mapping[str, str]
+        self, context: KernelContext, code: str, env: Mapping[str, str]
     ) -> AsyncGenerator[Event, None]:
         desk = self._desks.setdefault(context, _Desk())
         async with desk.turn:
@@ -68,7 +68,7 @@ class Cells:
                     yield event
 
 
-async def _prepare(context: Context, env: Mapping[str, str]) -> None:
+async def _prepare(context: KernelContext, env: Mapping[str, str]) -> None:
     names = {"__name__": "pinfold_extras", "VARIABLES": json.dumps(dict(env))}
     code = f"__import__('builtins').exec({_extras()!a}, {names!a})"
     error = (await collect(context.run(code, None, MAX_OUTPUT, silent=True), None)).error

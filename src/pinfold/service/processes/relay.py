@@ -8,38 +8,29 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from typing import Any
 
-from pinfold.protocol import frames
-from pinfold.sandbox.connection import Fields, Stream
+from pinfold.protocol import frames, ops
+from pinfold.sandbox.channel import Stream
 from pinfold.sandbox.hosted import HostedSandbox
-from pinfold.sandbox.instance import Instance
 from pinfold.service.tenants.fairness import meter
-from pinfold.spec.errors import FileError, InvalidError, PinfoldError, StateError, printable
+from pinfold.spec.errors import InvalidError, PinfoldError, StateError, printable
 
 MAX_STREAMS = 256
 MAX_VALUES = 65_536
-# What the library's commands and files need. The other requests are the host's own.
-_OPS = {"exec", "attach", "processes", "input", "resize", "signal", "end", "patch", "watch"}
-_OPS |= {"stat", "list", "read", "write", "mkdir", "move", "remove", "chmod", "chown"}
-_STREAMING = ("exec", "attach", "read", "list", "watch")
-_GROWING = ("exec", "attach", "write", "mkdir", "patch")
+_STREAMING = (ops.EXEC, ops.ATTACH, ops.READ, ops.LIST, ops.WATCH)
 
 Send = Callable[[bytes], Awaitable[None]]
 
 
 class _Request:
-    def __init__(
-        self, number: int, send: Send, op: str, instance: Instance, stream: Stream
-    ) -> None:
-        self._number, self._send, self._op = number, send, op
-        self._instance, self.stream = instance, stream
+    def __init__(self, number: int, send: Send, stream: Stream[Any]) -> None:
+        self._number, self._send, self.stream = number, send, stream
         self._input: asyncio.Queue[bytes | None] = asyncio.Queue()
         self._waiting = 0
-        self._trips = instance.disk.trips if instance.disk else 0
         self._credit = frames.WINDOW
         self._credited = asyncio.Event()
         self._feeder: asyncio.Task[None] | None = None
-        self._failure: PinfoldError | None = None
 
     def receive(self, kind: int, body: bytes) -> None:
         if kind == frames.CREDIT:
@@ -58,21 +49,16 @@ class _Request:
             raise frames.MalformedError("a frame is of an unknown kind, or has no credit")
 
     async def _feed(self) -> None:
-        disk = self._instance.disk if self._op == "write" else None
-        room = disk.room() if disk else float("inf")
         while (data := await self._input.get()) is not None:
-            if (room := room - len(data)) < 0:
-                self._failure = FileError("it would exceed the sandbox's disk limit", "disk_full")
-                return self.stream.cancel()
             await self.stream.write(data)
             self._waiting -= (cost := len(data) + frames.OVERHEAD)
             await self._reply(frames.CREDIT, cost.to_bytes(8))
-        return self.stream.end_input()
+        self.stream.end_input()
 
     async def _reply(self, kind: int, body: bytes) -> None:
         await self._send(frames.header(kind, self._number) + body)
 
-    async def answer(self) -> Fields:
+    async def answer(self) -> object:
         try:
             while (item := await self.stream.next()) is not None:
                 while self._credit <= 0:
@@ -82,14 +68,7 @@ class _Request:
                 body = item if isinstance(item, bytes) else frames.encode(item)
                 self._credit -= len(body) + frames.OVERHEAD
                 await self._reply(frames.DATA if body is item else frames.EVENT, body)
-            if self._failure:
-                raise self._failure
-            result = await self.stream.result()
-            if self._op in _GROWING:
-                await self._instance.check_disk()
-            if "cause" in result and (disk := self._instance.disk) and disk.trips > self._trips:
-                result["cause"] = "disk_full"  # It may have finished between two checks.
-            return result
+            return await self.stream.result()
         finally:
             self.stream.cancel()
             if self._feeder:
@@ -116,9 +95,9 @@ class Relay:
             request.receive(kind, body)
 
     def _open(self, number: int, body: bytes) -> None:
-        op, action, encoded = frames.split_request(body)
-        if op not in _OPS:
-            raise InvalidError(f"this server has no request '{printable(op)}'", "unknown_op")
+        name, action, encoded = frames.split_request(body)
+        if (op := ops.BY_NAME.get(name)) is None or op.private:
+            raise InvalidError(f"this server has no request '{printable(name)}'", "unknown_op")
         if len(self._requests) >= MAX_STREAMS:
             message = f"a connection has at most {MAX_STREAMS} requests open"
             raise StateError(message, "too_many_requests")
@@ -127,15 +106,15 @@ class Relay:
         if op in _STREAMING:
             share.require_room()
         try:
-            instance, fields = self._box.instance, frames.decode(encoded, MAX_VALUES)
+            channel, fields = self._box.channel, frames.decode(encoded, MAX_VALUES)
         except frames.MalformedError as error:
             if "too many values" not in str(error):
                 raise
             raise InvalidError(f"the request has over {MAX_VALUES} values", "too_large") from None
         if isinstance(size := fields.get("terminal"), dict):  # The rest is for a local terminal.
-            fields["terminal"] = {name: size.get(name) for name in ("cols", "rows")}
-        stream = instance.open(op, fields, action)
-        self._requests[number] = _Request(number, self._send, op, instance, stream)
+            fields["terminal"] = {side: size.get(side) for side in ("cols", "rows")}
+        stream = channel.open(op(fields), action)
+        self._requests[number] = _Request(number, self._send, stream)
         task = asyncio.create_task(self._answer(number))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
