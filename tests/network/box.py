@@ -14,6 +14,7 @@ from pathlib import Path
 
 import dns.message
 
+from pinfold.kernel.process import pidfd_open
 from pinfold.network import netns
 from pinfold.network.gateway import CA_BUNDLE, Gateway
 from pinfold.spec.network import Network
@@ -24,12 +25,12 @@ PROXY = ("127.0.0.1", netns.PROXY_PORT)
 NO_PROXY = "unset http_proxy https_proxy no_proxy HTTP_PROXY HTTPS_PROXY NO_PROXY; "
 
 
-def enter(function, *args):
+def enter(pid, function, *args):
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with ours, theirs:
         if (child := os.fork()) == 0:
             try:
-                data, fds = function(*args)
+                data, fds = function(pidfd_open(pid), *args)
                 socket.send_fds(theirs, [pickle.dumps(data)], fds)
             except Exception as error:
                 theirs.send(pickle.dumps(error))
@@ -77,6 +78,9 @@ class Box:
         self._process.communicate()
         self._folder.cleanup()
 
+    def enter(self, function, *args):
+        return enter(self.pid, function, *args)
+
     def run(self, script):
         (self.folder / "script").write_text(script)
         self._process.stdin.write(b"\n")
@@ -89,7 +93,7 @@ class Box:
 
     def socket(self, family=socket.AF_INET):
         """A socket of the sandbox's, which gets what any program in there would get."""
-        sock = socket.socket(fileno=enter(netns.sockets, self.pid, family, 1)[1][0])
+        sock = socket.socket(fileno=self.enter(netns.sockets, family, 1)[1][0])
         sock.settimeout(30)
         return sock
 
@@ -122,7 +126,7 @@ def sandbox(*allow, network=None, deny=(), subdomains=(), secrets=(), **options)
     policy = Network.parse(network, allow=allow, deny=deny, allow_subdomains=subdomains).policy
     vault = parse_secrets(secrets, {"TOKEN": TOKEN, "SECOND": "second-value"})
     with Gateway(policy, vault, **options) as gateway, Box(gateway.env, gateway.files) as box:
-        gateway.attach(enter, box.pid)
+        gateway.attach(box.enter)
         box.gateway = gateway
         yield box
 

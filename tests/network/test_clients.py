@@ -9,7 +9,7 @@ import pytest
 from pinfold.network.gateway import Gateway
 from pinfold.network.report import blocked, learned
 from pinfold.spec.network import Policy, Rule
-from tests.network.box import NO_PROXY, Box, enter, sandbox
+from tests.network.box import NO_PROXY, Box, sandbox
 from tests.rigs.network import MOCKS, MOCKS6, PROXY_LOGIN, hide_nftables, inside
 
 either_way = pytest.mark.parametrize("prefix", ["", NO_PROXY], ids=["proxy", "no-proxy"])
@@ -46,7 +46,7 @@ def test_ipv6_works_on_both_sides_of_the_gateway(rig, prefix):
 def test_the_redirect_is_set_up_for_any_uid_and_cannot_be_removed(rig, uid, nested):
     gateway = Gateway(Policy([Rule("allow", "allowed.test")]))
     with gateway, Box(gateway.env, gateway.files, uid, nested) as box:
-        gateway.attach(enter, box.pid)
+        gateway.attach(box.enter)
         assert gateway.redirect_problem == ""
         status, said = box.run("/usr/sbin/nft flush ruleset")
         assert status != 0 and "not permitted" in said
@@ -136,7 +136,7 @@ def test_the_rig_has_no_route_out(rig):
 @inside
 def test_nft_reads_the_redirect_as_it_was_meant_and_a_second_load_changes_nothing(rig):
     with sandbox("allowed.test") as box:
-        box.gateway.attach(enter, box.pid)
+        box.gateway.attach(box.enter)
         assert box.gateway.redirect_problem == ""
         listing = [
             "nsenter",

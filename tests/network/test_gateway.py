@@ -295,7 +295,7 @@ def test_a_gateway_follows_a_restarted_sandbox(rig):
     with sandbox("allowed.test") as box, Box(box.gateway.env, box.files) as second:
         old = box.dial("allowed.test", 7)
         assert echoes(old)
-        box.gateway.attach(enter, second.pid)
+        box.gateway.attach(second.enter)
         assert not echoes(old)
         assert echoes(second.dial("allowed.test", 7))
 
@@ -308,14 +308,14 @@ def test_a_new_gateway_takes_over_a_running_sandbox(rig):
         with pytest.raises(StateError):
             old.replace_policy(Policy())
         with Gateway(old.policy, old.vault, saved_authority=old.saved_authority) as new:
-            new.attach(enter, box.pid)
+            new.attach(box.enter)
             assert get(box.tls(cached, name="allowed.test")).status == 200
 
 
 @inside
 def test_the_hosts_own_namespace_is_never_redirected(rig):
     with pytest.raises(StateError) as caught:
-        enter(netns.prepare, os.getpid())
+        enter(os.getpid(), netns.prepare)
     assert caught.value.code == "network_shared"
 
 

@@ -7,13 +7,13 @@ import pytest
 
 from pinfold.network.inbound import Inbound
 from pinfold.spec.errors import HostError, InvalidError, StateError
-from tests.network.box import Box, enter, rest
+from tests.network.box import Box, rest
 from tests.rigs.network import inside
 
 
 @inside
 def test_connect_reaches_either_loopback_of_a_sandbox_with_no_gateway(rig):
-    with Box() as box, contextlib.closing(Inbound(enter, box.pid)) as inbound:
+    with Box() as box, contextlib.closing(Inbound(box.enter)) as inbound:
         for port, host in ((8000, "127.0.0.1"), (8001, "::1")):
             with box.listen(port, host) as server:
                 for _ in range(10):
@@ -29,14 +29,14 @@ def test_connect_reaches_either_loopback_of_a_sandbox_with_no_gateway(rig):
 @inside
 def test_a_published_port_relays_follows_a_restart_and_closes(rig):
     with Box() as first, Box() as second:
-        inbound = Inbound(enter, first.pid)
+        inbound = Inbound(first.enter)
         address = ("127.0.0.1", inbound.publish(8000, 0))
         with contextlib.suppress(ConnectionResetError):
             assert rest(socket.create_connection(address)) == b""
         with pytest.raises(HostError, match="in use"):
             inbound.publish(8000, address[1])
         for box in (first, second):
-            inbound.attach(enter, box.pid)
+            inbound.attach(box.enter)
             with box.listen(8000) as server, socket.create_connection(address) as client:
                 client.sendall(b"question")
                 client.shutdown(socket.SHUT_WR)

@@ -71,7 +71,7 @@ def test_a_machine_does_all_that_the_interface_says_and_leaves_the_plan_alone(
         assert on_hosts_kernel != can(runtime.name, "own_kernel")
         listen = "import socket, sys; s = socket.create_server(('', 0x1BCD)); sys.stdin.read()"
         box.start(["python3", "-c", listen], stdin=True).detach()
-        eventually(lambda: ":1BCD " in Path(f"/proc/{machine.netns_pid}/net/tcp").read_text())
+        eventually(lambda: ":1BCD " in Path(f"/proc/{machine.pid}/net/tcp").read_text())
         assert ":1BCD " not in Path("/proc/self/net/tcp").read_text()
         assert not machine.cgroup or machine.usage()["pids"] > 0
 

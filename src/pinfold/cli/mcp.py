@@ -78,6 +78,10 @@ def mcp(server: bool, url: str | None, sandbox: str | None, **flags: Any) -> Non
         say("waiting for an MCP client on standard input; Ctrl-D ends it")
     patience = _PULL_PATIENCE if "image" in settings else None
     status = asyncio.new_event_loop().run_until_complete(_live(place, patience, lifeline))
+    if sys.platform == "linux":
+        from pinfold.isolation.keeper_client import dismiss
+
+        dismiss()
     os._exit(status)  # After a signal, the SDK's thread is still waiting for a line.
 
 
@@ -94,8 +98,10 @@ def _leave_a_stand_in() -> int:
         return lifeline
     for number in _ENDINGS:
         signal.signal(number, lambda number, _: os.kill(child, number))
-    # It is not reaped, so that a late signal cannot reach another process of that number.
-    end = os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
+    os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
+    for number in _ENDINGS:  # Once it is reaped, a late one could reach another of that number.
+        signal.signal(number, signal.SIG_IGN)
+    end = os.waitid(os.P_PID, child, os.WEXITED)
     assert end
     os._exit(end.si_status if end.si_code == os.CLD_EXITED else 128 + end.si_status)
 

@@ -6,7 +6,7 @@ import _signal  # type: ignore[import-not-found]
 import os
 
 from pinfold.cli.messages import report_failure, say
-from pinfold.isolation.keeper_client import keeper
+from pinfold.isolation.keeper_client import dismiss, keeper
 from pinfold.spec.errors import InvalidError, printable
 
 TYPE_CHECKING = False
@@ -30,7 +30,9 @@ def run_and_exit(flags: dict[str, Any], command: list[str]) -> NoReturn:
         keeper()  # It starts while the rest is imported.
         status = _run(flags, command)
     except (Exception, KeyboardInterrupt) as error:
+        dismiss()  # First, as an interrupt is reported by dying of it.
         status = report_failure(error)
+    dismiss()
     os._exit(status)
 
 
@@ -70,6 +72,7 @@ def _run(flags: dict[str, Any], command: list[str]) -> int:
         foreground.finish()
     _report(box, settings, result)
     if result.signal == _signal.SIGINT:
+        dismiss()
         foreground.pass_on_interrupt()
     return result.exit_code or int(foreground.lost_output or not result.ok)
 

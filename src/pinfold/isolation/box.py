@@ -109,11 +109,15 @@ class Box:
             os.close(fd)
         self.key, self._kept = None, []
 
+    def pidfds(self) -> list[int]:
+        """PID 1's, or none once it has ended."""
+        return [] if self._init is None else [self._init]
+
     def hand_over(self, lease: _socket.socket) -> None:
-        """Give a kept sandbox, with execd's socket, to a new caller."""
+        """Give a kept sandbox, with execd's socket and PID 1's pidfd, to a new caller."""
         manifest = os.pread(self._kept[0], os.fstat(self._kept[0]).st_size, 0)
         facts = manifest, self.scratch, self._pid, self._cgroup.state()
-        wire.send(lease, ("ok", facts), self._kept[1:2])
+        wire.send(lease, ("ok", facts), [self._kept[1], *self.pidfds()])
         self._drop_lease()
         self._lease = lease
         self._loop.watch(lease.fileno(), self._read_lease)

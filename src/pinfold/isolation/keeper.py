@@ -148,8 +148,13 @@ class KeeperServer:
                 sock.close()
             elif verb == "take_over":
                 next(box for box in self._boxes if box.key == arguments[0]).hand_over(sock)
+            elif verb == "pidfd":
+                boxes = (box for box in self._boxes if box.scratch == arguments[0])
+                wire.send(sock, ("ok", None), [fd for box in boxes for fd in box.pidfds()])
+                sock.close()
             else:
-                self._call(sock, *arguments)
+                role, module, name, args, search = arguments
+                self._call(sock, role, module, name, (*fds, *args), search)
         except Exception as error:
             wire.send_failure(sock, error)
             sock.close()

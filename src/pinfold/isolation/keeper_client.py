@@ -30,6 +30,8 @@ _BOOT = (
     "from pinfold.isolation.keeper import main; main()"
 )
 _PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_FIRST_PID_NAMESPACE = 0xEFFFFFFC
+_INITS = b"catatonit docker-init dumb-init podman-init s6-svscan systemd tini".split()
 
 
 class Keeper:
@@ -133,7 +135,42 @@ def _execute(sock: _socket.socket, holder: _socket.socket, arguments: list[str])
         os.close(held)
 
 
+def _orphans_are_reaped() -> bool:
+    """A machine's init reaps them. A container's PID 1 may be any program, such as `sleep`."""
+    try:
+        if os.stat("/proc/self/ns/pid").st_ino == _FIRST_PID_NAMESPACE:
+            return True
+        with open("/proc/1/comm", "rb") as file:
+            return file.read().strip() in _INITS
+    except OSError:
+        return False
+
+
+def dismiss() -> None:
+    """Call this before exiting. If the keeper would stay a zombie, it ends now, and is reaped."""
+    if _keepers and not _orphans_are_reaped():
+        for found in list(_keepers.values()):
+            if not found.label:
+                found.close()
+                try:
+                    os.waitpid(found.pid, 0)
+                except ChildProcessError:
+                    pass  # The program reaps for itself.
+        _keepers.clear()
+
+
+class _AfterExitHandlers:
+    """atexit lets go of its arguments once every handler has run. Those may still use sandboxes."""
+
+    def __del__(self) -> None:
+        dismiss()
+
+
 def _start_embedded(state: str) -> Keeper:
+    if not _orphans_are_reaped():
+        import atexit
+
+        atexit.register(id, _AfterExitHandlers())
     folder = new_folder(state)
     with no_fork:
         ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_STREAM)
@@ -196,10 +233,11 @@ def ids() -> Ids:
 
 
 def _call(
-    role: str, function: Callable[..., Any], args: tuple[object, ...]
+    role: str, function: Callable[..., Any], args: tuple[object, ...], fds: Sequence[int] = ()
 ) -> tuple[Any, list[int]]:
     search = [entry for entry in sys.path if entry.startswith("/")]
-    sock = keeper().ask(("call", role, function.__module__, function.__name__, args, search))
+    request = "call", role, function.__module__, function.__name__, args, search
+    sock = keeper().ask(request, fds)
     try:
         if role != "owner":  # Those are brief, and some clean up after work that was called off.
             return wire.result(sock)
@@ -243,9 +281,12 @@ class _Owner:
 owner = _Owner()
 
 
-def enter(function: Callable[..., tuple[T, list[int]]], /, *args: object) -> tuple[T, list[int]]:
+def enter(
+    function: Callable[..., tuple[T, list[int]]], /, *args: object, fds: Sequence[int] = ()
+) -> tuple[T, list[int]]:
     """Call a function in a new single-threaded process, which may therefore join namespaces.
 
-    It returns plain data and a list of descriptors, which become this process's.
+    It gets copies of `fds` before `args`. It returns plain data and a list of descriptors, which
+    become this process's.
     """
-    return _call("enter", function, args)
+    return _call("enter", function, args, fds)

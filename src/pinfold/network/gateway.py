@@ -108,7 +108,7 @@ class Gateway:
         """After `attach`: why only clients of the proxy get out, or empty if all do."""
         self._lock = threading.RLock()
         self._owner: int | None = os.getpid()
-        self._sandbox: tuple[Enter, int] | None = None
+        self._sandbox: Enter | None = None
         self._revision = 1 if vault != Vault() else 0
         verdict_log = VerdictLog(limits, audit)
         try:
@@ -161,19 +161,19 @@ class Gateway:
                     return
         raise StateError("the sandbox's gateway is closed, or belongs to another process")
 
-    def attach(self, enter: Enter, pid: int) -> None:
-        """Serve the network namespace of `pid`, in place of any earlier one.
+    def attach(self, enter: Enter) -> None:
+        """Serve a sandbox's network namespace, in place of any earlier one.
 
         `enter(function, *args)` calls a function of `netns` in a new single-threaded process,
-        and returns its data and descriptors.
+        with the sandbox's pidfd first, and returns its data and descriptors.
         """
         with self._open():
             self._detach()
-            facts, fds = enter(netns.prepare, pid)
+            facts, fds = enter(netns.prepare)
             sockets = [socket.socket(fileno=fd) for fd in fds]
             roles = list(zip(facts["roles"], sockets, strict=True))
             loop.run(self._listeners.open(roles, facts["ipv6"]))
-            self._sandbox, self.redirect_problem = (enter, pid), facts["problem"]
+            self._sandbox, self.redirect_problem = enter, facts["problem"]
             try:
                 self.replace_policy(self.policy)
             except BaseException:
@@ -195,8 +195,7 @@ class Gateway:
             wanted = _mirrored(policy)
             fresh = {}
             if self._sandbox and (missing := sorted(wanted - self._listeners.mirrors.keys())):
-                enter, pid = self._sandbox
-                _, fds = enter(netns.listen, pid, missing)
+                _, fds = self._sandbox(netns.listen, missing)
                 fresh = {at: socket.socket(fileno=fd) for at, fd in zip(missing, fds, strict=True)}
             loop.run(self._listeners.set_policy(policy, wanted, fresh))
             return policy

@@ -22,19 +22,19 @@ CONNECT_SECONDS = 30
 
 
 class Inbound:
-    """Safe from any thread. `pid` is None for a sandbox that shares the host's network."""
+    """Safe from any thread. `enter` is None for a sandbox that shares the host's network."""
 
-    def __init__(self, enter: Enter, pid: int | None) -> None:
+    def __init__(self, enter: Enter | None) -> None:
         self._lock = threading.Lock()
         self._owner: int | None = os.getpid()
         self._spare: dict[int, list[socket.socket]] = {}
         self._published: list[PortForward] = []
-        self.attach(enter, pid)
+        self.attach(enter)
 
-    def attach(self, enter: Enter, pid: int | None) -> None:
-        """Lead to another process from now on. Published ports stay open."""
+    def attach(self, enter: Enter | None) -> None:
+        """Lead to another sandbox from now on. Published ports stay open."""
         with self._lock:
-            self._enter, self._pid = enter, pid
+            self._enter = enter
             self._drop_spares()
 
     def _drop_spares(self) -> None:
@@ -49,10 +49,10 @@ class Inbound:
     def _socket(self, family: int) -> socket.socket:
         with self._lock:
             self._require_open()
-            if self._pid is None:
+            if self._enter is None:
                 return socket.socket(family)
             if not self._spare.get(family):
-                _, fds = self._enter(netns.sockets, self._pid, int(family), BATCH)
+                _, fds = self._enter(netns.sockets, int(family), BATCH)
                 self._spare[family] = [socket.socket(fileno=fd) for fd in fds]
             return self._spare[family].pop()
 
@@ -85,7 +85,7 @@ class Inbound:
         check_port(host_port, 0)
         with self._lock:
             self._require_open()
-            if self._pid is None and host_port == port:
+            if self._enter is None and host_port == port:
                 return port  # It is the host's port already, and taking it would lock them out.
             self._published.append(PortForward(lambda: self.connect(port), host, host_port))
             return self._published[-1].port

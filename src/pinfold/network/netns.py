@@ -1,8 +1,9 @@
 """Work done inside a sandbox's network namespace.
 
 `prepare`, `listen` and `sockets` move the calling process into that namespace for good, so each
-runs in a freshly forked process. They take plain data and return `(plain data, descriptors)`. A
-socket stays in the namespace that it was made in, whoever holds it afterwards.
+runs in a freshly forked process. They take the pidfd of a process in there and plain data, and
+return `(plain data, descriptors)`. A socket stays in the namespace that it was made in, whoever
+holds it afterwards.
 
 The redirect is a convenience, not the barrier: the namespace has no device but `lo`.
 """
@@ -15,6 +16,7 @@ import os
 
 from pinfold.kernel import nftables
 from pinfold.kernel.mounts import CLONE_NEWNET, CLONE_NEWUSER, setns
+from pinfold.kernel.pidfd import Pidfd
 from pinfold.network import netlink
 from pinfold.spec.errors import HostError, StateError
 
@@ -35,10 +37,10 @@ OWN_ADDRESSES = {socket.AF_INET: "198.18.0.1", socket.AF_INET6: "fd70:696e:666f:
 NS_GET_USERNS = 0xB701
 
 
-def _join(pid: int) -> None:
+def _join(pidfd: int) -> None:
     try:
-        net = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
-    except (FileNotFoundError, ProcessLookupError):
+        net = Pidfd(pidfd).open("ns/net")
+    except ProcessLookupError:
         raise StateError("the sandbox has ended") from None
     if os.path.samestat(os.fstat(net), os.stat("/proc/self/ns/net")):
         raise StateError("the sandbox shares the host's network", "network_shared")
@@ -112,12 +114,12 @@ def _redirect() -> tuple[list[int], str]:
     return families, "" if families else complaint
 
 
-def prepare(pid: int) -> tuple[dict[str, object], list[int]]:
+def prepare(pidfd: int) -> tuple[dict[str, object], list[int]]:
     """Set up the redirect and make the gateway's listeners, named in order by `roles`.
 
     It can be repeated once the earlier listeners are closed, as after a server's restart.
     """
-    _join(pid)
+    _join(pidfd)
     families, problem = _redirect()
     made = [("proxy", _bound("127.0.0.1", PROXY_PORT))]
     for address in ["127.0.0.1", "::1"][: len(families) or 1]:
@@ -129,14 +131,14 @@ def prepare(pid: int) -> tuple[dict[str, object], list[int]]:
     return facts, [listener.detach() for _, listener in made]
 
 
-def listen(pid: int, endpoints: list[tuple[str, int]]) -> tuple[None, list[int]]:
+def listen(pidfd: int, endpoints: list[tuple[str, int]]) -> tuple[None, list[int]]:
     """A listener on each of these loopback endpoints, or none at all."""
-    _join(pid)
+    _join(pidfd)
     made = [_bound(address, port) for address, port in endpoints]
     return None, [listener.detach() for listener in made]
 
 
-def sockets(pid: int, family: int, count: int) -> tuple[None, list[int]]:
+def sockets(pidfd: int, family: int, count: int) -> tuple[None, list[int]]:
     """Unconnected TCP sockets, with which the host dials the sandbox's loopback."""
-    _join(pid)
+    _join(pidfd)
     return None, [socket.socket(family).detach() for _ in range(count)]

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from pinfold.isolation import scratch as scratches
 from pinfold.isolation import wire
 from pinfold.isolation.cgroups.group import Cgroup
-from pinfold.isolation.keeper_client import Keeper, keeper
+from pinfold.isolation.keeper_client import Keeper, enter, keeper
 from pinfold.kernel.atfork import no_fork
+from pinfold.kernel.pidfd import Pidfd
 from pinfold.spec.errors import PinfoldError, StateError, printable
 from pinfold.spec.runtimes import RUNTIMES
 from pinfold.spec.sandbox import RuntimeName
@@ -35,6 +36,7 @@ class Held(NamedTuple):
     scratch: str
     pid: int = 0
     cgroup: Cgroup = Cgroup(0, {})
+    pidfd: Pidfd | None = None
 
 
 class Machine:
@@ -45,16 +47,18 @@ class Machine:
 
     Attributes:
         socket: execd's SEQPACKET socket, which whoever talks to execd takes over.
-        pid: The host's id of the sandbox's first process. It is known once `confirm` returns.
+        pid: The host's id of the sandbox's first process, once `confirm` returns. It is for
+            showing: another process may have it by now.
         scaffold: For each tree, the paths that the launcher made in it.
         state: JSON data that the runtime needs in order to take the sandbox over.
     """
 
     def __init__(self, held: Held, state: dict[str, Any]) -> None:
-        self._lease, self.socket, self.scratch, self.pid, self.cgroup = held
+        self._lease, self.socket, self.scratch, self.pid, self.cgroup, self._pidfd = held
         self.state = state
         self.scaffold: dict[str, list[str]] = {}
-        self.removed = False
+        self.removed = self._released = False
+        self._execd: list[Pidfd] = []
 
     @classmethod
     def launch(cls, plan: Plan, order: Mapping[str, Any], state: dict[str, Any]) -> Self:
@@ -93,10 +97,23 @@ class Machine:
         """Check a sandbox whose execd has answered, before it is given any command."""
         self.pid = wire.result(self._lease)[0]
 
-    @property
-    def netns_pid(self) -> int:
-        """A process of the host that is in the sandbox's network namespace."""
-        return self.pid
+    def _first_process(self) -> Pidfd:
+        """It comes from the keeper when it is first needed, as most sandboxes never need it."""
+        if (found := self._pidfd) is None and not self._released:
+            sock = keeper().ask(("pidfd", self.scratch))
+            try:
+                found = self._pidfd = next(map(Pidfd, wire.result(sock)[1]), None)
+            finally:
+                sock.close()
+        if found is None:
+            raise StateError("the sandbox has ended")
+        return found
+
+    def enter(self, function: Callable[..., Any], /, *args: object) -> tuple[Any, list[int]]:
+        """As the keeper's `enter`. The function first gets the pidfd of a process of the host that
+        is in the sandbox's network namespace."""
+        first = self._first_process()
+        return enter(function, *args, fds=[first.fd])
 
     def usage(self) -> Usage:
         """What the host can count. The rest is None, and is for execd to say."""
@@ -114,7 +131,15 @@ class Machine:
         return self.cgroup.thaw() if self.freezes_all else self._signal_execd(_SIGCONT)
 
     def _signal_execd(self, number: int) -> None:
-        os.kill(self.pid, number)
+        try:
+            self._execd = self._execd or self._find_execd()  # So a thaw needs no new descriptor.
+            for process in self._execd:
+                process.signal(number)
+        except ProcessLookupError:
+            raise StateError("the sandbox has ended", "sandbox_lost") from None
+
+    def _find_execd(self) -> list[Pidfd]:
+        return [self._first_process()]
 
     def why_ended(self) -> PinfoldError:
         """For when execd's socket has closed unasked."""
@@ -168,14 +193,16 @@ class Machine:
 
     def release(self) -> None:
         """Leave it to the keeper, which removes it unless it is kept. This never blocks."""
+        self._released, self._pidfd, self._execd = True, None, []
         wire.hang_up(self._lease)
 
 
 def take_over(holder: Keeper, key: str) -> tuple[Held, bytes]:
     """A sandbox that an earlier process had kept, and its manifest."""
     lease = holder.ask(("take_over", key))
-    (manifest, scratch, pid, cgroup), (fd,) = wire.result(lease)
-    return Held(lease, _socket.socket(fileno=fd), scratch, pid, Cgroup.from_state(cgroup)), manifest
+    (manifest, scratch, pid, cgroup), (fd, *pidfds) = wire.result(lease)
+    sock, pidfd = _socket.socket(fileno=fd), next(map(Pidfd, pidfds), None)
+    return Held(lease, sock, scratch, pid, Cgroup.from_state(cgroup), pidfd), manifest
 
 
 class Runtime(ABC):

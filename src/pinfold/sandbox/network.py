@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pinfold.isolation.keeper_client import enter
 from pinfold.isolation.plan import Extras
 from pinfold.network.inbound import Inbound
 from pinfold.sandbox.instance import Instance, warn
@@ -22,7 +21,7 @@ class Networking:
     def __init__(self, spec: Spec, intercept: bool = False, authority: bytes | None = None) -> None:
         self._on_host = spec.network is not None and spec.network.mode == "host"
         self._gateway: Gateway | None = None
-        self.inbound = Inbound(enter, None)
+        self.inbound = Inbound(None)
         policy = spec.network.policy if spec.network else None
         if policy is not None or spec.vault:
             from pinfold.network import gateway
@@ -75,9 +74,9 @@ class Networking:
         return extras._replace(env=self._gateway.env, files=self._gateway.files)
 
     def attach(self, instance: Instance) -> None:
-        self.inbound.attach(enter, None if self._on_host else instance.machine.netns_pid)
+        self.inbound.attach(None if self._on_host else instance.machine.enter)
         if self._gateway:
-            self._gateway.attach(enter, instance.machine.netns_pid)
+            self._gateway.attach(instance.machine.enter)
             if problem := self._gateway.redirect_problem:
                 warn([f"only clients that obey proxy variables can get out: {problem}"])
 

@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from pinfold.kernel.paths import RESOLVE_IN_ROOT, openat2
+from pinfold.kernel.pidfd import Pidfd
 from pinfold.runtimes.base import Machine
 from pinfold.runtimes.gvisor.launcher import GUEST_ROOT
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError, printable
@@ -24,7 +25,7 @@ class GvisorMachine(Machine):
 
     def confirm(self) -> None:
         super().confirm()
-        root = os.open(f"/proc/{self.pid}/root{GUEST_ROOT}", os.O_PATH)
+        root = self._first_process().open(f"root{GUEST_ROOT}", os.O_PATH)
         try:
             for path, identity in self._expected:
                 fd = openat2(root, path, os.O_PATH, RESOLVE_IN_ROOT)
@@ -44,17 +45,9 @@ class GvisorMachine(Machine):
         message = f"the sandbox {what} too fast for one command to be ended, so it was ended whole"
         return StateError(message, "sandbox_lost")
 
-    def _signal_execd(self, number: int) -> None:
-        """It goes to runsc's children: gVisor's kernel, and its file server."""
-        parents = {}
-        for name in filter(str.isdigit, os.listdir("/proc")):
-            try:
-                with open(f"/proc/{name}/stat", "rb") as file:
-                    parents[int(name)] = int(file.read().rpartition(b")")[2].split()[1])
-            except (OSError, IndexError):
-                pass  # It has just ended.
-        found = [self.pid]
+    def _find_execd(self) -> list[Pidfd]:
+        """runsc's children: gVisor's kernel, and its file server."""
+        found = super()._find_execd()
         for _ in range(self.state["depth"]):
-            found = [child for child, parent in parents.items() if parent in found]
-        for pid in found:
-            os.kill(pid, number)
+            found = [child for parent in found for child in parent.children()]
+        return found
