@@ -111,4 +111,4 @@ def test_many_processes_can_stage_the_runtime_at_once(home):
         subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in range(4)
     ]
     assert [caller.communicate()[0] for caller in callers] == [b"up\n"] * 4
-    assert len(os.listdir(home / "runtime")) == 1
+    assert len(os.listdir(home / "runtime")) == 3  # Python, the copy of /etc, and its index.

@@ -42,7 +42,7 @@ class KeeperServer:
         self._ids = self._loop.ids
         self._boxes: set[Box] = set()
         self._jobs: set[int] = set()
-        self._pythons: set[str] = set()
+        self._copies: set[str] = set()
         self._parent: cgroups.Parent | None = None
         self._given = _socket.socket(fileno=_CONTROL_FD)  # To the caller, or listening for one.
         self._given.setblocking(True)
@@ -164,10 +164,11 @@ class KeeperServer:
         return None
 
     def _launch(self, launch: Launch) -> None:
-        # The lock keeps a staged Python from being pruned. A sandbox may outlast its caller.
-        if (python := launch.plan["python"]) not in self._pythons:
-            fcntl.flock(os.open(python, os.O_RDONLY), fcntl.LOCK_SH)
-            self._pythons.add(python)
+        # The lock keeps a staged copy from being pruned. A sandbox may outlast its caller.
+        for copy in (launch.plan["python"], launch.plan["etc"]):
+            if copy and copy not in self._copies:
+                fcntl.flock(os.open(copy, os.O_RDONLY), fcntl.LOCK_SH)
+                self._copies.add(copy)
         self._parent = self._parent or cgroups.find_parent(self._caller)
         self._boxes.add(Box(launch, self._parent, self._forget))
 

@@ -10,7 +10,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
-from pinfold.isolation import host_root, runtime
+from pinfold.isolation import host_config, host_root, runtime
+from pinfold.isolation.host_root import HOSTNAME
 from pinfold.isolation.ids import Ids
 from pinfold.isolation.mount import HOST_KINDS, RUNTIME_PATH, Mount, covering, in_order, within
 from pinfold.isolation.scaffold import nearest, open_source
@@ -20,7 +21,6 @@ from pinfold.spec.errors import InvalidError, printable
 from pinfold.spec.runtimes import can
 from pinfold.spec.sandbox import Spec
 
-HOSTNAME = "pinfold"
 _HOSTS = f"127.0.0.1\tlocalhost {HOSTNAME}\n::1\tlocalhost ip6-localhost ip6-loopback\n"
 # Docker's, less those for raw sockets, device nodes and the audit log.
 _IMAGE_CAPABILITIES = (
@@ -43,6 +43,7 @@ class Plan(TypedDict):
     name: str
     scratch: str
     python: str  # The staged Python, which is mounted at RUNTIME_PATH.
+    etc: str | None  # Without an image: the copy of the host's /etc.
     userns: bool  # Commands may make namespaces of their own.
     guard: bool  # No setuid file may be left in a folder of the host.
     hostname: str
@@ -142,6 +143,7 @@ class Planner:
         self.env = {"PATH": SYSTEM_PATH, "HOME": self._shares.home or self.account[3]}
         self._shares.mounts += [self._volume(*bind) for bind in extras.binds]
         shared = [m for m in self._shares.mounts if m.kind != "tree" or m.tree != "root"]
+        self._etc: str | None = None
         if spec.filesystem == "host":
             mounts = self._whole_host(extras)
         else:
@@ -152,7 +154,10 @@ class Planner:
         self.env |= {**origin.env, **spec.env, **extras.env}  # A placeholder wins over its secret.
         if spec.gpus:
             mounts += self._gpus()
-        self.mounts = _without_hidden_links(in_order(mounts + self._shares.mounts))
+        mounts += self._shares.mounts
+        if self._etc:
+            mounts = host_config.with_etc(mounts, self._etc)
+        self.mounts = _without_hidden_links(in_order(mounts))
         self.plan = self._plan(scratch, extras)
         self.setup = self._setup()
         self.layout = Layout(
@@ -224,16 +229,19 @@ class Planner:
                 continue
             mounts.append(Mount("tree", path[1:], path, "root"))
             self._folders.append((path, mode, (0, 0)))
+        config = host_config.current(self._state)
         if self._spec.tools or extras.hosted:
             # A server shows only its own Python, which has the notebook's kernel.
             environ = os.environ if self._spec.tools else {"PATH": os.path.dirname(sys.executable)}
-            tools = Tools(environ, workspace, [sys.executable, *extras.programs])
+            installed = [] if extras.hosted else config.installations
+            tools = Tools(environ, workspace, [sys.executable, *extras.programs], installed)
             self.env |= tools.env
             mounts += [m for m in tools.mounts if not within(self._state, m.dest)]
         folders = [m for m in shared if m.kind != "symlink"]
+        self._etc = None if covering(folders, "/etc") else config.folder
         mounts = [m for m in mounts if covering(folders, m.dest) is None]
         mounts += self._shares.git_mounts()
-        own = host_root.system_mounts()
+        own = host_root.system_mounts(config.data)
         own += host_root.account_files(self.env["HOME"], *self._user)
         return mounts + [m for m in own if covering(folders, m.dest) is None]
 
@@ -321,6 +329,7 @@ class Planner:
             name=os.path.basename(scratch),
             scratch=scratch,
             python=self._runtime,
+            etc=self._etc,
             userns=spec.userns,
             guard=self._guard,
             hostname=HOSTNAME,

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from pinfold.isolation import runtime, seccomp, statx_shim
@@ -37,31 +38,35 @@ print(json.dumps([found, open("/proc/self/maps").read()]))
 """
 
 
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Where to make a folder that becomes `path` once it is whole."""
+    path.parent.mkdir(0o700, exist_ok=True)
+    # The lock keeps `pinfold gc` from the unfinished copy.
+    with atfork.FileLock(str(path.parent), fcntl.LOCK_SH):
+        _prune(path.parent)
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix="new-") as work:
+            yield (staged := Path(work, "runtime"))
+            try:
+                staged.rename(path)
+            except OSError:
+                if not path.is_dir():  # Otherwise another process got there first.
+                    raise
+
+
 def stage(path: str) -> None:
-    parent = Path(path).parent
     try:
-        parent.mkdir(0o700, exist_ok=True)
-        with contextlib.ExitStack() as stack:
-            # The lock keeps `pinfold gc` from the unfinished copy.
-            stack.enter_context(atfork.FileLock(str(parent), fcntl.LOCK_SH))
-            _prune(parent)
-            work = stack.enter_context(tempfile.TemporaryDirectory(dir=parent, prefix="new-"))
-            staged = Path(work, "runtime")
+        with new_folder(Path(path)) as staged:
             _fill(staged)
             for entry in [staged, *staged.rglob("*")]:
                 entry.chmod(0o755)  # The sandbox's ids are not ours, and the umask may be 077.
                 fd = os.open(entry, os.O_RDONLY)
                 os.fsync(fd)
                 os.close(fd)
-            try:
-                staged.rename(path)
-            except OSError:
-                if not os.path.isdir(path):  # Otherwise another process got there first.
-                    raise
     except (OSError, subprocess.SubprocessError) as error:
         detail = os.fsdecode(getattr(error, "stderr", None) or b"") or error
         raise HostError(
-            f"cannot stage execd's Python in {parent}: {detail}", "state_unusable"
+            f"cannot stage execd's Python in {Path(path).parent}: {detail}", "state_unusable"
         ) from None
 
 

@@ -37,7 +37,11 @@ class Tools:
     """`mounts` to make, and the variables, PATH among them, that find what they show."""
 
     def __init__(
-        self, environ: Mapping[str, str], workspace: str | None, programs: Iterable[str]
+        self,
+        environ: Mapping[str, str],
+        workspace: str | None,
+        programs: Iterable[str],
+        installations: Iterable[str] = (),
     ) -> None:
         self._environ = environ
         self._workspace = workspace
@@ -57,6 +61,8 @@ class Tools:
             a for a in self._shown if not any(a != b and within(a, b) for b in self._shown)
         ]
         self.mounts = self._links + [Mount("ro", folder, folder) for folder in outermost]
+        public = [path for path in installations if self._is_new(path)]
+        self.mounts += [Mount("system", path, path) for path in public]
         self.env = {"PATH": ":".join(dict.fromkeys(path + SYSTEM_PATH.split(":")))}
         for name in (*_PATH_VARIABLES, "UV_PYTHON_INSTALL_DIR"):
             if environ.get(name, "").startswith("/") and self._is_visible(environ[name]):
@@ -71,6 +77,9 @@ class Tools:
         real = os.path.realpath(path)
         shown = any(within(real, folder) for folder in self._shown)
         return shown or is_system(real) or self._in_workspace(real)
+
+    def _is_new(self, folder: str) -> bool:
+        return not self._is_visible(folder) and not within(self._home, folder)
 
     def _show(self, path: str) -> bool:
         real, links = follow_links(path)

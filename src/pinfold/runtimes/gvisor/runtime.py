@@ -12,6 +12,7 @@ from typing import Any
 
 from pinfold.isolation import runtime as staged_python
 from pinfold.isolation.doctor import Finding
+from pinfold.isolation.host_config import OWN_FOLDER
 from pinfold.isolation.ids import find_program
 from pinfold.isolation.mount import HOST_KINDS, RUNTIME_PATH, Mount
 from pinfold.isolation.plan import Plan
@@ -117,7 +118,8 @@ class Gvisor(Runtime):
             "seccomp": "seccomp-userns",
         }
         config = Mount("data", json.dumps(_config(plan, execd)), "/config.json")
-        preload = Mount("data", f"{RUNTIME_PATH}/statx.so\n", "/etc/ld.so.preload")
+        etc = OWN_FOLDER if plan["etc"] else "/etc"
+        preload = Mount("data", f"{RUNTIME_PATH}/statx.so\n", f"{etc}/ld.so.preload")
         mounts = {
             "runtime_mounts": [Mount("system", runsc, "/runsc").row(), config.row()],
             "guest_mounts": [preload.row()] * (release < _MENDED and os.uname()[4] == "x86_64"),
