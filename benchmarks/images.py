@@ -11,8 +11,8 @@ from benchmarks.core import create_and_run, run_true
 from benchmarks.docker_engine import docker_engine
 from benchmarks.measure import LIMITS, figure, interleaved, show, timed, verdict
 from pinfold import Pool, Sandbox
+from pinfold.backends.local.origin import image_store
 from pinfold.isolation.home import state_dir
-from pinfold.sandbox.origin import image_store
 from tests.rigs.images import debian_rootfs
 
 IMAGE = "pinfold-benchmark"

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from pinfold import Sandbox
+from pinfold.backends.local.origin import image_store
 from pinfold.isolation.keeper_client import owner
-from pinfold.sandbox.origin import image_store
 from pinfold.spec.runtimes import DEFAULT, RUNTIMES
 from pinfold.trees.remove import remove_tree
 from tests.gvisor.differences import DIFFERENCES

@@ -77,16 +77,16 @@ WHERE = {
     "protocol.accounts": "FILE An image's; ID A uid",
     "protocol.frames": "MESSAGE A request to; DIFF A diff to; "
     "FRAME -; DATA -; VALUES -; DEPTH -",  # protocol.md
-    "sandbox.channel": "ID -; EVENT_VALUES -; RESULT_VALUES -",  # protocol.md
-    "sandbox.connection": "STALE_FRAMES -; IN_PARTS -; STREAMS -",  # protocol.md
-    "sandbox.files": "READ One `read`; ENTRIES One `list`",
-    "sandbox.history": "DEPTH Layers in a chain; LAYERS Layers in an",
-    "sandbox.notebook.context": "OUTPUT A cell's output",
-    "sandbox.notebook.document": "FILE A notebook file",
-    "sandbox.notebook.interpreter": "CODE Code in; CONTEXTS Contexts",
-    "sandbox.notebook.messages": "DEPTH Nesting; DIGITS Nesting",
-    "sandbox.pool": "SIZE A `Pool`",
-    "sandbox.processes": "OUTPUT Output in a",
+    "backends.channel": "ID -; EVENT_VALUES -; RESULT_VALUES -",  # protocol.md
+    "backends.local.connection": "STALE_FRAMES -; IN_PARTS -; STREAMS -",  # protocol.md
+    "client.files": "READ One `read`; ENTRIES One `list`",
+    "backends.local.history": "DEPTH Layers in a chain; LAYERS Layers in an",
+    "client.notebook.context": "OUTPUT A cell's output",
+    "client.notebook.document": "FILE A notebook file",
+    "client.notebook.interpreter": "CODE Code in; CONTEXTS Contexts",
+    "client.notebook.messages": "DEPTH Nesting; DIGITS Nesting",
+    "client.pool": "SIZE A `Pool`",
+    "client.processes": "OUTPUT Output in a",
     "service.processes.cells": "OUTPUT A cell's output",
     "service.node.checks": "METADATA `metadata`; METADATA_SIZE `metadata`; MOUNTS Vol; HOOKS Vol",
     "service.cluster.placement": "IMAGES -",

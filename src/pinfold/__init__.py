@@ -9,17 +9,16 @@ from __future__ import annotations
 # here and each needs only a little.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pinfold.remote.client import AsyncServer, SandboxInfo, Server, connect
-    from pinfold.remote.sandbox import AsyncRemoteSandbox, RemoteSandbox, RemoteSnapshot
-    from pinfold.sandbox.blocking import Files, Process, Review, Sandbox, Watch
-    from pinfold.sandbox.core import AsyncSandbox
-    from pinfold.sandbox.files import AsyncFiles, AsyncWatch
-    from pinfold.sandbox.notebook.values import CellError, CellText, CodeContext, Display, Execution
-    from pinfold.sandbox.pool import AsyncPool, Pool
-    from pinfold.sandbox.processes import AsyncProcess
-    from pinfold.sandbox.review import AsyncReview
-    from pinfold.sandbox.snapshots import Snapshot
-    from pinfold.sandbox.values import Change, FileInfo, Listing, Output, ProcessInfo, Result, Usage
+    from pinfold.backends.local.review import AsyncReview
+    from pinfold.backends.local.snapshots import Snapshot
+    from pinfold.backends.remote.handle import AsyncRemoteSandbox, RemoteSandbox, RemoteSnapshot
+    from pinfold.client.blocking import Files, Process, Review, Sandbox, Watch
+    from pinfold.client.files import AsyncFiles, AsyncWatch
+    from pinfold.client.notebook.values import CellError, CellText, CodeContext, Display, Execution
+    from pinfold.client.pool import AsyncPool, Pool
+    from pinfold.client.processes import AsyncProcess
+    from pinfold.client.sandbox import AsyncSandbox
+    from pinfold.client.server import AsyncServer, SandboxInfo, Server, connect
     from pinfold.spec.errors import (
         FileError,
         HostError,
@@ -32,6 +31,7 @@ if TYPE_CHECKING:
     )
     from pinfold.spec.network import NetworkEvent, NetworkLog, Policy, Rule
     from pinfold.spec.secrets import Auth, Binding, Credential, Substitution, Vault
+    from pinfold.spec.values import Change, FileInfo, Listing, Output, ProcessInfo, Result, Usage
 
 __version__ = "0.1.0"
 
@@ -88,17 +88,17 @@ __all__ = [
 ]
 
 _MODULES = {
-    "remote.client": "AsyncServer SandboxInfo Server connect",
-    "remote.sandbox": "AsyncRemoteSandbox RemoteSandbox RemoteSnapshot",
-    "sandbox.blocking": "Files Process Review Sandbox Watch",
-    "sandbox.core": "AsyncSandbox",
-    "sandbox.files": "AsyncFiles AsyncWatch",
-    "sandbox.notebook.values": "CellError CellText CodeContext Display Execution",
-    "sandbox.pool": "AsyncPool Pool",
-    "sandbox.processes": "AsyncProcess",
-    "sandbox.review": "AsyncReview",
-    "sandbox.snapshots": "Snapshot",
-    "sandbox.values": "Change FileInfo Listing Output ProcessInfo Result Usage",
+    "client.server": "AsyncServer SandboxInfo Server connect",
+    "backends.remote.handle": "AsyncRemoteSandbox RemoteSandbox RemoteSnapshot",
+    "client.blocking": "Files Process Review Sandbox Watch",
+    "client.sandbox": "AsyncSandbox",
+    "client.files": "AsyncFiles AsyncWatch",
+    "client.notebook.values": "CellError CellText CodeContext Display Execution",
+    "client.pool": "AsyncPool Pool",
+    "client.processes": "AsyncProcess",
+    "backends.local.review": "AsyncReview",
+    "backends.local.snapshots": "Snapshot",
+    "spec.values": "Change FileInfo Listing Output ProcessInfo Result Usage",
     "spec.errors": """FileError HostError ImageError InvalidError PatchError PinfoldError
         PinfoldWarning StateError""",
     "spec.network": "NetworkEvent NetworkLog Policy Rule",

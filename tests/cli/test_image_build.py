@@ -5,7 +5,7 @@ from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 from pinfold import Sandbox
-from pinfold.sandbox.origin import ONE_ID
+from pinfold.backends.local.origin import ONE_ID
 
 
 def build(*arguments, text):

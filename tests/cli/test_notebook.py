@@ -10,7 +10,7 @@ import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 from pinfold import InvalidError
-from pinfold.sandbox.notebook.document import Document
+from pinfold.client.notebook.document import Document
 from tests.support import eventually
 
 COMMAND = [sys.executable, "-m", "pinfold", "notebook"]

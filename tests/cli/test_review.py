@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from pinfold.sandbox.review import is_git_data
+from pinfold.backends.local.review import is_git_data
 from tests.cli.rig import tree, write
 
 EDIT = (

@@ -8,7 +8,7 @@ import tarfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from pinfold.sandbox.origin import image_store
+from pinfold.backends.local.origin import image_store
 from tests.docs.pages import TOP
 from tests.rigs.registry import ScriptedRegistry
 

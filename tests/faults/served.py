@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import httpx2
 
 import pinfold
-from pinfold.sandbox.origin import image_store
+from pinfold.backends.local.origin import image_store
 from tests.faults import fuse
 from tests.faults.census import PATIENCE, descendants, until
 from tests.faults.ground import FILES, IMAGE, Span, content, diff, lines

@@ -11,11 +11,11 @@ import sys
 import pytest
 
 from pinfold import HostError, Sandbox, Snapshot
+from pinfold.backends.local import instance as instances
+from pinfold.backends.local.origin import image_store
 from pinfold.isolation import wire
 from pinfold.isolation.keeper_client import keeper, owner
 from pinfold.protocol import ops
-from pinfold.sandbox import instance as instances
-from pinfold.sandbox.origin import image_store
 from pinfold.trees.remove import remove_tree
 from tests.rigs.images import busybox_rootfs
 from tests.sandbox.rig import instance, output, refused

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from pinfold import AsyncSandbox, Sandbox, StateError
+from pinfold.client import processes
+from pinfold.concurrency.waiting import drive
 from pinfold.protocol import ops
-from pinfold.sandbox import processes
-from pinfold.sandbox.waiting import drive
 from tests.faults.census import descendants
 from tests.rigs.server import serving
 from tests.sandbox.rig import channel, instance, output, refused

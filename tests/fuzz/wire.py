@@ -4,11 +4,11 @@ import contextlib
 import threading
 
 from pinfold import PinfoldError, StateError
+from pinfold.backends.channel import Stream
+from pinfold.client.session import Session
+from pinfold.concurrency.waiting import drive
 from pinfold.protocol import frames
 from pinfold.protocol.clock import Clock
-from pinfold.sandbox.channel import Stream
-from pinfold.sandbox.session import Session
-from pinfold.sandbox.waiting import drive
 
 _ENTRY = ["name", "file", 1, 0o644, 2, 0, 0, None]
 _ENDED = {"cause": "exited", "exit_code": 0, "signal": None, "nanoseconds": 5}

@@ -97,7 +97,7 @@ def test_a_pool_keeps_the_runtime(slow, monkeypatch):
 
 RESTARTED = """
 import asyncio, os, sys
-from pinfold.sandbox import hosted
+from pinfold.backends.local import hosting as hosted
 
 async def main():
     hosted.begin()

@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 from pinfold import PinfoldError, Sandbox
+from pinfold.backends.local.connection import Connection
 from pinfold.isolation import shares
 from pinfold.isolation.ids import find_program
 from pinfold.isolation.keeper_client import ids
 from pinfold.kernel.mounts import CLONE_NEWNS
 from pinfold.runtimes import base, bubblewrap
-from pinfold.sandbox.connection import Connection
 from tests.cli.rig import PINFOLD, descendants, fails, tree, write
 from tests.support import eventually, need_program
 
@@ -148,7 +148,7 @@ os.execv(sys.argv[1], sys.argv[1:])
 """
 HOSTED = """
 import asyncio, sys
-from pinfold.sandbox.hosted import HostedSandbox
+from pinfold.backends.local.hosting import HostedSandbox
 async def main():
     await HostedSandbox(binds=[(sys.argv[1], "/v", True), (sys.argv[1], "/v/part", False)])
 asyncio.run(main())

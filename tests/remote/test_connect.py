@@ -9,10 +9,10 @@ import pytest
 
 import pinfold
 from pinfold import InvalidError, StateError
+from pinfold.backends.remote.handle import AsyncRemoteSandbox, RemoteSandbox
+from pinfold.backends.remote.transport import refusal
+from pinfold.concurrency.waiting import drive
 from pinfold.protocol import ops
-from pinfold.remote.sandbox import AsyncRemoteSandbox, RemoteSandbox
-from pinfold.remote.transport import refusal
-from pinfold.sandbox.waiting import drive
 
 
 def code_of(kind, action, *args, **kwargs):
@@ -107,7 +107,7 @@ import os, select, socket, sys, httpx2, websockets.sync.client, random, asyncio,
 for name in "fcntl termios tty pwd grp resource ctypes _ctypes pinfold.kernel.libc".split():
     sys.modules[name] = None
 del select.epoll, os.register_at_fork, os.geteuid, os.O_PATH, os.sched_getaffinity
-import pinfold, pinfold.cli.remote, pinfold.cli.remote_streams, pinfold.remote.copying
+import pinfold, pinfold.cli.remote, pinfold.cli.remote_streams, pinfold.client.copying
 with pinfold.connect(*sys.argv[1:]).sandbox() as box:
     box.files.write("f", "portable")
     print(box.run("cat f").stdout)

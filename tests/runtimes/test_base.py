@@ -9,8 +9,8 @@ import pytest
 
 import pinfold
 from pinfold import Sandbox, StateError
+from pinfold.concurrency.waiting import drive
 from pinfold.runtimes.base import runtime_named
-from pinfold.sandbox.waiting import drive
 from pinfold.spec.runtimes import RUNTIMES, can
 from tests.sandbox.rig import instance, output
 from tests.support import eventually, need_program

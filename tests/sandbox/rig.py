@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from pinfold import PinfoldError, Sandbox
+from pinfold.concurrency.waiting import drive
 from pinfold.protocol import frames, ops
-from pinfold.sandbox.waiting import drive
 
 fresh_id = itertools.count(1000).__next__
 
@@ -65,7 +65,7 @@ def packet(box, data):
 
 def unchecked(box, body):
     """Send a request's body as one packet, whatever it holds, and give the result."""
-    from pinfold.sandbox.channel import Stream
+    from pinfold.backends.channel import Stream
 
     connection = instance(box).connection
     number = 2**63 + fresh_id()

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pinfold import AsyncFiles, Files, StateError
+from pinfold.backends.local.channel import LocalChannel
+from pinfold.backends.local.connection import Connection
+from pinfold.client import processes
+from pinfold.concurrency.waiting import drive
 from pinfold.protocol import frames, ops
-from pinfold.sandbox import processes
-from pinfold.sandbox.connection import Connection
-from pinfold.sandbox.local_channel import LocalChannel
-from pinfold.sandbox.waiting import drive
 from tests.sandbox.rig import output, refused
 from tests.support import eventually
 
@@ -133,7 +133,7 @@ def test_credit_for_unread_data_does_not_pile_it_up_on_the_host(pair):
 
 
 def test_requests_that_are_never_read_are_refused_in_the_end(pair, monkeypatch):
-    monkeypatch.setattr("pinfold.sandbox.connection._MAX_BACKLOG", 8 << 20)
+    monkeypatch.setattr("pinfold.backends.local.connection._MAX_BACKLOG", 8 << 20)
     with refused("too_many_requests"):
         for _ in range(20):
             pair[0].open(ops.EXEC({"shell": bytes(1 << 20)}))

@@ -6,10 +6,10 @@ import threading
 import pytest
 
 from pinfold import Sandbox
-from pinfold.sandbox import disk
-from pinfold.sandbox.blocking import wrap_sandbox
-from pinfold.sandbox.hosted import HostedSandbox
-from pinfold.sandbox.waiting import drive
+from pinfold.backends.local import disk
+from pinfold.backends.local.hosting import HostedSandbox
+from pinfold.client.blocking import wrap_sandbox
+from pinfold.concurrency.waiting import drive
 from tests.sandbox.rig import instance
 from tests.support import eventually, need
 

@@ -13,8 +13,8 @@ from tests.support import eventually
 SERVER = """
 import asyncio, os, signal
 from pinfold import PinfoldError, Rule
-from pinfold.sandbox import hosted
-from pinfold.sandbox.hosted import HostedSandbox
+from pinfold.backends.local import hosting as hosted
+from pinfold.backends.local.hosting import HostedSandbox
 
 async def main():
 {body}
@@ -23,7 +23,7 @@ async def main():
 hosted.begin()
 asyncio.run(main())
 """
-STOP = "from pinfold.sandbox import hosted; print(hosted.stop())"
+STOP = "from pinfold.backends.local import hosting as hosted; print(hosted.stop())"
 
 
 @pytest.fixture
@@ -109,7 +109,7 @@ def test_a_manifest_that_is_damaged_or_too_new_costs_only_its_own_sandbox(state)
     serve(
         state,
         """
-        from pinfold.sandbox import manifest
+        from pinfold.backends.local import manifest
         encode = manifest.encode
         for key, old, new in (
             ("cut", b"}}", b""),

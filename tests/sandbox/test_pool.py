@@ -6,8 +6,8 @@ import os
 import pytest
 
 from pinfold import AsyncPool, ImageError, Pool, Sandbox, Snapshot
+from pinfold.backends.local.origin import image_store
 from pinfold.isolation.home import state_dir
-from pinfold.sandbox.origin import image_store
 from tests.sandbox.rig import output, refused
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from pinfold import Auth, Binding, Credential, Policy, Rule, StateError, Substitution, Vault
-from pinfold.sandbox.manifest import decode, encode
+from pinfold.backends.local.manifest import decode, encode
 from pinfold.spec.limits import Limits
 from pinfold.spec.sandbox import make_spec
 from pinfold.trees.index import Index

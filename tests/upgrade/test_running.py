@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import pinfold
+from pinfold.backends.local.origin import image_store
 from pinfold.isolation.keeper_client import owner
-from pinfold.sandbox.origin import image_store
 from pinfold.trees.remove import remove_tree
 from tests.rigs.images import busybox_rootfs
 from tests.sandbox.test_hosted import SERVER, STOP
@@ -185,7 +185,9 @@ def test_the_keeper_of_the_first_release_is_refused_by_name_and_can_be_stopped(m
         try:
             keeper.stdout.readline()
             catch = "try: hosted.begin()\nexcept Exception as error: print(error.code, error)"
-            said = machine.python(f"from pinfold.sandbox import hosted\n{catch}").stdout
+            said = machine.python(
+                f"from pinfold.backends.local import hosting as hosted\n{catch}"
+            ).stdout
             assert re.match("keeper_outdated .* by Pinfold 0.1.0, and .*serve --stop", said)
             assert machine.python(STOP).stdout == "True\n"
             assert keeper.wait(60) == -15

@@ -18,7 +18,7 @@ SOURCE = Path(pinfold.__file__).parent
 STATE = {
     "isolation/home.py": (r"format", []),
     "images/layout.py": (r"images/images/\w+", ["format"]),
-    "sandbox/snapshots.py": (r"snapshots/\w+/snapshot\.json", ["format"]),
+    "backends/local/snapshots.py": (r"snapshots/\w+/snapshot\.json", ["format"]),
 }
 EVALS = {
     "evals/formats/bundle.py": ("recorded/manifest.json", ["format_version"]),
@@ -70,7 +70,7 @@ def in_fixtures(scratch):
             yield module, dig((folder / file).read_text(), keys)
     for folder in HERE.glob("running-*"):
         manifest = json.loads((folder / "manifest.json").read_text())
-        yield "sandbox/manifest.py", manifest["format"]
+        yield "backends/local/manifest.py", manifest["format"]
         yield "service/managed/sandbox.py", dig(manifest["server"]["note"], ["format"])
         yield "trees/index.py", marshal.loads((folder / "root.index").read_bytes())[0]
     for archive in HERE.glob("state-*.tar.gz"):

@@ -20,10 +20,10 @@ from contextlib import ExitStack, closing, suppress
 import uvloop
 
 from pinfold.api import logs, roles
+from pinfold.backends.local import hosting as hosted
 from pinfold.isolation.home import write_whole
 from pinfold.kernel.process import pidfd_open, pidfd_send_signal
 from pinfold.runtimes.base import runtime_named
-from pinfold.sandbox import hosted
 from pinfold.service.core import Service, open_store, record_stop, server_folder
 from pinfold.service.settings import ServerSettings
 from pinfold.service.tenants.keys import Keys

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from pinfold.sandbox.files import AsyncFiles
+from pinfold.client.files import AsyncFiles
 from pinfold.service.tenants.fairness import meter
 
 # What a sandbox wrote is never a page of the API's origin.

@@ -16,6 +16,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+from pinfold.backends.local import origin
 from pinfold.build import copying, dockerfile, running
 from pinfold.build.dockerfile import Stage, Step, at, invalid, unsupported
 from pinfold.build.settings import StageConfig, absolute
@@ -26,7 +27,6 @@ from pinfold.images.unpack import unpack_layers
 from pinfold.isolation import scratch
 from pinfold.isolation.home import state_dir
 from pinfold.isolation.keeper_client import owner
-from pinfold.sandbox import origin
 from pinfold.spec.errors import ImageError, InvalidError, PinfoldWarning, printable
 from pinfold.spec.sandbox import check_env, make_spec
 

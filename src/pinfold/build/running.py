@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from pinfold.backends.local import origin
+from pinfold.backends.local.snapshots import Unstored
 from pinfold.build.dockerfile import Step
 from pinfold.build.settings import StageConfig
+from pinfold.client.blocking import Process, Sandbox
 from pinfold.isolation.home import state_dir
-from pinfold.sandbox import origin
-from pinfold.sandbox.blocking import Process, Sandbox
-from pinfold.sandbox.snapshots import Unstored
 from pinfold.spec.errors import ImageError, printable
 from pinfold.spec.settings import NETWORK, having
 

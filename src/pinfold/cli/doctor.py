@@ -23,8 +23,8 @@ _COLOURS = {"ok": "green", "warning": "yellow", "failure": "red"}
 
 
 def _trial(runtime: RuntimeName, name: str) -> Finding:
+    from pinfold.client.blocking import Sandbox
     from pinfold.isolation.doctor import Finding
-    from pinfold.sandbox.blocking import Sandbox
 
     try:
         with warnings.catch_warnings(record=True) as caught:

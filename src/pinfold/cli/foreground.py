@@ -7,18 +7,18 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from pinfold.backends.channel import Stream
+from pinfold.backends.local.channel import LocalChannel
+from pinfold.backends.local.instance import Instance
 from pinfold.cli.messages import say
 from pinfold.cli.streams import Streams
+from pinfold.client import processes
+from pinfold.concurrency.waiting import Expired, drive
 from pinfold.protocol import ops
 from pinfold.protocol.frames import STDERR
-from pinfold.sandbox import processes
-from pinfold.sandbox.channel import Stream
-from pinfold.sandbox.instance import Instance
-from pinfold.sandbox.local_channel import LocalChannel
-from pinfold.sandbox.values import Result
-from pinfold.sandbox.waiting import Expired, drive
 from pinfold.spec.errors import PinfoldError, printable
 from pinfold.spec.runtimes import can
+from pinfold.spec.values import Result
 
 if TYPE_CHECKING:
     from pinfold.cli.terminal import HostTerminal

@@ -26,7 +26,7 @@ def gc(as_json: bool) -> None:
     Example:
       pinfold gc --json
     """
-    from pinfold.sandbox.leftovers import clear
+    from pinfold.backends.local.leftovers import clear
 
     with working("Clearing"):
         cleared = clear()

@@ -26,8 +26,8 @@ _platform = click.option(
 
 
 def _store() -> ImageStore:
+    from pinfold.backends.local.origin import image_store
     from pinfold.isolation.home import state_dir
-    from pinfold.sandbox.origin import image_store
 
     return image_store(state_dir())
 

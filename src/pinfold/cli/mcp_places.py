@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 from pinfold.api.mcp.place import Saved, Terms
 from pinfold.cli import settings as read
 from pinfold.cli.messages import say
-from pinfold.sandbox.core import AsyncSandbox
-from pinfold.sandbox.waiting import offload
+from pinfold.client.sandbox import AsyncSandbox
+from pinfold.concurrency.waiting import offload
 from pinfold.spec.errors import HostError, InvalidError, PinfoldError, printable
 from pinfold.spec.network import Network
 from pinfold.spec.settings import ALLOWS, ANYWHERE, SERVER, having
 
 if TYPE_CHECKING:
-    from pinfold.remote.sandbox import AsyncRemoteSandbox, RemoteSnapshot
+    from pinfold.backends.remote.handle import AsyncRemoteSandbox, RemoteSnapshot
 
 # What decides the next session's access, or what a client runs outside the sandbox.
 _GUARDED = (read.CONFIG_NAME, ".mcp.json", ".claude", ".codex", ".cursor", ".gemini", ".vscode")
@@ -114,15 +114,15 @@ class Local(Opened):
 
     async def save(self) -> Saved:
         """It is held by a scratch folder, so the keeper removes it even if we are killed."""
+        from pinfold.backends.local.snapshots import Unstored
         from pinfold.isolation import scratch
-        from pinfold.sandbox.snapshots import Unstored
 
         record, holder = await offload(lambda: self.box._current.history().capture_apart())
         return Saved(Unstored(record), lambda: scratch.discard(holder))
 
     async def close(self) -> None:
         from pinfold.cli import run
-        from pinfold.sandbox.values import Result
+        from pinfold.spec.values import Result
 
         if not self._started:
             return  # Closing would wait for the pull. The keeper clears up after us.
@@ -177,7 +177,7 @@ class Remote(Opened):
     box: AsyncRemoteSandbox
 
     def __init__(self, settings: dict[str, Any], url: str | None, id: str | None) -> None:
-        from pinfold.remote.client import connect
+        from pinfold.client.server import connect
 
         honoured = [row.flag for row in having(ANYWHERE if id else ANYWHERE | SERVER)]
         if refused := [

@@ -21,9 +21,9 @@ from pinfold.spec.limits import parse_size
 from pinfold.spec.settings import FLAGS
 
 if TYPE_CHECKING:
-    from pinfold.sandbox.blocking import Process, Sandbox
-    from pinfold.sandbox.notebook.document import Document
-    from pinfold.sandbox.notebook.values import CellText, CodeContext, Display
+    from pinfold.client.blocking import Process, Sandbox
+    from pinfold.client.notebook.document import Document
+    from pinfold.client.notebook.values import CellText, CodeContext, Display
 
 _SHARED = [name for name in FLAGS if name not in ("entrypoint", "timeout")]
 _LAB_PATIENCE = 120
@@ -34,9 +34,9 @@ def _sandbox(settings: dict[str, Any]) -> Iterator[Sandbox]:
     """As `pinfold run` makes it. Being told to end is like Ctrl-C, so that work is saved."""
     from pinfold.cli import run
     from pinfold.cli.review import diff_path, review
-    from pinfold.sandbox.blocking import wrap_sandbox
-    from pinfold.sandbox.core import AsyncSandbox
-    from pinfold.sandbox.values import Result
+    from pinfold.client.blocking import wrap_sandbox
+    from pinfold.client.sandbox import AsyncSandbox
+    from pinfold.spec.values import Result
 
     arguments, ports = read.sandbox_arguments(settings), read.published(settings)
     twin = AsyncSandbox(**arguments)
@@ -95,7 +95,7 @@ def run(
       pinfold notebook run report.ipynb -o done.ipynb
       pinfold notebook run train.ipynb -o train.ipynb --image code-interpreter --memory 4g
     """
-    from pinfold.sandbox.notebook.document import MAX_FILE, Document
+    from pinfold.client.notebook.document import MAX_FILE, Document
 
     settings = read.with_config(given(flags))
     limits = {"timeout": read.timeout(settings), "max_output": parse_size("max-output", max_output)}
@@ -174,7 +174,7 @@ def _context(box: Sandbox, names: list[str]) -> CodeContext:
 def _run_cells(
     box: Sandbox, context: CodeContext, document: Document, limits: dict[str, Any], lenient: bool
 ) -> int:
-    from pinfold.sandbox.notebook.document import tagged
+    from pinfold.client.notebook.document import tagged
 
     with counting() as show:
         for number, cell in enumerate(document.cells, 1):
@@ -244,7 +244,7 @@ def _free_port() -> int:
 
 
 def _start_lab(box: Sandbox, port: int, token: str) -> Process:
-    from pinfold.sandbox.notebook import kernel
+    from pinfold.client.notebook import kernel
 
     pythons = box._twin._interpreter().pythons
     for python in pythons.candidates():

@@ -22,8 +22,8 @@ from pinfold.cli.settings import variables
 from pinfold.spec.errors import FileError, PinfoldError, StateError, printable
 
 if TYPE_CHECKING:
-    from pinfold.remote.client import SandboxInfo, Server
-    from pinfold.sandbox.blocking import Process
+    from pinfold.client.blocking import Process
+    from pinfold.client.server import SandboxInfo, Server
 
 _LIVE = ("Pending", "Running", "Pausing", "Paused", "Resuming")
 _ID_LENGTH = 20
@@ -38,7 +38,7 @@ def _with_server(command: Callable[..., None]) -> Callable[..., None]:
     )
     @functools.wraps(command)
     def connected(url: str | None, **options: Any) -> None:
-        from pinfold.remote.client import connect
+        from pinfold.client.server import connect
 
         with connect(url) as server:
             command(server, **options)
@@ -198,7 +198,7 @@ def cp(server: Server, source: str, target: str, as_json: bool) -> None:
       pinfold cp ./src 3f2a:/workspace/
       pinfold cp 3f2a:report.html .
     """
-    from pinfold.remote.copying import Copier
+    from pinfold.client.copying import Copier
 
     (origin, source), (destination, target) = _place(source), _place(target)
     if bool(origin) == bool(destination):

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from pinfold.cli.messages import write_all
-from pinfold.sandbox.blocking import Process
-from pinfold.sandbox.values import Result
+from pinfold.client.blocking import Process
 from pinfold.spec.errors import PinfoldError
+from pinfold.spec.values import Result
 
 
 def feed(process: Process) -> None:

@@ -13,8 +13,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
-    from pinfold.sandbox.core import AsyncSandbox
-    from pinfold.sandbox.values import Result
+    from pinfold.client.sandbox import AsyncSandbox
+    from pinfold.spec.values import Result
 
 _MAX_BLOCKED_SHOWN = 20
 _CAUSES = {
@@ -39,8 +39,8 @@ def run_and_exit(flags: dict[str, Any], command: list[str]) -> NoReturn:
 def _run(flags: dict[str, Any], command: list[str]) -> int:
     from pinfold.cli import settings as read
     from pinfold.cli.foreground import Foreground
-    from pinfold.sandbox.core import AsyncSandbox
-    from pinfold.sandbox.waiting import drive
+    from pinfold.client.sandbox import AsyncSandbox
+    from pinfold.concurrency.waiting import drive
 
     settings = read.with_config(flags)
     arguments = read.sandbox_arguments(settings)
@@ -78,7 +78,7 @@ def _run(flags: dict[str, Any], command: list[str]) -> int:
 
 
 def _start(box: AsyncSandbox, settings: dict[str, Any], command: list[str]) -> None:
-    from pinfold.sandbox.waiting import drive
+    from pinfold.concurrency.waiting import drive
 
     if command and "/" in command[0]:
         box._programs = (os.path.abspath(command[0]),)
@@ -118,8 +118,8 @@ def _report(box: AsyncSandbox, settings: dict[str, Any], result: Result) -> None
         return
     import shlex
 
+    from pinfold.concurrency.waiting import drive
     from pinfold.network import report
-    from pinfold.sandbox.waiting import drive
 
     log = drive(box.network_log())
     blocked = report.blocked(log)

@@ -72,7 +72,7 @@ def _check_value(name: str, value: Any) -> None:
 
         parse_secrets(value, {entry.rpartition("@")[0]: "set" for entry in value})
     elif row.kind == "snapshot":
-        from pinfold.sandbox.snapshots import Snapshot
+        from pinfold.backends.local.snapshots import Snapshot
 
         try:
             Snapshot(value)

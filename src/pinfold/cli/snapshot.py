@@ -30,7 +30,7 @@ def ls(as_json: bool) -> None:
     Example:
       pinfold snapshot ls --json
     """
-    from pinfold.sandbox.snapshots import Snapshot
+    from pinfold.backends.local.snapshots import Snapshot
 
     found = Snapshot.all()
     if as_json:
@@ -57,7 +57,7 @@ def rm(refs: tuple[str, ...]) -> None:
     Example:
       pinfold snapshot rm ready
     """
-    from pinfold.sandbox.snapshots import Snapshot
+    from pinfold.backends.local.snapshots import Snapshot
 
     for each in [Snapshot(ref) for ref in refs]:
         each.delete()
@@ -76,7 +76,7 @@ def commit(ref: str, name: str) -> None:
     Example:
       pinfold snapshot commit ready my-task:1
     """
-    from pinfold.sandbox.snapshots import Snapshot
+    from pinfold.backends.local.snapshots import Snapshot
 
     with working("Storing"):
         id = Snapshot(ref).to_image(name)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import TypeVar
 
+from pinfold.concurrency.cancellation import Cancellable
 from pinfold.images import limits, manifest
 from pinfold.images.credentials import Login
 from pinfold.images.endpoints import endpoints
@@ -21,7 +22,6 @@ from pinfold.images.manifest import Blob, ImagePlan, Layer
 from pinfold.images.reference import Reference
 from pinfold.images.registry import Repository
 from pinfold.images.transport import Passing
-from pinfold.spec.cancellation import Cancellable
 from pinfold.spec.errors import ImageError
 
 T = TypeVar("T")

@@ -9,12 +9,12 @@ import fcntl
 import os
 import sys
 
+from pinfold.concurrency.cancellation import Cancellable
 from pinfold.isolation import wire
 from pinfold.isolation.home import state_dir
 from pinfold.isolation.ids import Ids
 from pinfold.kernel.atfork import no_fork
 from pinfold.kernel.spawn import posix_spawn
-from pinfold.spec.cancellation import Cancellable
 from pinfold.spec.errors import HostError, StateError
 
 TYPE_CHECKING = False

@@ -17,7 +17,7 @@ import h11
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
-from pinfold.sandbox.hosted import HostedSandbox
+from pinfold.backends.local.hosting import HostedSandbox
 from pinfold.service.tasks import race
 from pinfold.service.tenants.fairness import pace
 from pinfold.spec.errors import InvalidError, StateError

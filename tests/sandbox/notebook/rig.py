@@ -35,9 +35,9 @@ def _build(target):
 
 
 def _main(target):
+    from pinfold.backends.local.origin import image_store
     from pinfold.build import builder
     from pinfold.isolation.home import state_dir
-    from pinfold.sandbox.origin import image_store
 
     store = image_store(state_dir())
     store.import_image(str(debian_rootfs()), "base")

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pinfold import AsyncSandbox, HostError, InvalidError, Pool, Sandbox, StateError
-from pinfold.sandbox.notebook import context as contexts
-from pinfold.sandbox.notebook.interpreter import Interpreter, collect
-from pinfold.sandbox.notebook.kernel import Pythons
-from pinfold.sandbox.waiting import drive
+from pinfold.client.notebook import context as contexts
+from pinfold.client.notebook.interpreter import Interpreter, collect
+from pinfold.client.notebook.kernel import Pythons
+from pinfold.concurrency.waiting import drive
 from tests.support import eventually, need
 
 

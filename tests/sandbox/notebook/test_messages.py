@@ -3,9 +3,9 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pinfold.sandbox.notebook.document import Document
-from pinfold.sandbox.notebook.messages import Transcript, decode
-from pinfold.sandbox.notebook.values import TABLE, Execution
+from pinfold.client.notebook.document import Document
+from pinfold.client.notebook.messages import Transcript, decode
+from pinfold.client.notebook.values import TABLE, Execution
 
 KEYS = ["data", "metadata", "transient", "display_id", "name", "text", "traceback", "ename", "wait"]
 KINDS = ["stream", "display_data", "update_display_data", "execute_result", "error", "clear_output"]

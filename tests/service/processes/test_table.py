@@ -1,4 +1,4 @@
-from pinfold.sandbox.channel import MAX_ID
+from pinfold.backends.channel import MAX_ID
 from pinfold.service.processes import table
 
 

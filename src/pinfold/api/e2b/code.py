@@ -16,8 +16,8 @@ from pinfold.api.e2b import wire
 from pinfold.api.flow import allow_body
 from pinfold.api.parsing import Map, Model
 from pinfold.api.streaming import Streamed
-from pinfold.sandbox.notebook.context import Event
-from pinfold.sandbox.notebook.values import TABLE, CellText, CodeContext, Display
+from pinfold.client.notebook.context import Event
+from pinfold.client.notebook.values import TABLE, CellText, CodeContext, Display
 from pinfold.service.files.filesystem import Filesystem
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.processes.cells import CHART, VALUE, Cells

@@ -21,11 +21,11 @@ from pinfold.api.flow import allow_body
 from pinfold.api.parsing import Model
 from pinfold.api.streaming import download, json_array
 from pinfold.api.upload import Parts
-from pinfold.sandbox.values import FileInfo
 from pinfold.service.files.filesystem import Filesystem
 from pinfold.service.files.watches import DirectoryWatch, Seen, Watches
 from pinfold.service.tenants.fairness import pace
 from pinfold.spec.errors import FileError, InvalidError, printable
+from pinfold.spec.values import FileInfo
 
 MAX_PARTS = 100_000
 _PIECE = 256 * 1024

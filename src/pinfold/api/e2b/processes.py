@@ -14,11 +14,11 @@ from pinfold.api.e2b import rpc
 from pinfold.api.e2b.users import user_of
 from pinfold.api.e2b.wire import managed_of
 from pinfold.api.parsing import Items, Map, Model, Short
-from pinfold.sandbox.processes import AsyncProcess
-from pinfold.sandbox.values import Result
+from pinfold.client.processes import AsyncProcess
 from pinfold.service.files.filesystem import Filesystem
 from pinfold.service.processes.jobs import Jobs, Launch
 from pinfold.spec.errors import InvalidError
+from pinfold.spec.values import Result
 
 
 def _decode(text: object) -> bytes:

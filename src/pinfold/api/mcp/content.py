@@ -10,9 +10,9 @@ from collections.abc import Iterable
 
 from mcp.types import CallToolResult, ImageContent, TextContent
 
-from pinfold.sandbox.notebook.values import CellText, Display, Execution
-from pinfold.sandbox.values import Change, FileInfo, Result
+from pinfold.client.notebook.values import CellText, Display, Execution
 from pinfold.spec.errors import printable
+from pinfold.spec.values import Change, FileInfo, Result
 
 MAX_IMAGE = 3_750_000  # 5 MB in base64, the most that models' APIs commonly take.
 MAX_IMAGES = 8

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from pinfold.sandbox.core import AsyncSandbox
+from pinfold.client.sandbox import AsyncSandbox
 
 
 class Saved(NamedTuple):

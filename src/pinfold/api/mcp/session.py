@@ -16,9 +16,9 @@ from mcp.types import CallToolResult
 from pinfold.api.mcp import content, output, tools
 from pinfold.api.mcp.content import answer
 from pinfold.api.mcp.place import Place, Saved
+from pinfold.client.sandbox import AsyncSandbox
+from pinfold.concurrency.waiting import offload
 from pinfold.network import report
-from pinfold.sandbox.core import AsyncSandbox
-from pinfold.sandbox.waiting import offload
 from pinfold.spec.errors import FileError, InvalidError, PinfoldError, printable
 
 MAX_SNAPSHOTS = 64
@@ -77,7 +77,7 @@ class ToolSession:
     async def run_code(self, box: AsyncSandbox, call: tools.RunCodeTool) -> CallToolResult:
         context = None
         if call.restart:
-            from pinfold.sandbox.notebook.interpreter import check_language
+            from pinfold.client.notebook.interpreter import check_language
 
             language = check_language(call.language)
             context = next((c for c in await box.contexts() if c.id == language), None)

@@ -11,9 +11,9 @@ from json.encoder import encode_basestring_ascii
 from fastapi import Response
 
 from pinfold.api.streaming import Streamed
-from pinfold.sandbox.processes import MAX_OUTPUT, SharedLimit
-from pinfold.sandbox.values import Result
+from pinfold.client.processes import MAX_OUTPUT, SharedLimit
 from pinfold.service.tenants.fairness import STEP, meter, pace_output
+from pinfold.spec.values import Result
 
 _Decoder = codecs.getincrementaldecoder("utf-8")
 _TRIPLES = 3 * STEP  # Base64 can be joined only at multiples of three bytes.

@@ -18,10 +18,10 @@ from pinfold.api.opensandbox.egress import checked_rules, status_of
 from pinfold.api.opensandbox.schema import NetworkRule
 from pinfold.api.parsing import Items, Key, Map, Strict
 from pinfold.api.streaming import INERT, json_array
-from pinfold.sandbox.values import Change
 from pinfold.service.managed.gauges import current_reading
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.processes.table import id_for_key
+from pinfold.spec.values import Change
 
 router = APIRouter(tags=["pinfold"])
 

@@ -10,9 +10,9 @@ from fastapi import APIRouter, Response
 from pinfold.api.access import Reached
 from pinfold.api.opensandbox.events import EventStream, error_event, event
 from pinfold.api.parsing import Model
-from pinfold.sandbox.hosted import HostedSandbox
-from pinfold.sandbox.notebook.interpreter import check_code, check_language
-from pinfold.sandbox.notebook.values import CellText, CodeContext, Display, Execution
+from pinfold.backends.local.hosting import HostedSandbox
+from pinfold.client.notebook.interpreter import check_code, check_language
+from pinfold.client.notebook.values import CellText, CodeContext, Display, Execution
 from pinfold.spec.errors import PinfoldError
 
 router = APIRouter(tags=["code"])

@@ -17,11 +17,11 @@ from pinfold.api.opensandbox.events import EventStream, ExactText, LineText, err
 from pinfold.api.opensandbox.views import rfc3339, text_of
 from pinfold.api.parsing import Items, Key, Map, Strict
 from pinfold.api.streaming import INERT, Last
-from pinfold.sandbox.values import Result
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.processes.commands import Command, Commands
 from pinfold.service.processes.shells import Shells
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError
+from pinfold.spec.values import Result
 
 router = APIRouter()
 

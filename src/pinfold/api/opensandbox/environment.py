@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from pinfold.sandbox.hosted import HostedSandbox
+from pinfold.backends.local.hosting import HostedSandbox
 from pinfold.service.files.filesystem import Filesystem
 from pinfold.service.tenants.fairness import pace
 from pinfold.spec.errors import FileError, InvalidError

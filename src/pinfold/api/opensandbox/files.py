@@ -19,10 +19,10 @@ from pinfold.api.opensandbox.views import rfc3339, text_of
 from pinfold.api.parsing import Items, Map, Strict
 from pinfold.api.streaming import Streamed, download, json_array, primed
 from pinfold.api.upload import Parts
-from pinfold.sandbox.values import FileInfo
 from pinfold.service.files.filesystem import Filesystem
 from pinfold.service.files.search import search
 from pinfold.spec.errors import FileError, InvalidError, printable
+from pinfold.spec.values import FileInfo
 
 router = APIRouter()
 

@@ -13,7 +13,7 @@ from pinfold.api.access import Reached
 from pinfold.api.errors import HttpError
 from pinfold.api.opensandbox.environment import environment, folder
 from pinfold.api.parsing import Strict, count_values
-from pinfold.sandbox.processes import AsyncProcess
+from pinfold.client.processes import AsyncProcess
 from pinfold.service.processes.terminals import Terminals, TerminalSession, Viewer
 from pinfold.service.tasks import race
 from pinfold.spec.errors import InvalidError, PinfoldError

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
-from pinfold.sandbox.blocking import Sandbox
+from pinfold.client.blocking import Sandbox
 from pinfold.spec.errors import StateError
 
 

@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from pinfold.backends.local.snapshots import Snapshot
+from pinfold.client.blocking import Process, Sandbox
 from pinfold.evals.formats import payload
 from pinfold.evals.formats.attempts import Attempt
 from pinfold.evals.formats.items import Item
@@ -20,8 +22,6 @@ from pinfold.evals.record.adapter import Adapter, TargetError
 from pinfold.evals.record.call import KEPT_STDERR, KEYS, Call, Ending
 from pinfold.evals.record.forks import Forks
 from pinfold.evals.record.templates import Fixed, fill, looks_secret, placeholders
-from pinfold.sandbox.blocking import Process, Sandbox
-from pinfold.sandbox.snapshots import Snapshot
 from pinfold.spec.errors import FileError, InvalidError, PinfoldError, StateError, printable
 from pinfold.spec.network import Policy
 from pinfold.spec.sandbox import make_spec

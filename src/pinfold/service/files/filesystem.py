@@ -7,11 +7,11 @@ import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 
-from pinfold.sandbox.hosted import HostedSandbox
-from pinfold.sandbox.values import FileInfo
+from pinfold.backends.local.hosting import HostedSandbox
 from pinfold.service.tenants.fairness import ITEM, STEP, meter, pace
 from pinfold.spec.errors import FileError, InvalidError, printable
 from pinfold.spec.sandbox import check_path
+from pinfold.spec.values import FileInfo
 
 MAX_ENTRIES = 500_000
 MAX_EDITED = 64 << 20

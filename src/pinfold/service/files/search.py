@@ -6,10 +6,10 @@ import fnmatch
 import re
 from collections.abc import AsyncIterator
 
-from pinfold.sandbox.values import FileInfo
 from pinfold.service.files.filesystem import Filesystem
 from pinfold.service.tenants.fairness import compute, pace
 from pinfold.spec.errors import InvalidError
+from pinfold.spec.values import FileInfo
 
 _MAX_PATTERNS = 256
 _MAX_EXPANDED = 4096  # Characters in all of them, which each name is matched against.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 
-from pinfold.sandbox.files import AsyncWatch
-from pinfold.sandbox.hosted import HostedSandbox
-from pinfold.sandbox.values import Change, FileInfo
+from pinfold.backends.local.hosting import HostedSandbox
+from pinfold.client.files import AsyncWatch
 from pinfold.service.files.filesystem import Filesystem
 from pinfold.spec.errors import FileError, StateError, printable
+from pinfold.spec.values import Change, FileInfo
 
 MAX_WATCHES = 128
 _BATCH = 10_000

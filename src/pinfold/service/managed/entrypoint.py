@@ -6,8 +6,7 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from pinfold.sandbox.processes import AsyncProcess
-from pinfold.sandbox.values import Result
+from pinfold.client.processes import AsyncProcess
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node import schedule
 from pinfold.service.processes import table
@@ -15,6 +14,7 @@ from pinfold.service.records.model import IDLE, Hook
 from pinfold.service.records.states import Status
 from pinfold.service.tenants.fairness import Meter, meter, pace_output
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError, printable
+from pinfold.spec.values import Result
 
 _HOOK_OUTPUT = 16 * 1024
 _NOT_RUNNING = (Status.PENDING, Status.PAUSING, Status.PAUSED, Status.RESUMING)

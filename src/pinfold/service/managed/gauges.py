@@ -7,8 +7,8 @@ import os
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
-from pinfold.sandbox.hosted import HostedSandbox
-from pinfold.sandbox.usage import counters
+from pinfold.backends.local.hosting import HostedSandbox
+from pinfold.backends.local.usage import counters
 from pinfold.service.records.states import Status
 from pinfold.spec.errors import StateError
 from pinfold.spec.limits import Limits

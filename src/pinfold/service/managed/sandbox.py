@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
-from pinfold.sandbox.hosted import HostedSandbox
+from pinfold.backends.local.hosting import HostedSandbox
 from pinfold.service.records.model import Event, SandboxRecord
 from pinfold.service.records.states import ENDED, Status, check_move
 from pinfold.service.records.store import Rows

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
+from pinfold.concurrency.waiting import offload
 from pinfold.network.gateway import require_allowed
-from pinfold.sandbox.waiting import offload
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.spec.errors import StateError
 from pinfold.spec.secrets import Binding, Credential, Vault

@@ -10,10 +10,10 @@ import asyncio
 import json
 from weakref import WeakValueDictionary
 
+from pinfold.backends.local.origin import image_store
+from pinfold.concurrency.waiting import offload
 from pinfold.images import reference
 from pinfold.images.sweep import ListedImage
-from pinfold.sandbox.origin import image_store
-from pinfold.sandbox.waiting import offload
 from pinfold.service.records.store import Store
 from pinfold.spec.errors import ImageError, InvalidError, PinfoldError
 

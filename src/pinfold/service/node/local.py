@@ -8,10 +8,10 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
+from pinfold.backends.local.hosting import HostedSandbox
+from pinfold.backends.local.snapshots import Snapshot
+from pinfold.concurrency.waiting import offload
 from pinfold.isolation import volumes
-from pinfold.sandbox.hosted import HostedSandbox
-from pinfold.sandbox.snapshots import Snapshot
-from pinfold.sandbox.waiting import offload
 from pinfold.service.node import buckets, checks
 from pinfold.service.node.images import Images
 from pinfold.service.node.snapshot_transfer import SnapshotTransfer

@@ -15,12 +15,13 @@ from functools import partial
 from typing import cast
 from weakref import WeakValueDictionary
 
+from pinfold.backends.local import keeper_jobs as jobs
+from pinfold.backends.local import origin
+from pinfold.backends.local import snapshots as stored
+from pinfold.concurrency.waiting import offload
 from pinfold.images import reference
 from pinfold.isolation import layers, scratch
 from pinfold.isolation.keeper_client import ids, owner
-from pinfold.sandbox import jobs, origin
-from pinfold.sandbox import snapshots as stored
-from pinfold.sandbox.waiting import offload
 from pinfold.service.records.model import RegistrySnapshot, SnapshotBacked
 from pinfold.spec.errors import HostError, ImageError, InvalidError
 

@@ -13,9 +13,9 @@ from contextlib import aclosing
 from importlib.resources import files
 from weakref import WeakKeyDictionary
 
-from pinfold.sandbox.hosted import HostedSandbox
-from pinfold.sandbox.notebook.context import Event, KernelContext
-from pinfold.sandbox.notebook.interpreter import check_code, collect
+from pinfold.backends.local.hosting import HostedSandbox
+from pinfold.client.notebook.context import Event, KernelContext
+from pinfold.client.notebook.interpreter import check_code, collect
 from pinfold.spec.errors import InvalidError, StateError, printable
 from pinfold.spec.sandbox import check_env
 

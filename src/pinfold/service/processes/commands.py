@@ -13,14 +13,14 @@ import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import suppress
 
-from pinfold.sandbox.hosted import HostedSandbox
-from pinfold.sandbox.processes import AsyncProcess
-from pinfold.sandbox.values import Output, Result
+from pinfold.backends.local.hosting import HostedSandbox
+from pinfold.client.processes import AsyncProcess
 from pinfold.service.processes.table import id_for_key
 from pinfold.service.tasks import Tasks
 from pinfold.service.tenants.fairness import meter, pace_output
 from pinfold.service.tenants.tail import Tail, Tails
 from pinfold.spec.errors import PinfoldError, StateError, printable
+from pinfold.spec.values import Output, Result
 
 MAX_REMEMBERED = 4096
 MAX_LOG = 16 << 20

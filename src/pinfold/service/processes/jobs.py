@@ -10,12 +10,12 @@ import signal
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from pinfold.sandbox.hosted import HostedSandbox
-from pinfold.sandbox.processes import AsyncProcess
-from pinfold.sandbox.values import ProcessInfo
+from pinfold.backends.local.hosting import HostedSandbox
+from pinfold.client.processes import AsyncProcess
 from pinfold.service.processes import table
 from pinfold.service.tenants.fairness import meter
 from pinfold.spec.errors import StateError
+from pinfold.spec.values import ProcessInfo
 
 _SLACK = 64  # Launches that are remembered beyond those known to be running.
 

@@ -10,9 +10,9 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from pinfold.backends.channel import Stream
+from pinfold.backends.local.hosting import HostedSandbox
 from pinfold.protocol import frames, ops
-from pinfold.sandbox.channel import Stream
-from pinfold.sandbox.hosted import HostedSandbox
 from pinfold.service.tenants.fairness import meter
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError, printable
 

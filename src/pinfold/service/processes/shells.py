@@ -15,8 +15,8 @@ import string
 from collections import deque
 from collections.abc import Mapping
 
-from pinfold.sandbox.hosted import HostedSandbox
-from pinfold.sandbox.processes import AsyncProcess
+from pinfold.backends.local.hosting import HostedSandbox
+from pinfold.client.processes import AsyncProcess
 from pinfold.service.processes.commands import Command, Commands
 from pinfold.spec.errors import FileError, StateError, printable
 from pinfold.spec.sandbox import check_path, check_text

@@ -6,7 +6,7 @@
 | 0x10 | A terminal's |
 | 0x20 to 0x3F | An idempotency key's |
 | 0x40 | The entrypoint's |
-| 0x80 to 0xBF | Those that `sandbox.connection` counts out |
+| 0x80 to 0xBF | Those that `backends.local.connection` counts out |
 | 0xC0 and up | Those that a remote library counts out |
 """
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 
-from pinfold.sandbox.hosted import HostedSandbox
-from pinfold.sandbox.processes import AsyncProcess
-from pinfold.sandbox.values import Output, Result
+from pinfold.backends.local.hosting import HostedSandbox
+from pinfold.client.processes import AsyncProcess
 from pinfold.service.processes import table
 from pinfold.service.processes.commands import find_process, name_of
 from pinfold.service.tenants.fairness import meter, pace_output
 from pinfold.service.tenants.tail import Tail
 from pinfold.spec.errors import PinfoldError, StateError, printable
+from pinfold.spec.values import Output, Result
 
 MAX_TERMINALS = 256
 SCROLLBACK = 1 << 20

@@ -12,9 +12,8 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from pinfold.sandbox import hosted
-from pinfold.sandbox.hosted import HostedSandbox
-from pinfold.sandbox.values import Result
+from pinfold.backends.local import hosting as hosted
+from pinfold.backends.local.hosting import HostedSandbox
 from pinfold.service.managed import entrypoint, pausing
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node.local import LocalNode
@@ -24,6 +23,7 @@ from pinfold.service.records.store import Guard, Store
 from pinfold.service.tasks import Tasks, explained, log
 from pinfold.service.tenants.fairness import TenantShares
 from pinfold.spec.errors import PinfoldError
+from pinfold.spec.values import Result
 
 Start = Callable[[ManagedSandbox], Awaitable[HostedSandbox]]
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
-from pinfold.sandbox.hosted import HostedPool, HostedSandbox
+from pinfold.backends.local.hosting import HostedPool, HostedSandbox
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node import checks
 from pinfold.service.records.model import CreateRequest, PoolRecord, PoolSize, SandboxTemplate

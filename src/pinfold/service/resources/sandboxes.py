@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, nullcontext
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
-from pinfold.sandbox.hosted import HostedSandbox
+from pinfold.backends.local.hosting import HostedSandbox
 from pinfold.service.managed import pausing
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node import checks

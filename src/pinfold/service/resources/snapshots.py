@@ -11,8 +11,8 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
-from pinfold.sandbox.snapshots import Snapshot
-from pinfold.sandbox.waiting import offload
+from pinfold.backends.local.snapshots import Snapshot
+from pinfold.concurrency.waiting import offload
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node import snapshot_transfer
 from pinfold.service.records.database import persist

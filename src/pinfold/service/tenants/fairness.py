@@ -16,8 +16,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
+from pinfold.concurrency.waiting import offload
 from pinfold.protocol.frames import WINDOW
-from pinfold.sandbox.waiting import offload
 from pinfold.service.settings import ServerSettings, Tenant
 from pinfold.service.tenants.tail import Tails
 from pinfold.spec.errors import StateError

@@ -1,0 +1,1 @@
+"""Where a sandbox lives: on this machine, or on a server. `base` has the interface."""

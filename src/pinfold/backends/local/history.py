@@ -1,0 +1,231 @@
+"""A sandbox's files over time: capturing them, comparing them, and putting them back."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pinfold.backends.local import keeper_jobs as jobs
+from pinfold.backends.local import origin
+from pinfold.backends.local.instance import Instance
+from pinfold.backends.local.origin import Record
+from pinfold.concurrency import cancellation
+from pinfold.isolation import layers, scratch
+from pinfold.isolation.keeper_client import ids, owner
+from pinfold.isolation.mount import rebase, within
+from pinfold.spec.errors import InvalidError, StateError
+from pinfold.spec.values import Change
+from pinfold.trees.index import Index
+
+# A chain of forks adds a layer at each step. Past this many they are merged into one.
+_MAX_DEPTH = 16
+_MAX_LAYERS = 500  # The kernel's limit for an overlay.
+
+
+class _Tree:
+    """One of the two trees that a snapshot holds: the root, or a workspace that is not in it."""
+
+    def __init__(self, instance: Instance, name: str) -> None:
+        layout = instance.layout
+        own = layout.trees.get(name)
+        self.name = name
+        self.place = "/" if name == "root" else layout.workspace
+        self.live = f"{instance.scratch}/{name}" if own else str(layout.source)
+        self.lowers = [*filter(None, [own["review"]]), *own["layers"]] if own else []
+        self.index = instance.index(name if own else "source")
+        inherits = own and not own["review"]
+        self.inherited = instance.start.base.layers.get(name, []) if inherits else []
+        self.last: str | None = None  # The layer of the last capture.
+        self.view: dict[str, Any] = {"overlay": bool(self.lowers)}
+        if own:
+            made = {p for path in instance.machine.scaffold[name] for p in _with_parents(path)}
+            self.view["scaffold"] = (self.index, sorted(made))
+        if name == "root" and layout.image:
+            self.ids = {"swap": layout.id_swap}
+        else:
+            # Whoever owns them now, they will be the restored sandbox's user's.
+            self.ids = {} if own and layout.image else {"owner": layout.owner}
+
+    def as_seen(self, path: str, kind: str) -> str | None:
+        """The sandbox has always had its /tmp, /etc/hosts and so on, though no stored layer has."""
+        index, made = self.view.get("scaffold", ("", ()))
+        entry = Index.load(index).get(path) if kind == "added" and path in made else None
+        if entry is None:
+            return kind
+        return None if stat.S_ISDIR(entry[0]) else "changed"
+
+
+def _with_parents(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[: n + 1]) for n in range(len(parts))]
+
+
+class History:
+    def __init__(self, instance: Instance) -> None:
+        self._instance = instance
+        layout = instance.layout
+        separate = layout.source or "workspace" in layout.trees
+        self._trees = [
+            _Tree(instance, name) for name in ["root", "workspace"][: 2 if separate else 1]
+        ]
+        lease = instance.start.lease
+        self._image = instance.start.base.image
+        self._image_layers = lease.layers if lease else []
+
+    def _require_capturable(self) -> None:
+        instance = self._instance
+        if instance.spec.review or instance.spec.filesystem == "host":
+            raise InvalidError('a sandbox with review or filesystem="host" has no snapshots')
+        if instance.layout.source and within(instance.state, instance.layout.source):
+            raise InvalidError("the workspace holds PINFOLD_HOME, where its snapshot would go")
+
+    def _previous(self, tree: _Tree) -> dict[str, Any]:
+        if tree.last is None or not self._instance.is_open:
+            return {}
+        index = self._instance.index(tree.last)
+        return {"previous": (layers.path(self._instance.state, tree.last), index)}
+
+    def capture(self, holder: str, durable: bool) -> Record:
+        """The files as they are now, in layers that `holder` pins."""
+        self._require_capturable()
+        instance = self._instance
+        with scratch.temporary() as drafts, instance.lock:
+            cancellation.check()
+            fresh = {tree.name: layers.new(drafts) for tree in self._trees}
+            with instance.still():
+                for tree in self._trees:
+                    layer = fresh[tree.name]
+                    options = {"index_path": instance.index(layer), "durable": False}
+                    options |= tree.view | tree.ids | self._previous(tree)
+                    owner(jobs.capture, tree.live, layers.draft(drafts, layer), options)
+            stacks = {tree.name: self._keep(tree, fresh[tree.name], drafts) for tree in self._trees}
+            record: Record = {
+                "ids": ids().key,
+                "image": self._image,
+                "user": instance.start.base.user,
+                "home": instance.layout.home,
+                "workspace": instance.layout.workspace,
+                "source": instance.layout.source,
+                "trees": stacks,
+            }
+            origin.pin(record, instance.state, holder)
+        if durable:  # Only now, so that the sandbox does not stay frozen for the disk's sake.
+            layers.make_durable(instance.state, [n for stack in stacks.values() for n in stack])
+        return record
+
+    def capture_apart(self) -> tuple[Record, str]:
+        """As `capture`, held by a new scratch folder, which the caller now owns."""
+        holder = scratch.new()
+        try:
+            return self.capture(holder, durable=False), holder
+        except BaseException:
+            scratch.discard(holder)
+            raise
+
+    def _keep(self, tree: _Tree, layer: str, drafts: str) -> list[str]:
+        """Publish a capture, and give the tree's whole stack."""
+        instance, state = self._instance, self._instance.state
+        layers.publish(state, drafts, layer)
+        layers.pin(state, instance.scratch, [layer])
+        if tree.last:  # Handing its pin to the drafts lets it go when they do.
+            os.rename(f"{instance.scratch}/pins/{tree.last}", f"{drafts}/pins/{tree.last}")
+            os.unlink(instance.index(tree.last))
+        tree.last = layer
+        stack = [*tree.inherited, layer]
+        room = _MAX_LAYERS - len(self._image_layers) if tree.name == "root" else _MAX_LAYERS
+        if len(stack) <= min(_MAX_DEPTH, room):
+            return stack
+        merged = layers.new(drafts)
+        paths = [layers.path(state, name) for name in stack]
+        owner(jobs.merge, paths, layers.draft(drafts, merged), False)
+        layers.publish(state, drafts, merged)
+        return [merged]
+
+    def check_related(self, record: Record) -> None:
+        layout = self._instance.layout
+        same = (self._image, layout.workspace, [tree.name for tree in self._trees])
+        if same != (record["image"], record["workspace"], sorted(record["trees"])):
+            raise InvalidError("that snapshot is of a sandbox with another image or workspace")
+
+    @contextmanager
+    def _comparing(self, since: Record | None) -> Iterator[str]:
+        """Keeps both sides in place, and gives a temporary folder."""
+        instance = self._instance
+        with instance.lock, scratch.temporary() as holder:
+            instance.require_open()
+            if since:
+                self.check_related(since)
+                origin.pin(since, instance.state, holder)
+            yield holder
+
+    def changes(self, since: Record | None) -> list[Change]:
+        found = []
+        with self._comparing(since):
+            for tree in self._trees:
+                for path, kind in self._compare(tree, since):
+                    if seen := tree.as_seen(path, kind):
+                        name = self._name(os.path.join(tree.place, path))
+                        found.append(Change(name, seen))  # type: ignore[arg-type]
+        return sorted(change for change in found if change.path)
+
+    def diff(self, name: str, since: Record | None) -> bytes:
+        """In git's format, for one path as `changes` names it. Empty if that has not changed."""
+        with self._comparing(since) as holder:
+            os.mknod(out := f"{holder}/diff")  # Ours, whoever writes it.
+            for tree in self._trees:
+                for path, kind in self._compare(tree, since):
+                    if self._name(os.path.join(tree.place, path)) == name:
+                        stacks = self._before(tree, since), [*tree.lowers, tree.live]
+                        owner(jobs.diff, *stacks, [(path, kind)], out, tree.view["overlay"])
+            with open(out, "rb") as file:
+                return file.read()
+
+    def _name(self, path: str) -> str:
+        """As `files` would take it, if it is in the workspace, and else as `rootfs` would."""
+        workspace = self._instance.layout.workspace
+        return rebase(path, workspace, "") if within(path, workspace) else path
+
+    def _compare(self, tree: _Tree, since: Record | None) -> list[tuple[str, str]]:
+        instance = self._instance
+        if since is None and not tree.lowers:
+            if not os.path.exists(tree.index):
+                raise StateError("changes since the start need track_changes=True", "not_tracked")
+            scaffold = tree.view.get("scaffold", ())
+            return instance.job(jobs.changes_since_index, tree.index, tree.live, scaffold)
+        stacks = self._before(tree, since), [*tree.lowers, tree.live]
+        return owner(jobs.changes, *stacks, tree.view | self._previous(tree))
+
+    def _before(self, tree: _Tree, since: Record | None) -> list[str]:
+        if since is None:
+            return tree.lowers
+        below = self._image_layers if tree.name == "root" else []
+        stored = below + origin.stack(since, self._instance.state, tree.name)
+        return [self._instance.start.base.copies.get(layer, layer) for layer in stored]
+
+    def check_rollback(self, record: Record) -> None:
+        self._require_capturable()
+        self.check_related(record)
+        source = self._instance.layout.source
+        if source and record["source"] != source:
+            raise InvalidError("that snapshot is not of this workspace, which it would overwrite")
+
+    def restore_workspace(self, record: Record) -> None:
+        """Make the host's folder what the snapshot has. Call it once the sandbox has stopped."""
+        layout = self._instance.layout
+        if layout.source:
+            tree, stack = self._trees[1], origin.stack(record, self._instance.state, "workspace")
+            owner(
+                jobs.apply,
+                stack,
+                tree.live,
+                self._compare(tree, record),
+                {"protected": layout.protected},
+            )
+
+    def held_back(self) -> tuple[list[str], list[tuple[str, str]]]:
+        """Under review: the sandbox's workspace, and how it differs from the host's."""
+        tree = self._trees[1]
+        return [*tree.lowers, tree.live], self._compare(tree, None)

@@ -1,0 +1,302 @@
+"""One run of a sandbox, from launch to removal. Everything here may block."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from pinfold.backends.local.connection import FORKED, Connection
+from pinfold.backends.local.origin import ONE_ID, Record, Start, acquire
+from pinfold.concurrency import cancellation
+from pinfold.concurrency.waiting import drive
+from pinfold.isolation import scratch as scratches
+from pinfold.isolation.guards import Guards
+from pinfold.isolation.home import state_dir
+from pinfold.isolation.keeper_client import Keeper, ids, owner
+from pinfold.isolation.plan import Extras, Origin, Planner
+from pinfold.protocol import ops
+from pinfold.runtimes.base import Machine, runtime_named, take_over
+from pinfold.spec.errors import (
+    HostError,
+    PinfoldError,
+    PinfoldWarning,
+    StateError,
+    afresh,
+)
+from pinfold.spec.runtimes import can
+from pinfold.spec.sandbox import Spec
+from pinfold.trees.index import write_index
+
+if TYPE_CHECKING:
+    from pinfold.backends.local.disk import DiskLimit
+    from pinfold.backends.local.manifest import Hosting
+    from pinfold.images.model import Progress
+
+T = TypeVar("T")
+
+_PATIENCE = 120
+_NOT_SHIFTED = (
+    "{reason} The sandbox therefore runs as the host's root, though without any capability."
+)
+
+
+def warn(notices: Sequence[str]) -> None:
+    for notice in notices:
+        warnings.warn(notice, PinfoldWarning, stacklevel=2)
+
+
+class Instance:
+    """Takes over `scratch`, which may already pin the layers of `record`."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        record: Record | None,
+        extras: Extras,
+        scratch: str,
+        progress: Progress | None = None,
+    ) -> None:
+        self._begin(spec, scratch)
+        with ExitStack() as failing:
+            failing.callback(scratches.discard, scratch)
+            # A writable volume asks the same of an image's ids as any other writable folder.
+            writes = (*spec.rw, *(source for source, _, writable in extras.binds if writable))
+            asked = spec._replace(rw=writes)
+            self.start, origin = acquire(asked, record, self.state, scratch, progress)
+            failing.callback(self.start.close)
+            try:
+                notices = self._boot(origin, extras, scratch)
+            except OSError as error:
+                raise HostError(f"cannot start a sandbox: {error}", "launch_failed") from None
+            failing.callback(self.close)
+            warn(notices + [ONE_ID] * (self.layout.image and ids().count == 1))
+            failing.pop_all()
+
+    def _begin(self, spec: Spec, scratch: str) -> None:
+        self.spec = spec
+        self.scratch = scratch
+        self.state = state_dir()
+        self.paused = False
+        self.awaits_deletion = True  # Or `close` leaves Pinfold's own files to the keeper.
+        self.disk: DiskLimit | None = None
+        self.guards: Guards | None = None
+        self.lock = threading.RLock()  # For stopping, pausing and capturing.
+        self._resumed_at = 0.0
+        self.process = os.getpid()
+
+    def _boot(self, origin: Origin, extras: Extras, scratch: str) -> list[str]:
+        shift = ids().real_root and self.spec.filesystem != "host"
+        try:
+            return self._launch(origin, extras, scratch, shift)
+        except HostError as error:
+            if error.code != "no_staging":
+                raise
+            # These never run as the host's root.
+            if origin.root or extras.hosted or not can(self.spec.runtime, "unmapped_root"):
+                raise HostError(str(error), "launch_failed") from None
+            notices = self._launch(origin, extras, scratches.new(), shift=False)
+            return [_NOT_SHIFTED.format(reason=error), *notices]
+
+    def _launch(self, origin: Origin, extras: Extras, scratch: str, shift: bool) -> list[str]:
+        self.scratch = scratch
+        planner = Planner(self.spec, origin, extras, ids(), self.state, scratch, shift)
+        self.layout = planner.layout
+        self.guards = Guards(self.layout.guarded) if self.layout.guarded else None
+        for name in self.layout.trees:
+            os.mkdir(f"{scratch}/{name}", 0o755)
+        cancellation.check()
+        try:
+            self._connect(runtime_named(self.spec.runtime).start(planner.plan))
+            self._greet(planner.setup)
+        except PinfoldError as error:
+            if error.code in ("sandbox_lost", "launch_failed", *["no_staging"] * (not shift)):
+                from pinfold.isolation.doctor import explain_failure
+
+                raise explain_failure(str(error)) from None
+            raise
+        return planner.notices
+
+    def _connect(self, machine: Machine, taken_over: bool = False) -> None:
+        self.machine = machine
+        self.connection = Connection(machine.socket, machine.why_ended, taken_over)
+
+    def _greet(self, setup: Any) -> None:
+        with ExitStack() as opened, ExitStack() as failing:
+            failing.callback(self._end)
+            setup, counters = self.machine.setup(setup)
+            fds = [opened.enter_context(open(path, "rb", 0)).fileno() for path in counters.values()]
+            greeting = self.connection.open(ops.SETUP(setup | {"counters": [*counters]}), fds=fds)
+            self._take_baselines()  # While execd starts.
+            deadline = time.monotonic() + _PATIENCE
+            while not drive(greeting.bell.until(lambda: greeting.ended, 0.2)):
+                self.machine.require_keeper()
+                if time.monotonic() > deadline:
+                    raise StateError(f"execd did not answer within {_PATIENCE} s", "sandbox_lost")
+            drive(greeting.result())
+            self.machine.confirm()
+            failing.pop_all()
+
+    def _take_baselines(self) -> None:
+        for name in self.layout.trees:
+            live = f"{self.scratch}/{name}"
+            if os.access(live, os.R_OK | os.X_OK):
+                write_index(live, self.index(name))
+            else:  # It is closed, and one of our subordinate ids owns it.
+                owner(write_index, live, self.index(name))
+        if self.spec.track_changes and self.layout.source:
+            write_index(self.layout.source, self.index("source"))
+        self._limit_disk(None)
+
+    def _limit_disk(self, baseline: int | None) -> None:
+        if self.spec.limits.disk:
+            from pinfold.backends.local.disk import DiskLimit
+
+            self.disk = DiskLimit(self, self.spec.limits.disk, baseline)
+
+    def index(self, name: str) -> str:
+        return f"{self.scratch}/{name}.index"
+
+    def job(self, function: Callable[..., T], *args: object) -> T:
+        """Read the sandbox's trees, as their owner if that is not simply us."""
+        return owner(function, *args) if self.layout.staged else function(*args)
+
+    def require_running(self) -> None:
+        if failure := self.connection.failure:
+            raise afresh(failure)
+
+    def require_ours(self) -> None:
+        if os.getpid() != self.process:
+            raise StateError(FORKED)
+
+    @property
+    def is_open(self) -> bool:
+        """Its files are still there, though its processes may not be."""
+        return not self.machine.removed
+
+    def require_open(self) -> None:
+        if not self.is_open:
+            raise StateError("the sandbox is closed")
+
+    def was_paused_since(self, moment: float) -> bool:
+        return self.paused or self._resumed_at > moment
+
+    def pause(self) -> None:
+        with self.lock:
+            self.require_running()
+            if not self.paused:
+                self._freeze_or_thaw()
+                self.paused = True
+
+    def resume(self) -> None:
+        with self.lock:
+            self.require_running()
+            if self.paused:
+                self._thaw()
+                self.paused = False
+
+    @contextmanager
+    def still(self) -> Iterator[None]:
+        """Nothing in the sandbox runs meanwhile. Requests that come wait."""
+        with self.lock, ExitStack() as stack:
+            self.require_running()
+            if not self.paused:
+                stack.enter_context(self.connection.clock_stopped())
+                self._freeze_or_thaw()
+            try:
+                if self.guards:
+                    self.guards.catch_up()
+                yield
+            finally:
+                if not self.paused and not self.connection.failure:
+                    self._thaw()
+
+    def _freeze_or_thaw(self) -> None:
+        try:
+            self._freeze()
+        except BaseException:
+            if not self.connection.failure:
+                self._thaw()
+            raise
+
+    def _freeze(self) -> None:
+        if not self.machine.freezes_all:
+            drive(self.connection.open(ops.STOP_ALL({})).result())
+        self.machine.freeze()
+        self._resumed_at = float("inf")
+
+    def _thaw(self) -> None:
+        self._resumed_at = time.monotonic()
+        self.machine.thaw()
+        if not self.machine.freezes_all:
+            self.connection.open(ops.CONTINUE_ALL({}))
+
+    def stop(self, reason: str) -> None:
+        """End every process, and keep the files."""
+        with self.lock:
+            self.require_open()
+            self.connection.close(StateError(reason))
+            self.paused = False
+            self.machine.stop()
+            if self.guards:
+                self.guards.catch_up()
+
+    def keep(self, key: str, spec: Spec, hosting: Hosting) -> None:
+        """Have a lasting keeper hold on to this for `take_over`. `spec` is its settings by now."""
+        from pinfold.backends.local.manifest import Manifest, Run, encode
+
+        with self.lock:
+            self.require_running()
+            disk = self.disk.baseline if self.disk else None
+            run = Run(self.paused, self.machine.scaffold, disk, self.machine.state)
+            manifest = encode(Manifest(spec, self.layout, self.start.base, run, hosting))
+            image = [self.start.lease.fileno()] if self.start.lease else []
+            self.machine.keep(key, manifest, image)
+
+    @classmethod
+    def take_over(cls, holder: Keeper, key: str) -> tuple[Instance, Hosting]:
+        """A sandbox that an earlier process had kept. One that cannot be used is removed."""
+        from pinfold.backends.local.manifest import decode
+
+        (held, manifest), self = take_over(holder, key), cls.__new__(cls)
+        try:
+            spec, self.layout, base, run, hosting = decode(manifest)
+            self._begin(spec, held.scratch)
+            self.start = Start.again(base, self.state)
+        except Exception:
+            held.socket.close()
+            Machine(held, {}).remove()
+            raise
+        self._connect(runtime_named(spec.runtime).machine(held, run.machine), taken_over=True)
+        self.guards = Guards(self.layout.guarded) if self.layout.guarded else None
+        self.paused, self.machine.scaffold = run.paused, run.scaffold
+        try:
+            if not self.paused:
+                self._thaw()  # That process may have been killed in the middle of a snapshot.
+            if run.disk_baseline is not None:
+                self._limit_disk(run.disk_baseline)
+        except Exception as error:
+            self.connection.close(StateError(str(error), "sandbox_lost"))
+        return self, hosting
+
+    def close(self, reason: str = "the sandbox is closed") -> None:
+        """Return once every process and temporary file is gone."""
+        if os.getpid() == self.process:
+            notices = self._end(reason)
+            self.start.close()
+            warn((self.guards.close() if self.guards else []) + notices)
+
+    def _end(self, reason: str = "the sandbox is closed") -> list[str]:
+        self.connection.close(StateError(reason))
+        with self.lock:
+            self.paused = False
+            return self.machine.remove(self.awaits_deletion)
+
+    def __del__(self) -> None:
+        if hasattr(self, "machine") and os.getpid() == self.process:
+            self.machine.release()
+            self.start.close()

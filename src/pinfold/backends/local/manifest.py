@@ -1,0 +1,148 @@
+"""A running sandbox as JSON, from which a later process, of any later release, takes it over.
+
+docs/state.md describes the keys. They are the public names of settings, or are spelled out here,
+so renaming something in the code does not change the format.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from pinfold.backends.local.origin import Base
+from pinfold.isolation.plan import Layout
+from pinfold.spec.errors import PinfoldError, StateError
+from pinfold.spec.network import Policy, Rule
+from pinfold.spec.sandbox import Spec, make_spec, shown
+from pinfold.spec.secrets import Auth, Binding, Credential, Substitution, Vault
+
+FORMAT = 1
+
+
+class Hosting(NamedTuple):
+    """What a server adds to a sandbox's settings."""
+
+    binds: Sequence[tuple[str, str, bool]]
+    home: str | None
+    intercept: bool
+    authority: bytes  # The gateway's CA with its private key, if it has one.
+    vault_revision: int
+    note: bytes
+
+
+class Run(NamedTuple):
+    """What became known only once the sandbox ran."""
+
+    paused: bool
+    scaffold: dict[str, list[str]]
+    disk_baseline: int | None
+    machine: dict[str, Any]
+
+
+class Manifest(NamedTuple):
+    spec: Spec
+    layout: Layout
+    base: Base
+    run: Run
+    hosting: Hosting
+
+
+# Each section's keys with their types, in the order of the fields that they fill.
+_LAYOUT = {
+    "workspace": str,
+    "source": str | None,
+    "home": str,
+    "cwd": str,
+    "env": dict,
+    "account": tuple,
+    "owner": tuple,
+    "id_swap": tuple,
+    "image": bool,
+    "staged": bool,
+    "trees": dict,
+    "writable": list,
+    "protected": list,
+    "guarded": dict,
+}
+_BASE = {"image": str | None, "user": str | None, "layers": dict, "copies": dict}
+_RUN = {"paused": bool, "scaffold": dict, "disk_baseline": int | None, "machine": dict}
+_SERVER = {
+    "volumes": list,
+    "home": str | None,
+    "intercept": bool,
+    "authority": bytes,
+    "vault_revision": int,
+    "note": bytes,
+}
+
+
+def encode(manifest: Manifest) -> bytes:
+    """It holds the sandbox's secrets, and must reach no disk and no log."""
+    document = {
+        "format": FORMAT,
+        "settings": _settings(manifest.spec),
+        "layout": dict(zip(_LAYOUT, manifest.layout, strict=True)),
+        "base": dict(zip(_BASE, manifest.base, strict=True)),
+        "run": dict(zip(_RUN, manifest.run, strict=True)),
+        "server": dict(zip(_SERVER, manifest.hosting, strict=True)),
+    }
+    return json.dumps(document, default=os.fsdecode).encode()
+
+
+def decode(data: bytes) -> Manifest:
+    """Raises StateError, which quotes nothing from `data`."""
+    try:
+        document = json.loads(data)
+        if (found := document["format"]) == FORMAT:
+            return Manifest(
+                _spec(**document["settings"]),
+                Layout(*_values(_LAYOUT, document["layout"])),
+                Base(*_values(_BASE, document["base"])),
+                Run(*_values(_RUN, document["run"])),
+                Hosting(*_values(_SERVER, document["server"])),
+            )
+        why = f"has format {shown(int(found))}, and this Pinfold reads {FORMAT}"
+    except (ValueError, LookupError, TypeError, AttributeError, PinfoldError):
+        why = "is damaged"
+    raise StateError(f"its manifest {why}", "sandbox_lost")
+
+
+def _values(kinds: Mapping[str, Any], section: Mapping[str, Any]) -> Iterable[Any]:
+    for key, kind in kinds.items():
+        if not isinstance(value := section[key], {tuple: list, bytes: str}.get(kind, kind)):
+            raise TypeError(key)
+        yield tuple(value) if kind is tuple else os.fsencode(value) if kind is bytes else value
+
+
+def _settings(spec: Spec) -> dict[str, Any]:
+    settings = spec._asdict() | spec.limits._asdict()
+    del settings["limits"], settings["vault"]
+    network: object = spec.network and spec.network.mode
+    if policy := spec.network and spec.network.policy:
+        rules, trusted = ([*map(str, some)] for some in (policy.rules, policy.trusted))
+        network = {"default": policy.default, "rules": rules, "trusted": trusted}
+    return settings | {"network": network, "secrets": spec.vault and asdict(spec.vault)}
+
+
+def _spec(network: Any, secrets: Any, **settings: Any) -> Spec:
+    if isinstance(network, dict):
+        rules, trusted = ([Rule(*r.split()) for r in network[key]] for key in ("rules", "trusted"))
+        network = Policy(tuple(rules), network["default"], tuple(trusted))
+    return make_spec(**settings, network=network, secrets=secrets and _vault(**secrets))
+
+
+def _vault(credentials: Any, bindings: Any, variables: Any) -> Vault:
+    def binding(auth: Any, substitutions: Any, **rest: Any) -> Binding:
+        auth = Auth(auth["kind"], tuple(map(tuple, auth["headers"])))
+        return Binding(
+            **rest, auth=auth, substitutions=tuple(Substitution(**s) for s in substitutions)
+        )
+
+    return Vault(
+        tuple(Credential(**entry) for entry in credentials),
+        tuple(binding(**entry) for entry in bindings),
+        tuple(map(tuple, variables)),
+    )

@@ -1,0 +1,92 @@
+"""A sandbox's ways out and in. One that has neither never imports this."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pinfold.backends.local.instance import Instance, warn
+from pinfold.isolation.plan import Extras
+from pinfold.network.inbound import Inbound
+from pinfold.spec.errors import StateError
+from pinfold.spec.network import Network, NetworkLog, Policy
+from pinfold.spec.sandbox import Spec
+
+if TYPE_CHECKING:
+    from pinfold.network.gateway import Gateway
+
+
+class Networking:
+    """Outlives a rollback, so the policy, the log and published ports do too."""
+
+    def __init__(self, spec: Spec, intercept: bool = False, authority: bytes | None = None) -> None:
+        self._on_host = spec.network is not None and spec.network.mode == "host"
+        self._gateway: Gateway | None = None
+        self.inbound = Inbound(None)
+        policy = spec.network.policy if spec.network else None
+        if policy is not None or spec.vault:
+            from pinfold.network import gateway
+
+            if spec.vault and spec.vault.bindings and not intercept:  # A server changes them apart.
+                gateway.require_allowed(policy, spec.vault)
+            if policy is not None:
+                self._gateway = gateway.Gateway(
+                    policy,
+                    spec.vault,
+                    intercept=intercept,
+                    saved_authority=authority,
+                    allow_private=spec.allow_private,
+                    audit=spec.audit,
+                )
+
+    def __del__(self) -> None:
+        if hasattr(self, "inbound"):
+            self.close()
+
+    @property
+    def gateway(self) -> Gateway:
+        if self._gateway is None:
+            raise StateError(
+                "a sandbox on the host's network has no gateway, and so no policy and no log",
+                "no_gateway",
+            )
+        return self._gateway
+
+    @property
+    def policy(self) -> Policy:
+        return self.gateway.policy if self._gateway or self._on_host else Policy()
+
+    def log(self) -> NetworkLog:
+        return self.gateway.log() if self._gateway or self._on_host else NetworkLog()
+
+    def opened(self, instance: Instance) -> Gateway:
+        """A sandbox with no network gets its gateway when its policy is first changed."""
+        if self._gateway is None and not self._on_host:
+            from pinfold.network.gateway import Gateway
+
+            instance.require_running()
+            self._gateway = Gateway(Policy())
+            self.attach(instance)
+        return self.gateway
+
+    def add_to(self, extras: Extras) -> Extras:
+        if self._gateway is None:
+            return extras._replace(host_network=self._on_host)
+        return extras._replace(env=self._gateway.env, files=self._gateway.files)
+
+    def attach(self, instance: Instance) -> None:
+        self.inbound.attach(None if self._on_host else instance.machine.enter)
+        if self._gateway:
+            self._gateway.attach(instance.machine.enter)
+            if problem := self._gateway.redirect_problem:
+                warn([f"only clients that obey proxy variables can get out: {problem}"])
+
+    def as_now(self, spec: Spec) -> Spec:
+        """`spec` with the policy and the vault that are in force, for a fork."""
+        if self._gateway is None:
+            return spec
+        return spec._replace(network=Network.parse(self._gateway.policy), vault=self._gateway.vault)
+
+    def close(self) -> None:
+        self.inbound.close()
+        if self._gateway:
+            self._gateway.close()

@@ -1,0 +1,160 @@
+"""What a sandbox starts from: the host, an image, or a snapshot of either."""
+
+from __future__ import annotations
+
+import os
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
+
+from pinfold.backends.local import keeper_jobs as jobs
+from pinfold.isolation import layers
+from pinfold.isolation.keeper_client import ids, owner
+from pinfold.isolation.plan import Origin
+from pinfold.protocol import Refusal, accounts
+from pinfold.spec.errors import HostError, ImageError, InvalidError, printable
+from pinfold.spec.sandbox import Spec
+
+if TYPE_CHECKING:
+    from pinfold.images.model import Lease, Progress
+    from pinfold.images.store import ImageStore
+
+ONE_ID = (
+    "you have no subordinate ids, so one user owns every file in the image, and chown, useradd, su "
+    "and package managers will fail there. `pinfold doctor` gives the fix."
+)
+
+
+class Record(TypedDict):
+    """A sandbox's files at one moment. docs/state.md describes the keys."""
+
+    ids: str
+    image: str | None
+    user: str | None
+    home: str | None
+    workspace: str
+    source: str | None
+    trees: dict[str, list[str]]
+
+
+class Stored(Record):
+    """A snapshot's `snapshot.json`."""
+
+    format: int
+    id: str
+    name: str | None
+    created: float
+
+
+class Base(NamedTuple):
+    """What a running sandbox's files lie on. docs/state.md describes each."""
+
+    image: str | None
+    user: str | None
+    layers: dict[str, list[str]]
+    copies: dict[str, str]
+
+
+def image_store(state: str) -> ImageStore:
+    from pinfold.images.store import ImageStore
+
+    return ImageStore(f"{state}/images", owner)
+
+
+class Start:
+    """Keeps a sandbox's image in the store. Its scratch folder pins the layers of its snapshot."""
+
+    def __init__(self, base: Base, lease: Lease | None) -> None:
+        self.base, self.lease = base, lease
+
+    @classmethod
+    def again(cls, base: Base, state: str) -> Start:
+        return cls(base, image_store(state).acquire(base.image, pull=False) if base.image else None)
+
+    def close(self) -> None:
+        if self.lease:
+            self.lease.close()
+
+
+def acquire(
+    spec: Spec, record: Record | None, state: str, scratch: str, progress: Progress | None
+) -> tuple[Start, Origin]:
+    user = spec.user or (record["user"] if record else None)
+    base, origin = Base(None, user, record["trees"] if record else {}, {}), Origin()
+    if record:
+        if spec.image or spec.filesystem == "host":
+            raise InvalidError("a snapshot brings its own root, so it takes no image or filesystem")
+        pin(record, state, scratch)
+        root, workspace = (stack(record, state, tree) for tree in ("root", "workspace"))
+        origin = Origin(root, workspace, record["workspace"], record["home"])
+    if not (ref := spec.image or (record["image"] if record else None)):
+        if user:
+            raise InvalidError("user needs an image; a sandbox on the host's root has one user")
+        return Start(base, None), origin
+    lease = image_store(state).acquire(ref, progress)
+    try:
+        origin = _on_image(origin, spec, base, lease, scratch)
+    except BaseException:
+        lease.close()
+        raise
+    return Start(base._replace(image=lease.image.id), lease), origin
+
+
+def _on_image(origin: Origin, spec: Spec, base: Base, lease: Lease, scratch: str) -> Origin:
+    """Fills `base.copies`."""
+    config = lease.image.config
+    root = [*lease.layers, *origin.root]
+    try:
+        account = _account(base.user or config.user, tuple(root))
+    except Refusal as error:
+        raise InvalidError(printable(error.message), error.code) from None
+    shares = ids().count > 1 and not ids().real_root and (spec.workspace or spec.rw or spec.home)
+    if (swap := account[:2] if shares else (0, 0)) != (0, 0):
+        # Only root can shift a mount's ids. For the image's user to be the caller, whose files
+        # those are, the image's own files need the two exchanged.
+        base.copies.update({layer: _swapped(layer, swap, scratch) for layer in root})
+        root = list(base.copies.values())
+    workdir = os.path.normpath("/" + config.workdir.lstrip("/")).rstrip("/")
+    return origin._replace(root=root, account=account, env=config.env, workdir=workdir, swap=swap)
+
+
+def bare(image: str, workspace: str) -> Record:
+    """The record of an image that nothing has changed, with its workspace at a given place."""
+    return Record(
+        ids=ids().key, image=image, user=None, home=None, workspace=workspace, source=None, trees={}
+    )
+
+
+def stack(record: Record, state: str, tree: str) -> list[str]:
+    return [layers.path(state, layer) for layer in record["trees"].get(tree, ())]
+
+
+def pin(record: Record, state: str, holder: str) -> None:
+    if record["ids"] != ids().key:
+        raise HostError(
+            f"the snapshot's files belong to the id mapping {printable(record['ids'])}, and yours "
+            f"is now {ids().key}. Restore your former lines in /etc/subuid and /etc/subgid.",
+            "ids_changed",
+        )
+    try:
+        layers.pin(state, holder, [layer for tree in record["trees"].values() for layer in tree])
+    except FileNotFoundError:
+        raise ImageError("the snapshot has been deleted", "snapshot_not_found") from None
+
+
+def _swapped(layer: str, swap: tuple[int, int], scratch: str) -> str:
+    copy = f"{layer}-{swap[0]}-{swap[1]}"  # Beside the layer, and so removed with it.
+    if not os.path.isdir(copy):
+        owner(jobs.swapped_copy, layer, copy, swap, f"{scratch}/swapping")
+    return copy
+
+
+@lru_cache(256)  # A layer at a path never changes.
+def _account(user: str, root: tuple[str, ...]) -> tuple[int, int, list[int], str]:
+    """From passwd and group, as the sandbox will see them."""
+    from pinfold.trees.stack import Forest
+    from pinfold.trees.view import View
+
+    with Forest() as forest:
+        view = View(forest, list(root))
+        files = [view.text(f"etc/{name}", accounts.MAX_FILE) for name in ("passwd", "group")]
+    return accounts.resolve(user, *files)

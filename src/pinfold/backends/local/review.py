@@ -1,0 +1,99 @@
+"""Changes that a sandbox made to a workspace under review, and that the host has not seen."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from typing import cast
+
+from pinfold.concurrency.waiting import offload
+from pinfold.spec.errors import InvalidError, StateError
+from pinfold.spec.values import Change
+
+if sys.platform == "linux":  # Elsewhere, `pinfold.AsyncReview` can still be imported.
+    from pinfold.backends.local import keeper_jobs as jobs
+    from pinfold.backends.local.history import History
+    from pinfold.backends.local.instance import Instance, warn
+    from pinfold.isolation.keeper_client import owner
+    from pinfold.trees.diff import render_diff
+
+
+class AsyncReview:
+    """Made once the sandbox's processes have ended, so what is shown is what gets applied.
+
+    It is good until the sandbox is closed, which discards whatever was not applied.
+    """
+
+    def __init__(self, instance: Instance, history: History) -> None:
+        if not instance.spec.review:
+            raise InvalidError("only a sandbox made with review=True holds its changes back")
+        instance.stop("the sandbox was stopped for review")
+        self._instance = instance
+        self._protected = _disarm_git(instance)
+        self._stack, self._changed = history.held_back()
+        self._applied = False
+        self.changes = cast(list[Change], [*map(Change._make, self._changed)])
+
+    def _diff_file(self) -> str:
+        path = f"{self._instance.scratch}/review.diff"
+        self._instance.require_ours()
+        with self._instance.lock:
+            self._instance.require_open()
+            if not os.path.exists(path):
+                os.mknod(path + ".new")  # Ours, whoever writes it.
+                shown = [change for change in self._changed if not is_git_data(change[0])]
+                owner(render_diff, self._stack[:1], self._stack, shown, path + ".new")
+                os.rename(path + ".new", path)
+        return path
+
+    def _diff_lines(self) -> Iterator[bytes]:
+        with open(self._diff_file(), "rb") as file:
+            yield from file
+
+    async def diff(self) -> bytes:
+        """The changes in git's format, less the objects, refs and logs in git's own folders."""
+        return await offload(lambda: b"".join(self._diff_lines()))
+
+    async def apply(self) -> list[str]:
+        """Write the changes to the host's folder. Gives the protected paths that were left alone.
+
+        If the host changed one of the same paths meanwhile, nothing is written.
+        """
+        return await offload(self._apply, interrupted="finish")
+
+    def _apply(self) -> list[str]:
+        instance = self._instance
+        instance.require_ours()
+        with instance.lock:
+            self._diff_file()  # It cannot be made afterwards.
+            if self._applied:
+                raise StateError("these changes have been applied", "already_applied")
+            options = {
+                "protected": self._protected,
+                "expected_index": instance.index("source"),
+            }
+            skipped = owner(jobs.apply, self._stack, self._stack[0], self._changed, options)
+            self._applied = True
+        return skipped
+
+
+def _disarm_git(instance: Instance) -> list[str]:
+    """Take out of the changes what the host's git would run. Gives the paths to leave alone."""
+    from pinfold.isolation.git.disarm import held_back
+
+    layout, scratch = instance.layout, instance.scratch
+    known, writable = layout.guarded.get("git_dirs", []), [layout.source, *layout.writable]
+    arguments = f"{scratch}/workspace", layout.source, known, writable, f"{scratch}/git/bench"
+    released, notices = owner(held_back, *arguments)
+    warn(notices)
+    return [path for path in layout.protected if path not in released]
+
+
+def is_git_data(path: str) -> bool:
+    """Whether git keeps history there. Anything in a git folder that it might obey is not."""
+    inside = f"/{path}".partition("/.git/")[2]
+    if inside in ("index", "packed-refs", "COMMIT_EDITMSG", "ORIG_HEAD"):
+        return True
+    kept = f"{inside}/".startswith(("objects/", "refs/", "logs/"))
+    return kept and not inside.startswith("objects/info/") and "/.git/" not in f"{inside}/"

@@ -1,0 +1,214 @@
+"""Snapshots that are kept in the state directory until someone deletes them."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import re
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+
+from pinfold.isolation.home import state_dir, write_whole
+from pinfold.spec.errors import (
+    FileError,
+    HostError,
+    ImageError,
+    InvalidError,
+    PinfoldWarning,
+    both,
+    printable,
+)
+from pinfold.spec.sandbox import (
+    StrPath,
+    check_path,
+    check_snapshot_ref,
+    check_text,
+    require_linux,
+    shown,
+)
+
+if sys.platform == "linux":  # Elsewhere, `pinfold.Snapshot` can still be imported.
+    from pinfold.backends.local import keeper_jobs as jobs
+    from pinfold.backends.local import origin
+    from pinfold.isolation import scratch
+    from pinfold.isolation.keeper_client import owner
+
+if TYPE_CHECKING:
+    from pinfold.backends.local.history import History
+    from pinfold.backends.local.origin import Record, Stored
+
+FORMAT = 1
+_ID = r"[0-9a-f]{16}"
+_FIRST_NAMES = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}"  # All that the first release allowed.
+
+
+class Snapshot:
+    """A sandbox's files at one moment. `Snapshot(ref)` finds a stored one by its id or its name.
+
+    A name may be used again, and then means the newest snapshot that has it.
+    """
+
+    def __init__(self, ref: str) -> None:
+        require_linux("a snapshot on this machine")
+        self._state, ref = state_dir(), check_snapshot_ref(ref)
+        found = _load(self._state, ref) if re.fullmatch(_ID, ref) else None
+        found = found or next((r for r in _records(self._state) if r["name"] == ref), None)
+        if found is None:
+            message = f"there is no snapshot {shown(ref)}; `pinfold snapshot ls` lists them"
+            former = ImageError if re.fullmatch(_FIRST_NAMES, ref) else InvalidError
+            raise both(ImageError, former, message, "snapshot_not_found")
+        self._record = found
+        self.id: str = found["id"]
+        self.name: str | None = found["name"]
+        self.created: float = found["created"]
+        self.image: str | None = found["image"]
+
+    def __repr__(self) -> str:
+        return f"Snapshot({self.id!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Snapshot) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    @classmethod
+    def all(cls) -> list[Snapshot]:
+        """Every stored snapshot, newest first."""
+        require_linux("a snapshot on this machine")
+        found = []
+        for record in _records(state_dir()):
+            try:
+                found.append(cls(record["id"]))
+            except ImageError:
+                pass  # Deleted meanwhile.
+        return found
+
+    def delete(self) -> None:
+        """Sandboxes and snapshots that were made from it are not affected."""
+        folder = f"{self._state}/snapshots/{self.id}"
+        with suppress(FileNotFoundError):
+            os.unlink(f"{folder}/snapshot.json")  # This deletes it, and needs no room on the disk.
+        # Without room even for the trash, `pinfold gc` takes the rest.
+        with suppress(OSError, HostError), scratch.temporary() as trash:
+            os.rename(folder, trash)
+        if self.image:  # Last, so that no snapshot is ever left without its image.
+            origin.image_store(self._state).release(f"snapshot:{self.id}")
+
+    def to_image(self, name: str) -> str:
+        """Store it as an OCI image, with its workspace where it was inside. Gives its id."""
+        record, store = self._record, origin.image_store(self._state)
+        check_text("name", name)
+        with scratch.temporary() as work, ExitStack() as leased:
+            origin.pin(record, self._state, work)
+            stack = origin.stack(record, self._state, "root")
+            if workspace := origin.stack(record, self._state, "workspace"):
+                lease = leased.enter_context(store.acquire(self.image)) if self.image else None
+                below = [*(lease.layers if lease else ()), *stack]
+                owner(jobs.nest, workspace, f"{work}/workspace", record["workspace"], below)
+                stack.append(f"{work}/workspace")
+            config = {"User": record["user"]} if record["user"] else {}
+            return store.commit(self.image, stack, config, name, "pinfold snapshot").id
+
+    def export(self, target: StrPath | BinaryIO, name: str | None = None) -> None:
+        """Write it as a tar of an OCI layout, which `docker load` also reads.
+
+        There the image is called `name`, or else `snapshot:ID`. No stored image is affected.
+        """
+        from pinfold.images.reference import parse_tag
+
+        path = check_path("target", target) if isinstance(target, str | os.PathLike) else target
+        name = f"snapshot:{self.id}" if name is None else check_text("name", name)
+        parse_tag(name)
+        store = origin.image_store(self._state)
+        with scratch.temporary() as work:  # Once this is gone, `pinfold gc` may take the name.
+            self.to_image(own := f"snapshot-export:{os.path.basename(work)}")
+            try:
+                store.export(own, path, name=name)
+            finally:
+                store.remove(own, force=True)
+
+
+class Unstored(NamedTuple):
+    """Stands for a snapshot where Pinfold itself has a record to start from."""
+
+    record: Record
+
+
+def record_of(snapshot: object) -> Record:
+    if isinstance(snapshot, Unstored):
+        return snapshot.record
+    return (snapshot if isinstance(snapshot, Snapshot) else Snapshot(snapshot))._record  # type: ignore[arg-type]
+
+
+def take(history: History, state: str, name: object) -> Snapshot:
+    name = None if name is None else check_snapshot_ref(name)
+    with scratch.temporary() as draft:
+        with _storing():
+            record = history.capture(draft, durable=True)
+        id, now = os.urandom(8).hex(), time.time()
+        publish({**record, "format": FORMAT, "id": id, "name": name, "created": now}, state, draft)
+    return Snapshot(id)
+
+
+def publish(record: Stored, state: str, draft: str) -> None:
+    """Make a snapshot of the folder `draft`, which pins its layers. The caller leases its image."""
+    id = record["id"]
+    with _storing():
+        write_whole(f"{draft}/snapshot.json", json.dumps(record, indent=1).encode())
+        if record["image"]:  # First, so that no snapshot is ever without its image.
+            origin.image_store(state).hold(f"snapshot:{id}", record["image"])
+        os.makedirs(f"{state}/snapshots", 0o700, exist_ok=True)
+        os.rename(draft, f"{state}/snapshots/{id}")
+        for folder in (f"{id}/pins", id, ""):
+            _sync(f"{state}/snapshots/{folder}")
+
+
+@contextmanager
+def _storing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        code = "disk_full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "io_error"
+        raise FileError(f"cannot store the snapshot: {error.strerror}", code) from None
+
+
+def _sync(folder: str) -> None:
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def _load(state: str, id: str) -> Stored | None:
+    path = f"{state}/snapshots/{id}/snapshot.json"
+    try:
+        with open(path, "rb") as file:
+            record: Stored = json.load(file)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError) as error:
+        raise ImageError(f"cannot read {printable(path)}: {error}", "snapshot_corrupt") from None
+    if (found := record.get("format") if isinstance(record, dict) else None) != FORMAT:
+        message = f"snapshot {id} has format {shown(found)}, and this Pinfold reads {FORMAT}"
+        if isinstance(found, int) and found > FORMAT:
+            raise ImageError(f"{message}; upgrade Pinfold", "store_too_new")
+        raise ImageError(message, "snapshot_corrupt")
+    return record
+
+
+def _records(state: str) -> list[Stored]:
+    ids = os.listdir(f"{state}/snapshots") if os.path.isdir(f"{state}/snapshots") else []
+    records: list[Stored] = []
+    for id in ids:
+        try:
+            records += filter(None, [_load(state, id)])
+        except ImageError as error:  # One that cannot be read must not hide the others.
+            warnings.warn(f"a snapshot is left out: {error}", PinfoldWarning, stacklevel=2)
+    return sorted(records, key=lambda record: record["created"], reverse=True)

@@ -1,0 +1,1 @@
+"""Sandboxes on a server, through its HTTP API."""

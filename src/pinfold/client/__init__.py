@@ -1,0 +1,1 @@
+"""The public library. It reaches a sandbox only through `backends.base`."""

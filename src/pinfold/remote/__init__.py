@@ -1,1 +1,0 @@
-"""The library, for sandboxes on a server. It imports on macOS and Windows too."""

@@ -1,1 +1,0 @@
-"""The public Sandbox, over a connection to execd."""
