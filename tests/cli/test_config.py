@@ -54,6 +54,7 @@ VALUES = {
     "disk": ("1g", "lots"),
     "cpus": ("1", "lots"),
     "alias": ("/a=b", "a"),
+    "volume": ("./in:/in:ro", "/in"),
     "env": ("PATH", "=x"),
     "filesystem": ("host", "Host"),
     "runtime": ("bubblewrap", "kata"),

@@ -16,7 +16,9 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(scope="session")
 def contract_server(tmp_path_factory):
-    with targets.server_in(tmp_path_factory.mktemp("contract")) as server:
+    with targets.server_in(
+        tmp_path_factory.mktemp("contract"), tmp_path_factory.getbasetemp()
+    ) as server:
         yield server
 
 

@@ -44,11 +44,11 @@ class Target:
 
 
 @contextmanager
-def server_in(folder):
+def server_in(folder, host_paths):
     flags, images = ("--allow-network", "127.0.0.1/32"), {BUSYBOX: busybox_rootfs()}
     env = {"PINFOLD_RUNTIME": "bubblewrap"}
     with (
-        serving(folder, *flags, images=images, env=env) as served,
+        serving(folder, *flags, "--allow-host-path", host_paths, images=images, env=env) as served,
         pinfold.connect(served.url, served.key) as server,
     ):
         yield server

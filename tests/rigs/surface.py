@@ -44,10 +44,20 @@ def _texts():
     return {path: path.read_text() for path in sorted(SOURCE.rglob("*.py"))}
 
 
-def _signature(function):
-    """Without types, which may be widened freely."""
-    kept = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
-    return str(inspect.Signature([p.replace(annotation=p.empty) for p in kept]))
+def _signature(name, function, end=""):
+    """Without types, which may be widened freely.
+
+    An optional keyword that the listed line lacks gets a line of its own, so that line stays.
+    """
+    listed = re.search(rf"^{re.escape(name)}\((?!\.\.\.).*", LIST.read_text(), re.MULTILINE)
+    first, added = [], []
+    for each in inspect.signature(function).parameters.values():
+        optional = each.kind is each.KEYWORD_ONLY and each.default is not each.empty
+        later = optional and listed and not re.search(rf"\b{each.name}=", listed[0])
+        if each.name != "self":
+            (added if later else first).append(each.replace(annotation=each.empty))
+    yield f"{name}{inspect.Signature(first)}{end}"
+    yield from (f"{name}(..., {each})" for each in added)
 
 
 def _attributes(kind):
@@ -64,7 +74,7 @@ def _class(name, kind):
     public = [b for b in bases if b in (*pinfold.__all__, "list", "tuple", "Exception", "Warning")]
     yield f"class {name}" + "".join(f" < {base}" for base in public[:1])
     if name in _CONSTRUCTED.split() or name == "PinfoldError":
-        yield name + _signature(kind.__init__)
+        yield from _signature(name, kind.__init__)
     if issubclass(kind, tuple):
         yield f"{name} unpacks as {', '.join(kind._fields)}"
     own = [each for each in kind.__mro__ if each.__module__.startswith("pinfold")]
@@ -75,7 +85,7 @@ def _class(name, kind):
         value = getattr(kind, member, None)
         if inspect.isroutine(value):
             waits = " async" * (value.__code__.co_flags & inspect.CO_COROUTINE > 0)
-            yield f"{name}.{member}{_signature(value)}{waits}"
+            yield from _signature(f"{name}.{member}", value, waits)
         else:
             yield f"{name}.{member}"
 
@@ -87,7 +97,7 @@ def _mro(name):
 def library():
     for name in pinfold.__all__:
         value = getattr(pinfold, name)
-        yield from _class(name, value) if isinstance(value, type) else [name + _signature(value)]
+        yield from _class(name, value) if isinstance(value, type) else _signature(name, value)
 
 
 def _strings(node, named, seen=()):

@@ -17,6 +17,7 @@ from pinfold.spec.errors import InvalidError, printable
 from pinfold.spec.sandbox import check_path, shown
 from pinfold.spec.settings import FLAGS, HARMLESS
 from pinfold.spec.toml import parse_toml
+from pinfold.spec.volumes import Volume, parse_volume
 
 MAX_BYTES = 1 << 20
 MAX_ENTRIES = 10_000
@@ -118,7 +119,7 @@ class ConfigFile:
             return [f"{key}={self._text(name, item)}" for key, item in value.items()]
         return [self._text(name, item) for item in (value if isinstance(value, list) else [value])]
 
-    def _text(self, name: str, value: object) -> str:
+    def _text(self, name: str, value: object) -> str | Volume:
         if isinstance(value, bool) or not isinstance(value, str | int) or "\0" in str(value):
             raise self._error(f"{name} takes {FLAGS[name].metavar}, as a string or a number")
         if FLAGS[name].kind in ("path", "paths"):
@@ -129,6 +130,11 @@ class ConfigFile:
             path = os.path.join(os.path.dirname(self.path), path)
             # As it will be used. Judged with its dots, one through a link would seem elsewhere.
             return os.path.normpath(path)
+        if FLAGS[name].kind == "volumes":
+            try:
+                return parse_volume(str(value), os.path.dirname(self.path))
+            except InvalidError as error:
+                raise self._error(str(error)) from None
         return str(value)
 
     def widening(self, workspace: str | None) -> list[str]:

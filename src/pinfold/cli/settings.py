@@ -91,6 +91,11 @@ def _check_value(name: str, value: Any) -> None:
 def writable_folders(settings: dict[str, Any]) -> list[str]:
     """The real paths that this command, or an earlier one with these settings, can write."""
     given = [_workspace(settings), settings.get("home"), *settings.get("rw", ())]
+    if "volume" in settings:
+        from pinfold.spec.volumes import parse_volumes
+
+        volumes = parse_volumes(settings["volume"])
+        given += [each.source for each in volumes if each.mode == "rw" and not each.is_named]
     given += ["/"] * (settings.get("filesystem") == "host")
     return [os.path.realpath(_path(path)) for path in given if path]
 

@@ -1,4 +1,4 @@
-"""`pinfold volume`: the named volumes of the server that uses this state directory."""
+"""`pinfold volume`: the named volumes in this state directory, a server's included."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ def _volumes() -> Volumes:
 
 @click.group()
 def volume() -> None:
-    """Make, list and remove a server's named volumes.
+    """Make, list and remove named volumes.
 
-    Sandboxes mount them as `pvc`.
+    `pinfold run -v NAME:TARGET` mounts one, and a server's sandboxes do so as `pvc`.
 
     \b
     Example:

@@ -69,6 +69,7 @@ class AsyncSandbox(Session):
         secrets: Sequence[str] | Vault = (),
         audit: StrPath | None = None,
         runtime: RuntimeName | None = None,
+        volumes: Iterable[str | Sequence[StrPath]] = (),
     ) -> None:
         require_linux()
         settings = {name: value for name, value in locals().items() if name != "self"}

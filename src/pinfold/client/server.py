@@ -25,7 +25,7 @@ from pinfold.spec.errors import InvalidError, PinfoldError
 from pinfold.spec.limits import Quantity
 from pinfold.spec.network import Network, Policy
 from pinfold.spec.runtimes import DEFAULT
-from pinfold.spec.sandbox import check_text, make_spec
+from pinfold.spec.sandbox import StrPath, check_text, make_spec
 from pinfold.spec.secrets import Vault
 from pinfold.spec.values import _Value
 
@@ -70,6 +70,7 @@ class AsyncServer:
         entrypoint: Sequence[str] | None = None,
         timeout: int | None = None,
         metadata: Mapping[str, str] | None = None,
+        volumes: Iterable[str | Sequence[StrPath]] = (),
     ) -> AsyncRemoteSandbox:
         """A new sandbox, which `close` deletes. docs/remote.md describes the settings."""
         settings = {name: value for name, value in locals().items() if name not in _NOT_IN_SPEC}
@@ -79,6 +80,7 @@ class AsyncServer:
             raise InvalidError("a server does not share its network", "network_mode_invalid")
         order = orders.origin_json(image, snapshot is not None, pool, entrypoint) | {
             "env": spec.env | dict(vault.variables) or None,
+            "volumes": orders.volumes_json(spec.volumes) or None,
             "timeout": timeout,
             "metadata": metadata and dict(metadata),
             "secureAccess": True,

@@ -324,7 +324,8 @@ class Planner:
         overlays = any(tree["layers"] or tree["review"] for tree in self.trees.values())
         # A volume keeps its owners, for the next sandbox that uses it.
         keeps_owners = self._one_id or extras.hosted
-        reclaim = [] if keeps_owners else [(path, *owners[path]) for path in self.host_folders()]
+        theirs = [p for p in self.host_folders() if not within(p, f"{self._state}/volumes")]
+        reclaim = [] if keeps_owners else [(path, *owners[path]) for path in theirs]
         return Plan(
             name=os.path.basename(scratch),
             scratch=scratch,

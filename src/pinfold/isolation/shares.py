@@ -1,4 +1,4 @@
-"""The user's own paths in a sandbox: the workspace, ro, rw, home and aliases."""
+"""The user's own paths in a sandbox: the workspace, ro, rw, home, volumes and aliases."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import pwd
 import stat
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pinfold.isolation import cleanup
 from pinfold.isolation.git import config as git_config
@@ -26,6 +26,9 @@ from pinfold.isolation.mount import (
 from pinfold.isolation.scaffold import open_source
 from pinfold.spec.errors import InvalidError, printable
 from pinfold.spec.sandbox import Spec
+
+if TYPE_CHECKING:
+    from pinfold.spec.volumes import Volume
 
 WORKSPACE = "/workspace"
 _GIT_CONFIGS = ("config", "config.worktree")
@@ -110,6 +113,7 @@ class Shares:
         if spec.workspace and not spec.image:
             self.mounts += follow_links(os.path.abspath(spec.workspace))[1]
         given = [*spec.rw, *([os.path.abspath(spec.home)] if spec.home else [])]
+        given += [each.source for each in spec.volumes if each.mode == "rw" and not each.is_named]
         self._reals = {path: os.path.realpath(path) for path in given}
         self._writable = [*self._reals.values(), *([source] if source else [])]
         for path in spec.ro:
@@ -118,6 +122,10 @@ class Shares:
             self._share("rw", "rw", path)
         if spec.home:
             self.home = self._share("rw", "home", os.path.abspath(spec.home), folder=True)
+        # A read-only volume is one more view of its source, and does not protect it.
+        self._read_only = [m.source for m in self.mounts if m.kind == "ro"]
+        if spec.volumes:
+            self._mount_volumes(state, scratch)
         self._pin_read_only()
         self._guard_repositories(state, f"{scratch}/git", owner)
         self._note_guarded()
@@ -135,21 +143,25 @@ class Shares:
             return rebase(path, self._source, self._workspace.dest)
         return path
 
-    def _share(self, kind: str, what: str, path: str, folder: bool = False) -> str:
-        real = _existing(what, path, folder)
-        if real == "/":
-            raise InvalidError(f'{what} cannot be /; filesystem="host" shows all of the host')
+    def _links_to(self, what: str, path: str, real: str, may_be_planted: bool) -> list[Mount]:
         reached, links = follow_links(path)
         if not real == reached == self._reals.get(path, real):  # Or a link could go unseen.
             message = f"{what} {printable(path)} was replaced while the sandbox was starting"
             raise InvalidError(message, "bad_mount")
         planted = any(within(link.dest, top) for link in links for top in self._writable)
-        if planted and not self._in_workspace(real):
+        if planted and not may_be_planted:
             raise InvalidError(
                 f"{what} {printable(path)} leads through a link in a writable folder, which a "
                 f"sandbox could have made. If you mean {printable(real)}, give that path.",
                 "bad_mount",
             )
+        return links
+
+    def _share(self, kind: str, what: str, path: str, folder: bool = False) -> str:
+        real = _existing(what, path, folder)
+        if real == "/":
+            raise InvalidError(f'{what} cannot be /; filesystem="host" shows all of the host')
+        links = self._links_to(what, path, real, may_be_planted=self._in_workspace(real))
         dest = path if self._spec.image and not self._in_workspace(real) else self._inside(real)
         if kind == "rw" and any(m.kind == "ro" and m.source == real for m in self.mounts):
             raise InvalidError(f"{printable(real)} is given as both read-only and writable")
@@ -164,9 +176,57 @@ class Shares:
             self.mounts.append(Mount(kind, real, dest))
         return dest
 
+    def _mount_volumes(self, state: str, scratch: str) -> None:
+        from pinfold.isolation import volumes
+
+        checked = [(each, self._check_volume(each)) for each in self._spec.volumes]
+        for volume, real in sorted(checked, key=lambda pair: pair[0].target.split("/")):
+            if volume.is_named:
+                real = volumes.Volumes(state).claim(volumes.DEFAULT_TENANT, volume.source, scratch)
+            else:
+                above = real
+                while not os.path.lexists(above):
+                    above = os.path.dirname(above)
+                if above != real:
+                    volumes.beneath(above, rebase(real, above, ""), volume.mode == "rw", None)
+                if _existing("volume", real) != real:
+                    raise InvalidError(f"volume {printable(real)} was replaced", "bad_mount")
+            under = covering(in_order(self.mounts), volume.target)
+            if under and under.kind == "rw" and os.path.isdir(real):
+                point = rebase(volume.target, under.dest, under.source)
+                if not os.path.lexists(point) or point in cleanup.placeholders_in_use(
+                    f"{state}/run"
+                ):
+                    self.undo["placeholders"].append(point)
+            self.mounts.append(Mount(volume.mode, real, volume.target))
+        # The same guards again, or a volume would be a way around them.
+        for path in self._read_only:
+            self.mounts += [Mount("ro", path, view) for view in self._new_views(path)]
+
+    def _check_volume(self, volume: Volume) -> str:
+        """The real path of a bind mount's source, which may not exist yet."""
+        real = "" if volume.is_named else os.path.realpath(volume.source)
+        again = (real, volume.mode) == (self._source, self._workspace.kind)
+        if self._source and volume.target == self._workspace.dest and not again:
+            message = f"no volume can be mounted at {printable(volume.target)}, which"
+            raise InvalidError(f"{message} is the workspace", "volume_invalid")
+        if volume.is_named:
+            return real
+        if real == "/":
+            raise InvalidError('a volume cannot be /; filesystem="host" shows all of the host')
+        _check_place("volume", real)
+        self._links_to("volume", volume.source, real, may_be_planted=False)
+        if volume.mode == "rw" and real in self._read_only:
+            raise InvalidError(f"{printable(real)} is given as both read-only and writable")
+        overlaps = self._in_workspace(real) or within(self._source or "/", real)
+        if volume.mode == "rw" and self._spec.review and overlaps:
+            message = f"volume {printable(real)} would let changes get around the review"
+            raise InvalidError(f"{message}. Make it read-only, or use alias.", "volume_invalid")
+        return real
+
     def _pin_read_only(self) -> None:
         """Or a folder above a read-only path could be renamed, and another put in its place."""
-        for path in [m.source for m in self.mounts if m.kind == "ro"]:
+        for path in self._read_only:
             if self._in_workspace(path):
                 self.protected.append(rebase(path, self._source or "", "") or ".")
             while (path := os.path.dirname(path)) != "/":
@@ -188,7 +248,14 @@ class Shares:
         ]
         if self._spec.review and self._in_workspace(path):
             views.append(self._inside(path))
-        return [v for v in dict.fromkeys(views) if (m := covering(ordered, v)) and m.kind != "ro"]
+        targets = [each.target for each in self._spec.volumes]
+
+        def shows(mount: Mount | None, view: str) -> bool:
+            if mount and mount.dest in targets and rebase(view, mount.dest, mount.source) != path:
+                return False  # A volume has put other files there.
+            return mount is not None and mount.kind != "ro"
+
+        return [view for view in dict.fromkeys(views) if shows(covering(ordered, view), view)]
 
     def _guard_repositories(self, state: str, folder: str, owner: tuple[int, int] | None) -> None:
         writable = [p for p in self._writable if os.path.isdir(p) and not self._in_workspace(p)]
@@ -284,7 +351,9 @@ class Shares:
     def _note_guarded(self) -> None:
         """A mount goes when the host replaces the file or folder that it is on."""
         tops = [m.source for m in self.mounts if m.kind == "rw"]
-        paths = [m.source for m in self.mounts if m.kind == "ro" and not self._is_private(m.source)]
+        views = {(each.mode, each.target) for each in self._spec.volumes}
+        guards = [m for m in self.mounts if m.kind == "ro" and (m.kind, m.dest) not in views]
+        paths = [m.source for m in guards if not self._is_private(m.source)]
         exposed = [p for p in paths if any(within(os.path.dirname(p), top) for top in tops)]
         git = self.undo.get("git") or {"folder": "", "mirrors": []}
         if exposed or self.git_dirs:

@@ -1,7 +1,9 @@
 """Named volumes, and the host's folders. Everything here blocks, and needs no server.
 
 A volume is `volumes/TENANT/NAME` in the state directory. It holds `data`, a file in `users` for
-each sandbox that has it mounted, and the file `temporary` if it goes when its last user does.
+each sandbox that has it mounted, and the file `temporary` if it goes when its last user does. A
+server removes its own users' files. The library's are links to their sandboxes' scratch folders,
+and count for as long as those exist.
 """
 
 from __future__ import annotations
@@ -21,10 +23,14 @@ from pinfold.isolation.mount import within
 from pinfold.kernel.paths import RESOLVE_BENEATH, openat2
 from pinfold.spec.errors import FileError, InvalidError, StateError, printable
 from pinfold.spec.sandbox import check_path, shown
+from pinfold.spec.volumes import NAME
 from pinfold.trees.remove import remove_tree
 
+DEFAULT_TENANT = "default"
+_LOCAL = "local-"
 
-class Volume(NamedTuple):
+
+class StoredVolume(NamedTuple):
     tenant: str
     name: str
     created: float
@@ -44,10 +50,12 @@ class Volumes:
             yield
 
     def _folder(self, tenant: str, name: str) -> str:
-        for text in (tenant, name):
-            if len(text) > 253 or not re.fullmatch(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?", text):
-                message = f"{shown(text)} is not a name of lower-case letters, digits and hyphens"
-                raise InvalidError(message, "volume_invalid")
+        if len(tenant) > 253 or not re.fullmatch(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?", tenant):
+            message = f"{shown(tenant)} is not a name of lower-case letters, digits and hyphens"
+            raise InvalidError(message, "volume_invalid")
+        if not re.fullmatch(NAME, name):
+            message = f"{shown(name)} is not a name of letters, digits, _ . and -"
+            raise InvalidError(message, "volume_invalid")
         return f"{self._root}/{tenant}/{name}"
 
     @contextmanager
@@ -61,7 +69,7 @@ class Volumes:
             if os.path.exists(path):
                 _destroy(path)
 
-    def all(self, tenant: str | None = None) -> list[Volume]:
+    def all(self, tenant: str | None = None) -> list[StoredVolume]:
         found = []
         for whose in [tenant] if tenant else _names(self._root):
             for name in _names(f"{self._root}/{whose}"):
@@ -69,7 +77,7 @@ class Volumes:
                 with suppress(FileNotFoundError):
                     created = os.stat(folder).st_mtime
                     temporary = os.path.exists(f"{folder}/temporary")
-                    found.append(Volume(whose, name, created, temporary, _names(f"{folder}/users")))
+                    found.append(StoredVolume(whose, name, created, temporary, _users(folder)))
         return found
 
     def create(self, tenant: str, name: str, source: str | None = None) -> None:
@@ -98,15 +106,21 @@ class Volumes:
         with self._workplace() as trash, self._locked():
             if not os.path.isdir(folder):
                 raise _missing(name)
-            if users := _names(f"{folder}/users"):
+            if users := _users(folder):
                 message = f"the volume {name} is in use by the sandbox {users[0]}"
                 raise StateError(message, "volume_in_use")
             os.rename(folder, trash)
 
     def claim(
-        self, tenant: str, name: str, user: str, create: bool, temporary: bool, most: int | None
+        self,
+        tenant: str,
+        name: str,
+        user: str,
+        create: bool = True,
+        temporary: bool = False,
+        most: int | None = None,
     ) -> str:
-        """Note that `user` has the volume, and give the folder with its files."""
+        """Note that `user`, an id or a scratch folder, has the volume. Gives its files' folder."""
         folder = self._folder(tenant, name)
         with self._workplace() as draft, self._locked():
             if not os.path.isdir(folder):
@@ -119,7 +133,12 @@ class Volumes:
                 if temporary:
                     _touch(f"{draft}/temporary")
                 os.renames(draft, folder)
-            _touch(f"{folder}/users/{user}")
+            for gone in {*_names(f"{folder}/users")} - {*_users(folder)}:
+                os.unlink(f"{folder}/users/{gone}")
+            if "/" not in user:
+                _touch(f"{folder}/users/{user}")
+            elif not os.path.exists(link := f"{folder}/users/{_LOCAL}{os.path.basename(user)}"):
+                os.symlink(user, link)
         return f"{folder}/data"
 
     def release(self, tenant: str, name: str, user: str) -> None:
@@ -127,14 +146,15 @@ class Volumes:
         with self._workplace() as trash, self._locked():
             with suppress(FileNotFoundError):
                 os.unlink(f"{folder}/users/{user}")
-            if os.path.exists(f"{folder}/temporary") and not _names(f"{folder}/users"):
+            if os.path.exists(f"{folder}/temporary") and not _users(folder):
                 os.rename(folder, trash)
 
     def keep_only(self, users: Collection[str]) -> None:
         """Release what sandboxes that are gone still hold, and finish interrupted removals."""
         for volume in self.all():
             for user in set(volume.users) - set(users):
-                self.release(volume.tenant, volume.name, user)
+                if not user.startswith(_LOCAL):
+                    self.release(volume.tenant, volume.name, user)
         for name in _names(f"{self._root}/.work"):
             if not os.path.exists(f"/proc/{name.partition('-')[0]}"):
                 _destroy(f"{self._root}/.work/{name}")
@@ -154,6 +174,10 @@ def _names(folder: str) -> list[str]:
         return sorted(name for name in os.listdir(folder) if name[0] != ".")
     except FileNotFoundError:
         return []
+
+
+def _users(folder: str) -> list[str]:
+    return [name for name in _names(f"{folder}/users") if os.path.exists(f"{folder}/users/{name}")]
 
 
 def _touch(path: str) -> None:

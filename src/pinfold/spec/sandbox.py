@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from pinfold.spec.network import Network
     from pinfold.spec.runtimes import RuntimeName as RuntimeName
     from pinfold.spec.secrets import Vault
+    from pinfold.spec.volumes import Volume
 else:
     RuntimeName = Literal[*RUNTIMES]
 
@@ -32,6 +33,7 @@ class Spec(NamedTuple):
     ro: tuple[str, ...]
     rw: tuple[str, ...]
     alias: dict[str, str]
+    volumes: tuple[Volume, ...]
     home: str | None
     env: dict[str, str]
     cwd: str | None
@@ -106,6 +108,14 @@ def _network(settings: dict[str, Any]) -> Network | None:
     from pinfold.spec.network import Network
 
     return Network.parse(**given)
+
+
+def _volumes(entries: object) -> tuple[Volume, ...]:
+    if entries in (None, (), []):
+        return ()
+    from pinfold.spec.volumes import parse_volumes
+
+    return parse_volumes(entries)
 
 
 def _vault(secrets: Any) -> Vault | None:
@@ -256,6 +266,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "inner path": lambda name, value: None if value is None else check_path(name, value),
     "paths": _absolute_paths,
     "aliases": lambda _, value: _aliases(value),
+    "volumes": lambda _, value: _volumes(value),
     "env": lambda _, value: check_env(value),
     "filesystem": _filesystem,
     "runtime": lambda _, value: check_runtime(value),

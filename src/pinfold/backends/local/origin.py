@@ -107,7 +107,8 @@ def _on_image(origin: Origin, spec: Spec, base: Base, lease: Lease, scratch: str
         account = _account(base.user or config.user, tuple(root))
     except Refusal as error:
         raise InvalidError(printable(error.message), error.code) from None
-    shares = ids().count > 1 and not ids().real_root and (spec.workspace or spec.rw or spec.home)
+    writes = spec.workspace or spec.rw or spec.home or any(v.mode == "rw" for v in spec.volumes)
+    shares = ids().count > 1 and not ids().real_root and writes
     if (swap := account[:2] if shares else (0, 0)) != (0, 0):
         # Only root can shift a mount's ids. For the image's user to be the caller, whose files
         # those are, the image's own files need the two exchanged.

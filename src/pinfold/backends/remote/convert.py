@@ -10,6 +10,7 @@ from pinfold.spec.limits import Gpus, Limits
 from pinfold.spec.network import Policy, Rule
 from pinfold.spec.secrets import Binding, Vault
 from pinfold.spec.settings import ARGUMENTS
+from pinfold.spec.volumes import Volume
 
 Json = dict[str, Any]
 
@@ -54,6 +55,18 @@ def limits_json(limits: Limits, gpus: Gpus | None) -> dict[str, str]:
         "gpus": f"device={','.join(map(str, gpus))}" if isinstance(gpus, tuple) else gpus,
     }
     return {ARGUMENTS[name].resources[0]: str(value) for name, value in values.items() if value}
+
+
+def volumes_json(volumes: Sequence[Volume]) -> list[Json]:
+    return [
+        {"name": f"volume-{number}", "mountPath": each.target, "readOnly": each.mode == "ro"}
+        | (
+            {"pvc": {"claimName": each.source}}
+            if each.is_named
+            else {"host": {"path": each.source}}
+        )
+        for number, each in enumerate(volumes)
+    ]
 
 
 def _binding_json(binding: Binding) -> Json:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections.abc import Mapping
 from ipaddress import ip_network
 
@@ -14,13 +12,13 @@ from pinfold.service.settings import ServerSettings
 from pinfold.service.tenants.fairness import compute
 from pinfold.spec.errors import InvalidError, printable
 from pinfold.spec.network import AddressRange, Policy
-from pinfold.spec.sandbox import MAX_TIMEOUT, check_env, check_path, check_text, shown
+from pinfold.spec.sandbox import MAX_TIMEOUT, check_env, check_text, shown
+from pinfold.spec.volumes import check_target
 
 MAX_METADATA, MAX_METADATA_SIZE = 256, 64 * 1024
 MAX_MOUNTS = 64
 MAX_HOOKS = 32
 
-_RESERVED_PLACES = ("/proc", "/sys", "/dev", "/run/pinfold")
 _PRIVATE = [
     ip_network(text)
     for text in (
@@ -114,10 +112,7 @@ def _check_mounts(mounts: tuple[VolumeMount, ...]) -> None:
         raise InvalidError(f"a sandbox may have {MAX_MOUNTS} volumes", "volume_invalid")
     places = set()
     for mount in mounts:
-        place = re.sub("^/+", "/", os.path.normpath(check_path("a volume's path", mount.path)))
-        reserved = any(f"{place}/".startswith(f"{top}/") for top in _RESERVED_PLACES)
-        if reserved or place == "/" or place[0] != "/" or ".." in mount.path.split("/"):
-            raise InvalidError(f"no volume can be mounted at {shown(mount.path)}", "volume_invalid")
+        place = check_target(mount.path)
         if place in places:
             raise InvalidError(f"two volumes are mounted at {shown(place)}", "volume_invalid")
         places.add(place)
