@@ -8,7 +8,6 @@ from pinfold.backends.channel import Stream
 from pinfold.client.session import Session
 from pinfold.concurrency.waiting import drive
 from pinfold.protocol import frames
-from pinfold.protocol.clock import Clock
 
 _ENTRY = ["name", "file", 1, 0o644, 2, 0, 0, None]
 _ENDED = {"cause": "exited", "exit_code": 0, "signal": None, "nanoseconds": 5}
@@ -34,7 +33,7 @@ fields.seeds = lambda: [frames.encode(v) for v in (_ENDED, _PROCESS, {"entries":
 class _Answering:
     """A channel on which a request's whole answer is there at once, and then execd is gone."""
 
-    failure, clock = None, Clock()
+    failure = None
 
     def __init__(self, packets):
         self._packets, self.lock = packets, threading.RLock()

@@ -80,6 +80,15 @@ def test_a_command_with_an_id_runs_once_across_a_killed_server(served, box):
     assert box.run(command, id=7).stdout == "1\n"
 
 
+def test_a_client_learns_the_time_frozen_for_captures_which_its_waits_leave_out(box):
+    channel = box._twin._current.channel()
+    box.pause()
+    assert drive(channel.time_frozen()()) == 0
+    box.resume()
+    box.snapshot().delete()
+    assert 0 < drive(channel.time_frozen()()) == drive(channel.time_frozen()())
+
+
 def test_the_hosts_own_requests_are_not_passed_on(box):
     for op in (op for op in ops.BY_NAME.values() if op.private):
         told = box._twin._current.channel().tell(op({}))

@@ -7,8 +7,9 @@ for, and gives out only results that match their op's schema.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import cache
+from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
 
 from pinfold.concurrency.waiting import Bell, Expired
@@ -18,8 +19,6 @@ from pinfold.spec.errors import PinfoldError, StateError, afresh, printable
 
 if TYPE_CHECKING:
     from threading import RLock
-
-    from pinfold.protocol.clock import Clock
 
 R = TypeVar("R")
 Fields = dict[str, Any]
@@ -45,8 +44,6 @@ _CLASSES = {code: kind for kind, codes in _ERRORS.items() for code in codes.spli
 class Channel(Protocol):
     """The way to one execd. A rollback gives a sandbox a new one. No method blocks."""
 
-    clock: Clock  # Deadlines go by it.
-
     @property
     def failure(self) -> PinfoldError | None:
         """Why it takes no more requests, once that is so."""
@@ -59,6 +56,12 @@ class Channel(Protocol):
 
     def tell(self, request: ops.Request[R]) -> Stream[R]:
         """As `open`, for Pinfold's own clean-up. During a pause it waits, where it can."""
+
+    def time_frozen(self) -> Callable[[], Awaitable[float]]:
+        """Ask now, and read later, for how many seconds in all captures have frozen the sandbox.
+
+        It reads as NaN if that cannot be found out.
+        """
 
     def was_paused_since(self, moment: float) -> bool:
         """Whether a pause may explain execd's silence since that `time.monotonic`."""
@@ -78,6 +81,24 @@ class Carrier(Protocol):
     def congested(self) -> bool: ...
 
     def count_parts(self, size: int) -> None: ...
+
+
+async def within(
+    channel: Channel, seconds: float | None, wait: Callable[[float | None], Awaitable[bool]]
+) -> bool:
+    """Give `wait` that long to succeed, not counting the time that a capture freezes execd."""
+    if not seconds:
+        return await wait(seconds)
+    if await wait(0):
+        return True
+    deadline, before, left = monotonic() + seconds, channel.time_frozen(), seconds
+    while not await wait(left):
+        now = monotonic()
+        frozen = await channel.time_frozen()() - await before()
+        if not (left := deadline + frozen - now) > 0:
+            return False
+        left = max(left, 0.05)  # It may be frozen still.
+    return True
 
 
 def violation(what: object) -> StateError:

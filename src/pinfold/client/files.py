@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callab
 from functools import partial
 from typing import Any, BinaryIO
 
-from pinfold.backends.channel import MAX_ID, Channel, Stream, expect, violation
+from pinfold.backends.channel import MAX_ID, Channel, Stream, expect, violation, within
 from pinfold.client.processes import Data, action_for, as_bytes
 from pinfold.concurrency.waiting import Expired, blocking, offload
 from pinfold.protocol import ops
@@ -58,8 +58,8 @@ def change(pair: object) -> Change:
 class AsyncWatch:
     """Changes as they happen, by their paths from the watched folder. Close it when done."""
 
-    def __init__(self, stream: Stream[ops.Empty]) -> None:
-        self._stream = stream
+    def __init__(self, channel: Channel, stream: Stream[ops.Empty]) -> None:
+        self._channel, self._stream = channel, stream
         self._closed = False
 
     def __del__(self) -> None:
@@ -79,7 +79,8 @@ class AsyncWatch:
         """The next change. None after `timeout`, once closed, or when the folder is gone."""
         seconds = 0 if timeout == 0 else check_timeout(timeout)
         stream = self._stream
-        await stream.bell.until(lambda: self._closed or stream.has_item() or stream.ended, seconds)
+        wait = partial(stream.bell.until, lambda: self._closed or stream.has_item() or stream.ended)
+        await within(self._channel, seconds, wait)
         try:
             event = await stream.next(0)
         except Expired:
@@ -241,8 +242,9 @@ class AsyncFiles:
     async def watch(self, path: StrPath = ".", *, recursive: bool = False) -> AsyncWatch:
         """Every change from now on to a file, or to what is in a folder."""
         fields: ops.OfTree = {**self._at(path), "recursive": check_flag("recursive", recursive)}
-        stream = self._channel().open(ops.WATCH(fields))
-        watch = AsyncWatch(stream)
+        channel = self._channel()
+        stream = channel.open(ops.WATCH(fields))
+        watch = AsyncWatch(channel, stream)
         if await stream.next() is None:
             await stream.result()
             raise StateError("the watch ended as it began", "sandbox_lost")

@@ -6,9 +6,10 @@ import io
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
 from typing import get_args
 
-from pinfold.backends.channel import MAX_ID, Channel, Fields, Stream, expect, violation
+from pinfold.backends.channel import MAX_ID, Channel, Fields, Stream, expect, violation, within
 from pinfold.concurrency.waiting import Expired, Queue, Ticket, who
 from pinfold.protocol import frames, ops
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError
@@ -305,11 +306,17 @@ class AsyncProcess:
 
         If `timeout` passes first, the process runs on and StateError has the code "still_running".
         """
-        seconds = None if timeout == 0 else check_timeout(timeout)
-        deadline = None if timeout is None else time.monotonic() + (seconds or 0)
-        if self._result is not None:
-            return self._result
-        check_limit(max_output)
+        seconds = 0 if timeout == 0 else check_timeout(timeout)
+        if self._result is None:
+            check_limit(max_output)
+            wait = partial(self._wait, max_output)
+            await within(self._channel, seconds, wait)
+        if self._result is None:
+            raise StateError(f"process {self.id} is still running", "still_running")
+        return self._result
+
+    async def _wait(self, max_output: int, seconds: float | None) -> bool:
+        deadline = None if seconds is None else time.monotonic() + seconds
         ticket = Ticket()
 
         def left() -> float | None:
@@ -330,8 +337,8 @@ class AsyncProcess:
                 ticket.done = True
                 self._queue.bell.ring()
         except Expired:
-            raise StateError(f"process {self.id} is still running", "still_running") from None
-        return self._result
+            return False
+        return True
 
     async def _collect(self, max_output: int, left: Callable[[], float | None]) -> Result:
         output = self._collector = self._collector or Collector(max_output)

@@ -20,9 +20,12 @@ class Clock:
             if state is self.state:  # Or a whole freeze may lie between the two.
                 return min(moment, stopped) - lost
 
+    def lost(self) -> float:
+        lost, stopped = self.state
+        return lost + max(0, time.monotonic() - stopped)
+
     def stop(self) -> None:
         self.state = (self.state[0], min(self.state[1], time.monotonic()))
 
     def start(self) -> None:
-        lost, stopped = self.state
-        self.state = (lost + max(0, time.monotonic() - stopped), _RUNNING)
+        self.state = (self.lost(), _RUNNING)

@@ -196,6 +196,10 @@ class Patched(TypedDict):
     changes: list[tuple[str, str]]
 
 
+class Duration(TypedDict):
+    nanoseconds: int
+
+
 class Counts(TypedDict):
     cpu_milliseconds: int
     memory_bytes: int
@@ -229,3 +233,6 @@ REMOVE = Op("remove", OfTree, Empty, action=True)
 PATCH = Op("patch", Scope, Patched, action=True)
 
 BY_NAME: dict[str, Op[Any, Any]] = {op.name: op for op in vars().values() if isinstance(op, Op)}
+
+# A server answers this itself, for a remote client, since a frozen execd could not.
+TIME_FROZEN = Op("time_frozen", Empty, Duration, action=False)

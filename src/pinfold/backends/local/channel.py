@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -23,7 +23,6 @@ class LocalChannel:
 
     def __init__(self, instance: Instance) -> None:
         self._instance, self._connection = instance, instance.connection
-        self.clock = instance.connection.clock
 
     @property
     def failure(self) -> PinfoldError | None:
@@ -45,6 +44,14 @@ class LocalChannel:
 
     def tell(self, request: ops.Request[R]) -> Stream[R]:
         return self._connection.open(request)
+
+    def time_frozen(self) -> Callable[[], Awaitable[float]]:
+        seconds = self._connection.clock.lost()
+
+        async def read() -> float:
+            return seconds
+
+        return read
 
     def was_paused_since(self, moment: float) -> bool:
         return self._instance.was_paused_since(moment)

@@ -6,7 +6,8 @@ import itertools
 import os
 import queue
 import threading
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from websockets.exceptions import WebSocketException
@@ -15,7 +16,6 @@ from websockets.sync.client import ClientConnection
 from pinfold.backends.channel import R, Stream, expect, violation
 from pinfold.backends.remote.transport import Transport
 from pinfold.protocol import frames, ops
-from pinfold.protocol.clock import Clock
 from pinfold.spec import errors
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError, afresh, printable
 
@@ -113,7 +113,6 @@ class RemoteChannel:
         self._transport, self._path = transport, path
         self._link: _Link | None = None
         self._lock = threading.RLock()
-        self.clock = Clock()
         self.failure: PinfoldError | None = None
 
     def __del__(self) -> None:
@@ -134,6 +133,17 @@ class RemoteChannel:
         return self._linked().open(request, action)
 
     tell = open
+
+    def time_frozen(self) -> Callable[[], Awaitable[float]]:
+        stream = self.open(ops.TIME_FROZEN({}))
+
+        async def read() -> float:
+            with suppress(PinfoldError):  # An older server does not say.
+                if await stream.bell.until(lambda: stream.ended, 1):
+                    return (await stream.result())["nanoseconds"] / 1e9
+            return float("nan")
+
+        return read
 
     def was_paused_since(self, moment: float) -> bool:
         """Another client may have paused it, so silence never shows that it is stuck."""

@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
-from pinfold.backends.channel import Channel
+from pinfold.backends.channel import Channel, within
 from pinfold.client.notebook import messages
 from pinfold.client.notebook.kernel import Exchange, GoneError, Kernel, Pythons, Settings
 from pinfold.client.notebook.values import CellError, CellText, CodeContext, Display, Execution
@@ -70,7 +70,8 @@ class KernelContext:
 
     async def _take_turn(self, ticket: Ticket, timeout: float | None = None) -> None:
         # It would wait for itself, unless asyncio is about to close a stream that it dropped.
-        if not await self._queue.wait(ticket, 1 if self._is_my_turn() else timeout):
+        seconds = 1 if self._is_my_turn() else timeout
+        if not await within(self._current(), seconds, functools.partial(self._queue.wait, ticket)):
             raise self._busy()
         self._interrupted = False
 

@@ -80,10 +80,11 @@ class Kernel:
             fields = processes.command_fields(
                 command, settings.cwd, settings.env, None, settings.user
             )
+            fields |= {"stdio": ["pipe"] * 3, "clock": True}
             action = channel.new_action()
             kernel = cls(channel, action)
             try:
-                stream = channel.open(ops.EXEC(fields | {"stdio": ["pipe"] * 3}), action)
+                stream = channel.open(ops.EXEC(fields), action)
                 with Exchange(kernel, stream) as exchange:
                     await exchange.describe(settings)
                 return kernel

@@ -88,11 +88,19 @@ class Relay:
         kind, number, body = frames.split(frame)
         if kind == frames.REQUEST and number not in self._requests:
             try:
-                self._open(number, body)
+                if frames.split_request(body)[0] == ops.TIME_FROZEN.name:
+                    await self._say_time_frozen(number)
+                else:
+                    self._open(number, body)
             except PinfoldError as error:
                 await self._refuse(number, error)
         elif request := self._requests.get(number):  # Else it has just ended.
             request.receive(kind, body)
+
+    async def _say_time_frozen(self, number: int) -> None:
+        meter.get().share.count_request()
+        frozen: ops.Duration = {"nanoseconds": int(await self._box.channel.time_frozen()() * 1e9)}
+        await self._send(frames.header(frames.RESULT, number) + frames.encode(frozen))
 
     def _open(self, number: int, body: bytes) -> None:
         name, action, encoded = frames.split_request(body)
