@@ -33,7 +33,10 @@ def plan(gpus="all", image=True, env=None, **changes):
 
 
 def under(made, folder):
-    return {m.dest[len(folder) :]: (m.kind, m.source) for m in made.mounts if folder in m.dest}
+    def described(mount):
+        return type(mount).__name__.lower(), getattr(mount, "source", None) or mount.target
+
+    return {m.dest[len(folder) :]: described(m) for m in made.mounts if folder in m.dest}
 
 
 def devices_without(node):

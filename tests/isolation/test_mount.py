@@ -1,6 +1,15 @@
 import os
 
-from pinfold.isolation.mount import Mount, covering, follow_links, in_order, rebase, within
+from pinfold.isolation.mount import (
+    Empty,
+    ReadOnly,
+    Writable,
+    covering,
+    follow_links,
+    in_order,
+    rebase,
+    within,
+)
 
 
 def test_a_shared_prefix_is_not_containment():
@@ -14,10 +23,10 @@ def test_a_shared_prefix_is_not_containment():
 
 
 def test_parents_come_first_and_the_later_of_two_wins():
-    given = [("ro", "/a/b"), ("rw", "/a-b"), ("rw", "/a"), ("empty", "/a/b")]
-    ordered = in_order(Mount(kind, "", dest) for kind, dest in given)
-    assert [(m.kind, m.dest) for m in ordered] == [("rw", "/a"), ("empty", "/a/b"), ("rw", "/a-b")]
-    assert covering(ordered, "/a/b/c").kind == "empty"
+    given = [ReadOnly("/x", "/a/b"), Writable("/x", "/a-b"), Writable("/x", "/a"), Empty("/a/b")]
+    ordered = in_order(given)
+    assert ordered == [given[2], given[3], given[1]]
+    assert covering(ordered, "/a/b/c") is given[3]
 
 
 def test_links_are_followed_as_the_kernel_follows_them(tmp_path):

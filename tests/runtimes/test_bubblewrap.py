@@ -5,7 +5,7 @@ import pytest
 from pinfold import Sandbox
 from pinfold.isolation.ids import _swapped
 from pinfold.isolation.keeper_client import Keeper
-from pinfold.isolation.mount import Mount
+from pinfold.isolation.mount import from_row
 from pinfold.runtimes import bubblewrap
 
 # What `bwrap --help` lists in version 0.6, the one in Ubuntu 22.04, less what has no use here.
@@ -26,7 +26,7 @@ def test_only_options_that_the_oldest_supported_bubblewrap_has_are_used(
     monkeypatch.setattr(Keeper, "ask", lambda *args: asked.append(args[1]) or ask(*args))
     Sandbox(tmp_path, image=busybox if root == "image" else None).close()
     [plan] = [request[1] for request in asked if request[0] == "launch"]
-    words = bubblewrap.mounting([Mount(*row) for row in plan["mounts"]], lambda _: 3)
+    words = bubblewrap.mounting([from_row(row) for row in plan["mounts"]], lambda _: 3)
     words += (
         bubblewrap.confining(plan, plan["capabilities"], 3, 4)
         + bubblewrap.for_fork(3, 4, 5)

@@ -14,7 +14,18 @@ from __future__ import annotations
 import errno
 import os
 
-from pinfold.isolation.mount import ANCHOR, HOST_KINDS, Mount, rebase, within
+from pinfold.isolation.mount import (
+    Anchor,
+    Bind,
+    Empty,
+    File,
+    Mount,
+    Subtree,
+    System,
+    Writable,
+    rebase,
+    within,
+)
 from pinfold.isolation.scaffold import open_source, open_within, refusal
 from pinfold.kernel import mounts as kernel
 from pinfold.kernel.privileges import become_only_user
@@ -49,7 +60,7 @@ def assemble(mounts: list[Mount], trees: dict[str, str], plan: Plan, bench: str)
     for number, group in enumerate(exposed):
         place = f"{bench}/parts/{number}"
         _put_together(group, place)
-        group[:] = [Mount("rw", place, group[0].dest)]  # What is read-only in it stays so.
+        group[:] = [Writable(place, group[0].dest)]  # What is read-only in it stays so.
     kernel.mount(None, bench, kernel.MS_PRIVATE)
     return [mount for group in groups for mount in group]
 
@@ -63,17 +74,17 @@ def _groups(mounts: list[Mount], plan: Plan) -> list[list[Mount]]:
             groups[-1].append(mount)
             continue
         groups.append([mount])
-        reviewed = mount.kind == "tree" and plan["trees"][mount.tree]["review"]
-        outer = mount.dest if reviewed or mount.kind in ("system", *HOST_KINDS) else None
+        reviewed = isinstance(mount, Subtree) and plan["trees"][mount.tree]["review"]
+        outer = mount.dest if reviewed or isinstance(mount, System | Bind) else None
     return groups
 
 
 def _is_exposed(group: list[Mount], trees: dict[str, str], plan: Plan) -> bool:
     """Whether bubblewrap would take a path through a folder that another sandbox may write."""
     outer, *inner = group
-    if outer.kind == "system":  # A project may be in /usr/src.
-        return any(mount.kind in ("tree", *HOST_KINDS) for mount in inner)
-    if outer.kind == "tree" and plan["trees"][outer.tree]["review"]:
+    if isinstance(outer, System):  # A project may be in /usr/src.
+        return any(isinstance(mount, Subtree | Bind) for mount in inner)
+    if isinstance(outer, Subtree) and plan["trees"][outer.tree]["review"]:
         # The user's folder shows through the overlay, and an alias may name a part of it.
         return bool(inner) or outer.source.rstrip("/") != trees[outer.tree]
     # With the whole host inside, there is nothing more to reach.
@@ -157,36 +168,37 @@ def _hidden_anchors(group: list[Mount]) -> tuple[list[Mount], Mount | None]:
     can be in a covered twin of the shared folder, where it gives no EXDEV to `git mv`.
     """
     outer, *inner = group
-    anchors = [
+    anchors: list[Mount] = [
         mount
         for mount in inner
-        if (mount.kind, mount.tree, outer.kind) == ("rw", ANCHOR, "rw")
+        if isinstance(mount, Anchor)
+        and isinstance(outer, Writable)
         and mount.source == rebase(mount.dest, outer.dest, outer.source)
     ]
-    covers = (m for m in inner if m.kind == "rw" and not m.tree and os.path.isdir(m.source))
+    covers = (m for m in inner if type(m) is Writable and os.path.isdir(m.source))
     cover = next(covers, None) if anchors else None
     return anchors if cover else [], cover
 
 
 def _detached(mount: Mount, spare: str) -> int:
     """`mount`, attached nowhere. If it has no source on the host, one is made at `spare`."""
-    if mount.kind in ("tree", *HOST_KINDS):
+    if isinstance(mount, Subtree | Bind):
         source = open_source(mount.source)
-    elif mount.kind in ("system", "copy"):
+    elif isinstance(mount, System):
         source = os.open(mount.source, os.O_PATH)
-    elif mount.kind == "empty":
+    elif isinstance(mount, Empty):
         os.mkdir(spare, 0o755)
         source = os.open(spare, os.O_PATH)
-    elif mount.kind == "data":
+    elif isinstance(mount, File):
         with open(spare, "xb") as file:
-            file.write(os.fsencode(mount.source))
+            file.write(os.fsencode(mount.content))
         source = os.open(spare, os.O_PATH)
     else:
         raise OSError(errno.EPERM, "it is inside a shared folder")
     tree = kernel.open_tree(source)
     os.close(source)
     # bubblewrap would remount, by path, any mount that it found without nosuid and nodev.
-    kernel.restrict(tree, read_only=mount.kind not in ("rw", "tree"))
+    kernel.restrict(tree, read_only=not isinstance(mount, Writable | Subtree))
     return tree
 
 

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from pinfold.isolation.mount import Mount
+from pinfold.isolation.mount import Device, Mount, Symlink, System
 from pinfold.spec.errors import HostError
 from pinfold.spec.limits import Gpus
 
@@ -78,12 +78,12 @@ def plan_gpus(gpus: Gpus, host: Inventory, *, image: bool, env: Mapping[str, str
         )
     chosen = _choose(gpus, host)
     prefix = IMAGE_PREFIX if image else HOST_PREFIX
-    mounts = [Mount("device", node, node) for node in _nodes(chosen, host, image)]
+    mounts: list[Mount] = [Device(node, node) for node in _nodes(chosen, host, image)]
     mounts += _libraries(host, f"{prefix}/lib64")
-    mounts += [Mount("system", path, f"{prefix}/bin/{name}") for name, path in host.tools.items()]
+    mounts += [System(path, f"{prefix}/bin/{name}") for name, path in host.tools.items()]
     # Without these the libraries take the modules for unloaded. /proc/driver is in every /proc.
     wanted = [*_MODULES, *(f"/sys/bus/pci/devices/{gpu.bus}" for gpu in chosen)]
-    mounts += [Mount("system", path, path) for path in wanted if path in host.sysfs]
+    mounts += [System(path, path) for path in wanted if path in host.sysfs]
     return GpuPlan(
         mounts,
         {
@@ -132,12 +132,12 @@ def _libraries(host: Inventory, folder: str) -> list[Mount]:
             f"libcuda.so.{host.driver}, which the loaded NVIDIA driver needs, is not installed. "
             "Install the driver's compute libraries, or reboot if the driver was just upgraded."
         )
-    mounts = []
+    mounts: list[Mount] = []
     for stem, endings in _LIBRARIES.items():
         name = f"{stem}.so.{host.driver}"
         if name in host.libraries:
-            mounts.append(Mount("system", host.libraries[name], f"{folder}/{name}"))
-            mounts += [Mount("symlink", name, f"{folder}/{stem}{ending}") for ending in endings]
+            mounts.append(System(host.libraries[name], f"{folder}/{name}"))
+            mounts += [Symlink(name, f"{folder}/{stem}{ending}") for ending in endings]
     return mounts
 
 

@@ -13,7 +13,7 @@ import time
 from _blake2 import blake2s
 from typing import NamedTuple
 
-from pinfold.isolation.mount import Mount, rebase, within
+from pinfold.isolation.mount import File, Mount, ReadOnly, Symlink, rebase, within
 
 # What each sandbox has its own of. In the copy these are links into OWN_FOLDER, on the fresh root,
 # where a file costs no mount.
@@ -92,29 +92,27 @@ def with_etc(mounts: list[Mount], copy: str) -> list[Mount]:
     """`mounts`, and the copy at /etc, around whatever they put there."""
     kept, taken = [], []
     for mount in mounts:
-        if mount.kind == "data" and mount.dest in _OWN:
-            mount = Mount("data", mount.source, _OWN[mount.dest])
+        if isinstance(mount, File) and mount.dest in _OWN:
+            mount = mount.at(_OWN[mount.dest])
         elif mount.dest.startswith("/etc/"):
-            if mount.kind == "symlink" and os.path.islink(rebase(mount.dest, "/etc", copy)):
+            if isinstance(mount, Symlink) and os.path.islink(rebase(mount.dest, "/etc", copy)):
                 continue  # It is on the way to a tool, and the copy has it too.
             taken.append(mount.dest)
         kept.append(mount)
     if not taken:
-        return [*kept, Mount("ro", copy, "/etc")]
-    return [*kept, Mount("ro", copy, _ASIDE), *_links_around(taken, "/etc", copy)]
+        return [*kept, ReadOnly(copy, "/etc")]
+    return [*kept, ReadOnly(copy, _ASIDE), *_links_around(taken, "/etc", copy)]
 
 
 def _links_around(taken: list[str], folder: str, copy: str) -> list[Mount]:
     """No mount point can be made in the copy, so a folder that needs one is made of links."""
-    links = []
+    links: list[Mount] = []
     with os.scandir(rebase(folder, "/etc", copy)) as entries:
         for entry in entries:
             path = f"{folder}/{entry.name}"
             if not any(within(dest, path) for dest in taken):
                 aside = rebase(path, "/etc", _ASIDE)
-                links.append(
-                    Mount("symlink", os.readlink(entry) if entry.is_symlink() else aside, path)
-                )
+                links.append(Symlink(os.readlink(entry) if entry.is_symlink() else aside, path))
             elif path not in taken and entry.is_dir(follow_symlinks=False):
                 links += _links_around(taken, path, copy)
     return links

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import pwd
 
-from pinfold.isolation.mount import Mount
+from pinfold.isolation.mount import File, Mount, Symlink, System
 
 HOSTNAME = "pinfold"
 
@@ -51,13 +51,13 @@ def home_path() -> str:
 
 
 def system_mounts(more: list[str]) -> list[Mount]:
-    mounts = []
+    mounts: list[Mount] = []
     for path in _SYSTEM:
         if os.path.islink(path):
-            mounts.append(Mount("symlink", os.readlink(path), path))
+            mounts.append(Symlink(os.readlink(path), path))
         elif os.path.isdir(path):
-            mounts.append(Mount("system", path, path))
-    return mounts + [Mount("system", path, path) for path in more]
+            mounts.append(System(path, path))
+    return mounts + [System(path, path) for path in more]
 
 
 def text_of(path: str) -> str | None:
@@ -76,4 +76,4 @@ def account_files(home: str, name: str, uid: int, gid: int) -> list[Mount]:
         "nobody:x:65534:65534:nobody:/nonexistent:/bin/false\n"
     )
     group = ("root:x:0:\n" if gid else "") + f"{name}:x:{gid}:\nnogroup:x:65534:\n"
-    return [Mount("data", passwd, "/etc/passwd"), Mount("data", group, "/etc/group")]
+    return [File(passwd, "/etc/passwd"), File(group, "/etc/group")]

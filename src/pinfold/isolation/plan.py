@@ -8,18 +8,40 @@ import os
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from pinfold.isolation import host_config, host_root, runtime
 from pinfold.isolation.host_root import HOSTNAME
 from pinfold.isolation.ids import Ids
-from pinfold.isolation.mount import HOST_KINDS, RUNTIME_PATH, Mount, covering, in_order, within
+from pinfold.isolation.mount import (
+    RUNTIME_PATH,
+    Bind,
+    Dev,
+    Empty,
+    File,
+    Mount,
+    Proc,
+    ReadOnly,
+    SharedMemory,
+    Subtree,
+    Symlink,
+    System,
+    Tmpfs,
+    Writable,
+    covering,
+    in_order,
+    in_root_tree,
+    within,
+)
 from pinfold.isolation.scaffold import nearest, open_source
 from pinfold.isolation.shares import WORKSPACE, Shares, real_workspace
 from pinfold.isolation.tools import SYSTEM_PATH, Tools
 from pinfold.spec.errors import InvalidError, printable
 from pinfold.spec.runtimes import can
 from pinfold.spec.sandbox import Spec
+
+if TYPE_CHECKING:
+    from pinfold.isolation.mount import Row
 
 _HOSTS = f"127.0.0.1\tlocalhost {HOSTNAME}\n::1\tlocalhost ip6-localhost ip6-loopback\n"
 # Docker's, less those for raw sockets, device nodes and the audit log.
@@ -57,7 +79,7 @@ class Plan(TypedDict):
     swap: tuple[int, int]  # The ids inside that are an ordinary caller's own.
     owners: dict[str, tuple[int, int]]  # Of the host paths to bind, less those within another.
     capabilities: list[str]
-    mounts: list[tuple[str, str, str, str]]
+    mounts: list[Row]
     trees: dict[str, Tree]
     folders: list[tuple[str, int, tuple[int, int]]]  # To make in the root tree: path, mode, owner.
     limits: tuple[int | None, float | None, int | None]  # Memory, CPUs and processes.
@@ -142,7 +164,7 @@ class Planner:
         self.notices = self._shares.notices
         self.env = {"PATH": SYSTEM_PATH, "HOME": self._shares.home or self.account[3]}
         self._shares.mounts += [self._volume(*bind) for bind in extras.binds]
-        shared = [m for m in self._shares.mounts if m.kind != "tree" or m.tree != "root"]
+        shared = [m for m in self._shares.mounts if not in_root_tree(m)]
         self._etc: str | None = None
         if spec.filesystem == "host":
             mounts = self._whole_host(extras)
@@ -182,19 +204,19 @@ class Planner:
         if self.source:
             dest = WORKSPACE if self._image else self.source
             if not spec.review:
-                return Mount("rw", self.source, dest)
+                return Writable(self.source, dest)
             self.trees["workspace"] = Tree(layers=[], review=self.source, owner=self.owner)
-            return Mount("tree", "", dest, "workspace")
+            return Subtree("workspace", "", dest)
         if origin.workspace_layers and origin.workspace:
             layers = list(origin.workspace_layers)
             self.trees["workspace"] = Tree(layers=layers, review=None, owner=self.owner)
-            return Mount("tree", "", origin.workspace, "workspace")
+            return Subtree("workspace", "", origin.workspace)
         if spec.filesystem == "host":
             raise InvalidError('filesystem="host" needs a workspace')
         # Relative paths should mean the same to commands as to the file methods.
         dest = origin.workspace or origin.workdir or extras.home or WORKSPACE
         self._folders.append((dest, 0o755, self.owner))
-        return Mount("tree", dest[1:], dest, "root")
+        return Subtree("root", dest[1:], dest)
 
     def _volume(self, source: str, dest: str, writable: bool) -> Mount:
         place = "/" + os.path.normpath(dest).lstrip("/")
@@ -206,7 +228,7 @@ class Planner:
             raise InvalidError(f"nothing can be mounted at {printable(dest)}", "bad_mount")
         if within(self._state, source):
             raise InvalidError(f"{printable(source)} holds Pinfold's own state", "bad_mount")
-        return Mount("rw" if writable else "ro", source, place)
+        return (Writable if writable else ReadOnly)(source, place)
 
     def _image_root(self) -> list[Mount]:
         self.env["HOSTNAME"] = HOSTNAME
@@ -215,19 +237,19 @@ class Planner:
             self._folders.append((self._origin.workdir, 0o755, self.owner))
         # A temporary workspace is a folder like any other there.
         shares = self._shares.mounts
-        shares[:] = [m for m in shares if (m.tree, m.dest) != ("root", self.workspace)]
-        own = [Mount("tree", "", "/", "root"), Mount("data", HOSTNAME + "\n", "/etc/hostname")]
+        shares[:] = [m for m in shares if not in_root_tree(m) or m.dest != self.workspace]
+        own = [Subtree("root", "", "/"), File(HOSTNAME + "\n", "/etc/hostname")]
         return own + self._shares.git_mounts(self._origin.root)
 
     def _host_root(self, extras: Extras, workspace: str | None, shared: list[Mount]) -> list[Mount]:
         self.env["LANG"] = "C.UTF-8"
         if self.account[0] == 0:  # GNU tar would try to restore owners, and fail.
             self.env["TAR_OPTIONS"] = "--no-same-owner"
-        mounts = []
+        mounts: list[Mount] = []
         for path, mode in (("/tmp", 0o1777), ("/var/tmp", 0o1777), (self.home, 0o700)):
             if path == self.home == self.workspace and not self.source:
                 continue
-            mounts.append(Mount("tree", path[1:], path, "root"))
+            mounts.append(Subtree("root", path[1:], path))
             self._folders.append((path, mode, (0, 0)))
         config = host_config.current(self._state)
         if self._spec.tools or extras.hosted:
@@ -237,7 +259,7 @@ class Planner:
             tools = Tools(environ, workspace, [sys.executable, *extras.programs], installed)
             self.env |= tools.env
             mounts += [m for m in tools.mounts if not within(self._state, m.dest)]
-        folders = [m for m in shared if m.kind != "symlink"]
+        folders = [m for m in shared if not isinstance(m, Symlink)]
         self._etc = None if covering(folders, "/etc") else config.folder
         mounts = [m for m in mounts if covering(folders, m.dest) is None]
         mounts += self._shares.git_mounts()
@@ -249,34 +271,32 @@ class Planner:
         self.env |= {"PATH": os.environ.get("PATH", SYSTEM_PATH), "LANG": "C.UTF-8"}
         # The sockets in /run lead to resolvers, session buses and Docker, and so to the network.
         return [
-            Mount("rw", "/", "/"),
-            Mount("empty", "", self._state),
-            *([] if extras.host_network else [Mount("tmpfs", "0755", "/run")]),
+            Writable("/", "/"),
+            Empty(self._state),
+            *([] if extras.host_network else [Tmpfs(0o755, "/run")]),
         ]
 
     def _kernel_mounts(self) -> list[Mount]:
         memory = self._spec.limits.memory
         mounts = [
-            Mount("proc", "", "/proc"),
-            Mount("dev", "", "/dev"),
+            Proc("/proc"),
+            Dev("/dev"),
             # Killing a process frees nothing here, so it must not be able to take all the memory.
-            Mount("shm", str(memory // 2), "/dev/shm")
-            if memory
-            else Mount("tmpfs", "1777", "/dev/shm"),
-            Mount("ro", self._runtime, RUNTIME_PATH),
+            SharedMemory(memory // 2, "/dev/shm") if memory else Tmpfs(0o1777, "/dev/shm"),
+            ReadOnly(self._runtime, RUNTIME_PATH),
         ]
         if self._ids.real_root and not self._shift:
             # uid 0 needs no capability to write these, and core_pattern names a program to run.
             paths = [f"/proc/{name}" for name in ("sys", "fs", "acpi", "scsi", "asound", "driver")]
-            mounts += [Mount("system", path, path) for path in paths if os.path.isdir(path)]
+            mounts += [System(path, path) for path in paths if os.path.isdir(path)]
         cpu = "/sys/devices/system/cpu"
         if os.path.isdir(cpu) and self._spec.filesystem != "host":
-            mounts.append(Mount("system", cpu, cpu))
+            mounts.append(System(cpu, cpu))
         if self._cpus:
             if os.path.isdir(cpu):
                 online = ",".join(map(str, self._cpus)) + "\n"
-                mounts.append(Mount("data", online, f"{cpu}/online"))
-            mounts.append(Mount("data", _cpu_info(self._cpus), "/proc/cpuinfo"))
+                mounts.append(File(online, f"{cpu}/online"))
+            mounts.append(File(_cpu_info(self._cpus), "/proc/cpuinfo"))
         return mounts
 
     def _network_files(self, extras: Extras) -> list[Mount]:
@@ -292,7 +312,7 @@ class Planner:
             files["/etc/hosts"] += "\n" + _HOSTS
         else:
             files = {"/etc/hosts": _HOSTS} | files
-        return [Mount("data", content, path) for path, content in files.items()]
+        return [File(content, path) for path, content in files.items()]
 
     def _gpus(self) -> list[Mount]:
         from pinfold.isolation import gpus
@@ -306,12 +326,12 @@ class Planner:
 
     def host_folders(self) -> list[str]:
         """The user's own paths that the sandbox can write, less those within another."""
-        paths = {m.source for m in self.mounts if m.kind == "rw"}
+        paths = {m.source for m in self.mounts if isinstance(m, Writable)}
         return sorted(a for a in paths if not any(a != b and within(a, b) for b in paths))
 
     def _owners(self) -> dict[str, tuple[int, int]]:
         tops = self.host_folders() + [t["review"] for t in self.trees.values() if t["review"]]
-        lone = [m.source for m in self.mounts if m.kind == "ro"]
+        lone = [m.source for m in self.mounts if isinstance(m, ReadOnly)]
         paths = tops + [path for path in lone if not any(within(path, top) for top in tops)]
         stats = {path: _status(path) for path in sorted(paths, key=len, reverse=True)}
         return {path: (info.st_uid, info.st_gid) for path, info in stats.items()}
@@ -355,7 +375,7 @@ class Planner:
     def _setup(self) -> dict[str, Any]:
         spec = self._spec
         # A launcher may bind by path, which another sandbox on the same folder could change.
-        bound = [(m.dest, _status(m.source)) for m in self.mounts if m.kind in HOST_KINDS]
+        bound = [(m.dest, _status(m.source)) for m in self.mounts if isinstance(m, Bind)]
         return {
             "image": self._image,
             "workspace": self.workspace,
@@ -365,7 +385,7 @@ class Planner:
             "account": self.account,
             "switches_users": not self._one_id,
             "guard": self._guard,
-            "shared": [mount.dest for mount in self.mounts if mount.kind == "rw"],
+            "shared": [mount.dest for mount in self.mounts if isinstance(mount, Writable)],
             "largest_file": spec.limits.disk,
             "expected": [(dest, f"{info.st_dev}:{info.st_ino}") for dest, info in bound],
         }
@@ -381,15 +401,15 @@ def _status(source: str) -> os.stat_result:
 
 def _without_hidden_links(mounts: list[Mount]) -> list[Mount]:
     """Drop the links that a bound folder brings along, or that would redirect another mount."""
-    real = {m.dest: m for m in mounts if m.kind != "symlink"}
+    real = {m.dest: m for m in mounts if not isinstance(m, Symlink)}
     above = {dest[:at] for dest in real for at, char in enumerate(dest) if char == "/"}
 
     def needed(link: Mount) -> bool:
         under = nearest(real, link.dest)
-        free = under is None or (under.kind == "tree" and under.tree == "root")
+        free = under is None or in_root_tree(under)
         return free and link.dest not in above
 
-    return [m for m in mounts if m.kind != "symlink" or needed(m)]
+    return [m for m in mounts if not isinstance(m, Symlink) or needed(m)]
 
 
 def _choose_cpus(limit: float | None) -> list[int]:

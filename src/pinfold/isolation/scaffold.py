@@ -11,7 +11,20 @@ import errno
 import os
 import stat
 
-from pinfold.isolation.mount import HOST_KINDS, Mount, in_order, rebase, within
+from pinfold.isolation.mount import (
+    Bind,
+    Dev,
+    Device,
+    File,
+    Mount,
+    Proc,
+    Subtree,
+    Symlink,
+    System,
+    in_order,
+    rebase,
+    within,
+)
 from pinfold.kernel.paths import AT_FDCWD, RESOLVE_BENEATH, RESOLVE_NO_SYMLINKS, openat2
 from pinfold.spec.errors import HostError, InvalidError, printable
 
@@ -76,7 +89,7 @@ class _Tree:
             found = os.lstat(name, dir_fd=fd).st_mode
         except FileNotFoundError:
             found = 0
-        if mount.kind in ("data", "symlink") or not stat.S_ISREG(found):
+        if isinstance(mount, File | Symlink) or not stat.S_ISREG(found):
             if found:
                 os.unlink(name, dir_fd=fd)
             _create(fd, name, mount)
@@ -91,11 +104,11 @@ def _replace(old: int, new: int) -> int:
 
 
 def _create(folder: int, name: str, mount: Mount) -> None:
-    if mount.kind == "symlink":
-        os.symlink(mount.source, name, dir_fd=folder)
+    if isinstance(mount, Symlink):
+        os.symlink(mount.target, name, dir_fd=folder)
         return
     with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=folder), "wb") as f:
-        f.write(os.fsencode(mount.source) if mount.kind == "data" else b"")
+        f.write(os.fsencode(mount.content) if isinstance(mount, File) else b"")
 
 
 def build(
@@ -107,20 +120,20 @@ def build(
     asked = [mount.dest for mount in mounts]
     for mount in mounts:
         try:
-            if mount.kind == "tree":
-                os.close(trees[mount.tree].walk(mount.source, follow=False)[0])
+            if isinstance(mount, Subtree):
+                os.close(trees[mount.tree].walk(mount.path, follow=False)[0])
             if _prepare(mount, done, trees, plan):
                 done[mount.dest] = mount
         except OSError as error:
             raise refusal(mount, error) from None
     for mount, dest in zip(mounts, asked, strict=True):
-        if mount.dest != dest and mount.kind not in ("data", "symlink"):
+        if mount.dest != dest and not isinstance(mount, File | Symlink):
             _require_apart(mount, dest, done)
     for path, mode, owner in plan["folders"]:
         _make_folder(trees["root"], path, mode, owner, plan["image"])
     for mount in done.values():
-        if mount.kind == "tree":
-            mount.source = os.path.join(paths[mount.tree], mount.source)
+        if isinstance(mount, Subtree):
+            mount.source = os.path.join(paths[mount.tree], mount.path)
     return in_order(done.values()), {name: tree.made for name, tree in trees.items()}
 
 
@@ -170,27 +183,27 @@ def _require_apart(moved: Mount, asked: str, done: dict[str, Mount]) -> None:
 def _prepare(mount: Mount, done: dict[str, Mount], trees: dict[str, _Tree], plan: Plan) -> bool:
     """Get `mount.dest` ready. False if that was all that the mount needed."""
     under = nearest(done, mount.dest)
-    if under is None or under.kind not in ("tree", *HOST_KINDS):
+    if not isinstance(under, Subtree | Bind):
         return True
     path = rebase(mount.dest, under.dest, "")
-    if under.kind != "tree":
+    if isinstance(under, Bind):
         # Nothing is ever made in the user's own folders.
         if under.dest != "/":
             folder = open_source(under.source)
             os.close(open_within(folder, path))
             os.close(folder)
         return True
-    is_folder = mount.kind not in ("data", "symlink")
-    if mount.kind in ("system", "device", *HOST_KINDS):
+    is_folder = not isinstance(mount, File | Symlink)
+    if isinstance(mount, System | Device | Bind):
         is_folder = os.path.isdir(mount.source)
     # An image may really link /bin to usr/bin. Elsewhere a link is a sandbox's doing.
-    follow = plan["image"] and under.dest == "/" and mount.kind not in ("proc", "dev")
-    real = trees[under.tree].place(os.path.join(under.source, path), mount, is_folder, follow)
+    follow = plan["image"] and under.dest == "/" and not isinstance(mount, Proc | Dev)
+    real = trees[under.tree].place(os.path.join(under.path, path), mount, is_folder, follow)
     if follow and "/" + real != mount.dest:
         mount.dest = "/" + real
         if not real or nearest(done, mount.dest) is not under:
             raise OSError(errno.ELOOP, "the image links it to another mount")
-    return mount.kind not in ("data", "symlink")
+    return not isinstance(mount, File | Symlink)
 
 
 def _make_folder(tree: _Tree, path: str, mode: int, owner: tuple[int, int], follow: bool) -> None:

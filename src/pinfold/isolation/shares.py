@@ -14,9 +14,15 @@ from pinfold.isolation.git import config as git_config
 from pinfold.isolation.git import user
 from pinfold.isolation.git.repositories import Repositories
 from pinfold.isolation.mount import (
-    ANCHOR,
-    HOST_KINDS,
+    Anchor,
+    Bind,
+    Empty,
+    File,
     Mount,
+    ReadOnly,
+    Subtree,
+    Symlink,
+    Writable,
     covering,
     follow_links,
     in_order,
@@ -105,7 +111,7 @@ class Shares:
         self.guarded: dict[str, Any] = {}  # For `guards`.
         self.git_dirs: list[str] = []
         self._git_settings: list[git_config.Entry] = []
-        self._pins: list[Mount] = []
+        self._pins: list[Writable] = []
         self._is_private: Callable[[str], object] = lambda _: False
         self._began = time.time_ns()
         self.protected: list[str] = []
@@ -117,13 +123,13 @@ class Shares:
         self._reals = {path: os.path.realpath(path) for path in given}
         self._writable = [*self._reals.values(), *([source] if source else [])]
         for path in spec.ro:
-            self._share("ro", "ro", path)
+            self._share(ReadOnly, "ro", path)
         for path in spec.rw:
-            self._share("rw", "rw", path)
+            self._share(Writable, "rw", path)
         if spec.home:
-            self.home = self._share("rw", "home", os.path.abspath(spec.home), folder=True)
+            self.home = self._share(Writable, "home", os.path.abspath(spec.home), folder=True)
         # A read-only volume is one more view of its source, and does not protect it.
-        self._read_only = [m.source for m in self.mounts if m.kind == "ro"]
+        self._read_only = [m.source for m in self.mounts if isinstance(m, ReadOnly)]
         if spec.volumes:
             self._mount_volumes(state, scratch)
         self._pin_read_only()
@@ -143,7 +149,7 @@ class Shares:
             return rebase(path, self._source, self._workspace.dest)
         return path
 
-    def _links_to(self, what: str, path: str, real: str, may_be_planted: bool) -> list[Mount]:
+    def _links_to(self, what: str, path: str, real: str, may_be_planted: bool) -> list[Symlink]:
         reached, links = follow_links(path)
         if not real == reached == self._reals.get(path, real):  # Or a link could go unseen.
             message = f"{what} {printable(path)} was replaced while the sandbox was starting"
@@ -157,23 +163,25 @@ class Shares:
             )
         return links
 
-    def _share(self, kind: str, what: str, path: str, folder: bool = False) -> str:
+    def _share(self, kind: type[Bind], what: str, path: str, folder: bool = False) -> str:
         real = _existing(what, path, folder)
         if real == "/":
             raise InvalidError(f'{what} cannot be /; filesystem="host" shows all of the host')
         links = self._links_to(what, path, real, may_be_planted=self._in_workspace(real))
         dest = path if self._spec.image and not self._in_workspace(real) else self._inside(real)
-        if kind == "rw" and any(m.kind == "ro" and m.source == real for m in self.mounts):
+        if kind is Writable and any(
+            isinstance(m, ReadOnly) and m.source == real for m in self.mounts
+        ):
             raise InvalidError(f"{printable(real)} is given as both read-only and writable")
-        if kind == "ro" or not self._in_workspace(real):
-            self.mounts += [Mount(kind, real, dest), *([] if self._spec.image else links)]
-        elif (under := covering(in_order(self.mounts), dest)) and under.kind == "ro":
-            if self._workspace.kind == "tree":
+        if kind is ReadOnly or not self._in_workspace(real):
+            self.mounts += [kind(real, dest), *([] if self._spec.image else links)]
+        elif isinstance(covering(in_order(self.mounts), dest), ReadOnly):
+            if isinstance(self._workspace, Subtree):
                 raise InvalidError(
                     f"{what} {printable(path)} is in a read-only part of the workspace, "
                     "where review cannot hold changes back"
                 )
-            self.mounts.append(Mount(kind, real, dest))
+            self.mounts.append(kind(real, dest))
         return dest
 
     def _mount_volumes(self, state: str, scratch: str) -> None:
@@ -192,21 +200,21 @@ class Shares:
                 if _existing("volume", real) != real:
                     raise InvalidError(f"volume {printable(real)} was replaced", "bad_mount")
             under = covering(in_order(self.mounts), volume.target)
-            if under and under.kind == "rw" and os.path.isdir(real):
+            if isinstance(under, Writable) and os.path.isdir(real):
                 point = rebase(volume.target, under.dest, under.source)
                 if not os.path.lexists(point) or point in cleanup.placeholders_in_use(
                     f"{state}/run"
                 ):
                     self.undo["placeholders"].append(point)
-            self.mounts.append(Mount(volume.mode, real, volume.target))
+            self.mounts.append((Writable if volume.mode == "rw" else ReadOnly)(real, volume.target))
         # The same guards again, or a volume would be a way around them.
         for path in self._read_only:
-            self.mounts += [Mount("ro", path, view) for view in self._new_views(path)]
+            self.mounts += [ReadOnly(path, view) for view in self._new_views(path)]
 
     def _check_volume(self, volume: Volume) -> str:
         """The real path of a bind mount's source, which may not exist yet."""
         real = "" if volume.is_named else os.path.realpath(volume.source)
-        again = (real, volume.mode) == (self._source, self._workspace.kind)
+        again = (real, volume.mode, type(self._workspace)) == (self._source, "rw", Writable)
         if self._source and volume.target == self._workspace.dest and not again:
             message = f"no volume can be mounted at {printable(volume.target)}, which"
             raise InvalidError(f"{message} is the workspace", "volume_invalid")
@@ -230,8 +238,8 @@ class Shares:
             if self._in_workspace(path):
                 self.protected.append(rebase(path, self._source or "", "") or ".")
             while (path := os.path.dirname(path)) != "/":
-                if not (self._workspace.kind == "tree" and self._in_workspace(path)):
-                    pins = [Mount("rw", path, view) for view in self._new_views(path)]
+                if not (isinstance(self._workspace, Subtree) and self._in_workspace(path)):
+                    pins = [Writable(path, view) for view in self._new_views(path)]
                     self._pins += pins
                     self.mounts += pins
 
@@ -244,16 +252,16 @@ class Shares:
         views = [
             rebase(path, mount.source, mount.dest)
             for mount in ordered
-            if mount.kind == "rw" and within(path, mount.source)
+            if isinstance(mount, Writable) and within(path, mount.source)
         ]
         if self._spec.review and self._in_workspace(path):
             views.append(self._inside(path))
         targets = [each.target for each in self._spec.volumes]
 
         def shows(mount: Mount | None, view: str) -> bool:
-            if mount and mount.dest in targets and rebase(view, mount.dest, mount.source) != path:
-                return False  # A volume has put other files there.
-            return mount is not None and mount.kind != "ro"
+            if isinstance(mount, Writable) and mount.dest in targets:
+                return rebase(view, mount.dest, mount.source) == path  # Or a volume hides it.
+            return mount is not None and not isinstance(mount, ReadOnly)
 
         return [view for view in dict.fromkeys(views) if shows(covering(ordered, view), view)]
 
@@ -265,12 +273,12 @@ class Shares:
         found = Repositories(writable, self._git_settings, f"{folder}/bench")
         self.notices += found.notices
         self.git_dirs = list(found.git_dirs)
-        held_back = self._workspace.kind == "tree"
+        held_back = isinstance(self._workspace, Subtree)
         for path in found.outside:
             # A commit there would get past the review, or be shared by every fork.
-            self._reach("ro" if held_back else "rw", path)
+            self._reach(ReadOnly if held_back else Writable, path)
         for path in found.borrowed:
-            self._reach("ro", path)
+            self._reach(ReadOnly, path)
         guarded = found.frozen + found.absent + found.placeholders
         guarded += [link.dest for link in found.links]
         self.protected += [
@@ -279,27 +287,27 @@ class Shares:
         shared = in_order(self.mounts)
         own = self._make_private(found, folder, owner, writable + found.outside)
         self._note_undo(found, state)
-        for kind, paths in ((ANCHOR, found.anchored), ("", found.pinned)):
+        for kind, paths in ((Anchor, found.anchored), (Writable, found.pinned)):
             for path in sorted(paths):
                 if not (held_back and self._in_workspace(path)):
                     views = self._views(path, shared)
-                    self.mounts += [Mount("rw", path, view, kind) for view in views]
+                    self.mounts += [kind(path, view) for view in views]
         self.mounts += own
         # An overlay keeps these from the host, and a review takes only what is harmless in them.
         configs = {f"{git_dir}/{name}" for git_dir in found.git_dirs for name in _GIT_CONFIGS}
         for path in _outermost(found.frozen):
             if not (held_back and self._in_workspace(path) and path in configs):
-                self.mounts += [Mount("ro", path, view) for view in self._views(path, shared)]
+                self.mounts += [ReadOnly(path, view) for view in self._views(path, shared)]
         for path in found.placeholders:
-            self.mounts += [Mount("empty", "", view) for view in self._views(path, shared)]
+            self.mounts += [Empty(view) for view in self._views(path, shared)]
         config = found.rooted.get(self._source or "") if self._spec.image and held_back else None
         if config and (places := self._places(found.outside, config)):
             with open(open_source(config, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
                 text = os.fsdecode(file.read()) + f"\n[core]\n\tworktree = {WORKSPACE}\n"
-            self.mounts += [Mount("data", text, place) for place in places]
+            self.mounts += [File(text, place) for place in places]
 
     def _is_live(self, path: str) -> bool:
-        return any(m.kind == "rw" and within(path, m.source) for m in self.mounts)
+        return any(isinstance(m, Writable) and within(path, m.source) for m in self.mounts)
 
     def _make_private(
         self, found: Repositories, folder: str, owner: tuple[int, int] | None, writable: list[str]
@@ -325,7 +333,7 @@ class Shares:
         shared = in_order(self.mounts)
 
         def views(path: str) -> list[str]:
-            held_back = self._workspace.kind == "tree" and self._in_workspace(path)
+            held_back = isinstance(self._workspace, Subtree) and self._in_workspace(path)
             return [] if held_back else self._views(path, shared)
 
         private = PrivateDirectories(found, folder, owner, views, shared)
@@ -335,7 +343,8 @@ class Shares:
         git["mirrors"], git["parked"] = private.mirrors, private.parked
         self._is_private = holder = private.holder
         # A pin there would show the host's directory again.
-        self.mounts = [m for m in self.mounts if m not in self._pins or not holder(m.source)]
+        pins = [pin for pin in self._pins if holder(pin.source)]
+        self.mounts = [m for m in self.mounts if m not in pins]
         found.pinned = [path for path in found.pinned if not holder(path)]
         found.frozen = [path for path in found.frozen if not holder(path) or os.path.isdir(path)]
         found.absent = [path for path in found.absent if not holder(path)]
@@ -350,9 +359,9 @@ class Shares:
 
     def _note_guarded(self) -> None:
         """A mount goes when the host replaces the file or folder that it is on."""
-        tops = [m.source for m in self.mounts if m.kind == "rw"]
+        tops = [m.source for m in self.mounts if isinstance(m, Writable)]
         views = {(each.mode, each.target) for each in self._spec.volumes}
-        guards = [m for m in self.mounts if m.kind == "ro" and (m.kind, m.dest) not in views]
+        guards = [m for m in self.mounts if isinstance(m, ReadOnly) and ("ro", m.dest) not in views]
         paths = [m.source for m in guards if not self._is_private(m.source)]
         exposed = [p for p in paths if any(within(os.path.dirname(p), top) for top in tops)]
         git = self.undo.get("git") or {"folder": "", "mirrors": []}
@@ -366,9 +375,9 @@ class Shares:
                 "writable": self._writable,
             }
 
-    def _reach(self, kind: str, path: str) -> None:
+    def _reach(self, kind: type[Bind], path: str) -> None:
         """Show a git folder wherever an absolute or a relative pointer would look for it."""
-        self.mounts += [Mount(kind, path, place) for place in self._places([path], path)]
+        self.mounts += [kind(path, place) for place in self._places([path], path)]
         if not self._spec.image and self._source:
             self.mounts += follow_links(f"{self._source}/.git")[1]
 
@@ -383,7 +392,7 @@ class Shares:
             return self._is_live(path) and not self._is_private(path)
 
         self.undo["absent"] += filter(live, dict.fromkeys(found.absent))
-        self.undo["links"] += [(link.dest, link.source) for link in found.links if live(link.dest)]
+        self.undo["links"] += [(link.dest, link.target) for link in found.links if live(link.dest)]
         self.undo["placeholders"] += filter(live, found.placeholders)
         empty = [p for p in found.frozen if p.endswith("/hooks") and live(p) and _is_empty(p)]
         if empty:  # Another sandbox's placeholder is removed by whichever of the two ends last.
@@ -392,39 +401,45 @@ class Shares:
     def _hide(self, state: str) -> None:
         """Cover the state directory, where a sandbox could rewrite execd or what is trusted."""
         for mount in list(self.mounts):
-            source = self._source if mount is self._workspace else mount.source
-            if source and (mount.kind in HOST_KINDS or self._spec.review) and within(state, source):
-                self.mounts.append(Mount("empty", "", rebase(state, source, mount.dest)))
+            reviewed = self._source if mount is self._workspace and self._spec.review else None
+            source = mount.source if isinstance(mount, Bind) else reviewed
+            if source and within(state, source):
+                self.mounts.append(Empty(rebase(state, source, mount.dest)))
                 above = os.path.dirname(state)
-                while mount.kind == "rw" and within(above, source) and above != source:
-                    self.mounts.append(Mount("rw", above, rebase(above, source, mount.dest)))
+                while isinstance(mount, Writable) and within(above, source) and above != source:
+                    self.mounts.append(Writable(above, rebase(above, source, mount.dest)))
                     above = os.path.dirname(above)
         if self._source and within(state, self._source):
             self.protected.append(rebase(state, self._source, ""))
 
     def _alias(self, path: str, target: str, shared: list[Mount]) -> None:
         _check_place("alias", path)
-        if any(within(m.dest, path) or within(path, m.dest) for m in shared if m.kind != "symlink"):
+        if any(
+            within(m.dest, path) or within(path, m.dest)
+            for m in shared
+            if not isinstance(m, Symlink)
+        ):
             raise InvalidError(f"alias {printable(path)} overlaps a shared folder", "bad_mount")
         if self._source is None:
             place = os.path.normpath(os.path.join(self._workspace.dest, target))
         else:
             place = self._inside(_existing("alias target", os.path.join(self._source, target)))
         under = covering(shared, place)
-        if under is None or under.kind not in ("tree", *HOST_KINDS):
+        if not isinstance(under, Subtree | Bind):
             raise InvalidError(
                 f"alias {printable(path)}: its target {printable(target)} is outside the workspace "
                 "and has no mapping. Give that path as rw or ro too.",
                 "unmapped_path",
             )
-        self.mounts.append(
-            Mount(under.kind, rebase(place, under.dest, under.source), path, under.tree)
-        )
+        self.mounts.append(part := under.at(path))
+        if isinstance(part, Subtree):
+            part.path = rebase(place, under.dest, part.path)
+        else:
+            part.source = rebase(place, under.dest, part.source)
         # The same guards again, or the alias would be a way around them.
         for mount in shared:
-            if mount.dest != place and within(mount.dest, place) and mount.kind != "symlink":
-                dest = rebase(mount.dest, place, path)
-                self.mounts.append(Mount(mount.kind, mount.source, dest, mount.tree))
+            if mount.dest != place and within(mount.dest, place) and not isinstance(mount, Symlink):
+                self.mounts.append(mount.at(rebase(mount.dest, place, path)))
 
 
 def _outermost(paths: list[str]) -> list[str]:

@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterable, Mapping
 
 from pinfold.isolation.host_root import is_system
-from pinfold.isolation.mount import Mount, follow_links, within
+from pinfold.isolation.mount import Mount, ReadOnly, System, follow_links, within
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -60,9 +60,9 @@ class Tools:
         outermost = [
             a for a in self._shown if not any(a != b and within(a, b) for b in self._shown)
         ]
-        self.mounts = self._links + [Mount("ro", folder, folder) for folder in outermost]
+        self.mounts = self._links + [ReadOnly(folder, folder) for folder in outermost]
         public = [path for path in installations if self._is_new(path)]
-        self.mounts += [Mount("system", path, path) for path in public]
+        self.mounts += [System(path, path) for path in public]
         self.env = {"PATH": ":".join(dict.fromkeys(path + SYSTEM_PATH.split(":")))}
         for name in (*_PATH_VARIABLES, "UV_PYTHON_INSTALL_DIR"):
             if environ.get(name, "").startswith("/") and self._is_visible(environ[name]):

@@ -3,7 +3,20 @@
 from __future__ import annotations
 
 from pinfold.isolation.ids import MISSING_BUBBLEWRAP, find_program
-from pinfold.isolation.mount import RUNTIME_PATH, Mount
+from pinfold.isolation.mount import (
+    RUNTIME_PATH,
+    Dev,
+    Device,
+    Empty,
+    File,
+    FromHost,
+    Mount,
+    Proc,
+    ReadOnly,
+    Symlink,
+    System,
+    Tmpfs,
+)
 from pinfold.spec.errors import HostError
 
 TYPE_CHECKING = False
@@ -23,16 +36,6 @@ if TYPE_CHECKING:
         environment: dict[str, str]
         capabilities: list[str]
         seccomp: str  # A filter of the staged Python's.
-
-
-_BINDS = {
-    "system": "--ro-bind",
-    "ro": "--ro-bind",
-    "rw": "--bind",
-    "tree": "--bind",
-    "shm": "--bind",
-    "device": "--dev-bind",
-}
 
 
 # The least that can be run in any root. It only looks at the file's header.
@@ -75,28 +78,32 @@ def confining(plan: Plan, capabilities: list[str], seccomp: int, info: int) -> l
     return args
 
 
-def mounting(mounts: list[Mount], hold: Callable[[Mount], int]) -> list[str]:
+def mounting(mounts: list[Mount], hold: Callable[[str], int]) -> list[str]:
     """The options for `mounts`. `hold` gives a descriptor from which to read a file's content."""
     args: list[str] = []
     bound: list[str] = []
     for mount in mounts:
-        if mount.kind in _BINDS:
-            args += [_BINDS[mount.kind], mount.source, mount.dest]
-            bound.append(mount.dest.rstrip("/") + "/")
-        elif mount.kind in ("data", "copy"):
+        if isinstance(mount, File):
             # On the fresh root a copy will do, and costs less than a mount.
             option = "--ro-bind-data" if mount.dest.startswith(tuple(bound)) else "--file"
-            args += ["--perms", "0644", option, str(hold(mount)), mount.dest]
-        elif mount.kind == "symlink":
-            args += ["--symlink", mount.source, mount.dest]
-        elif mount.kind == "empty":
+            args += ["--perms", "0644", option, str(hold(mount.content)), mount.dest]
+        elif isinstance(mount, FromHost):
+            option = "--ro-bind" if isinstance(mount, System | ReadOnly) else "--bind"
+            args += [
+                "--dev-bind" if isinstance(mount, Device) else option,
+                mount.source,
+                mount.dest,
+            ]
+            bound.append(mount.dest.rstrip("/") + "/")
+        elif isinstance(mount, Symlink):
+            args += ["--symlink", mount.target, mount.dest]
+        elif isinstance(mount, Empty):
             args += ["--tmpfs", mount.dest, "--remount-ro", mount.dest]
-        elif mount.kind == "tmpfs":
-            args += ["--perms", mount.source, "--tmpfs", mount.dest]
+        elif isinstance(mount, Tmpfs):
+            args += ["--perms", f"{mount.mode:04o}", "--tmpfs", mount.dest]
         else:
-            args += ["--" + mount.kind, mount.dest]
-            if mount.kind == "proc":
-                bound.append("/proc/")
+            args += [{Proc: "--proc", Dev: "--dev"}[type(mount)], mount.dest]
+            bound += ["/proc/"] * isinstance(mount, Proc)
     args += ["--remount-ro", "/dev"]
     if mounts[0].dest != "/":
         args += ["--remount-ro", "/"]

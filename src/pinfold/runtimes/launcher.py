@@ -14,7 +14,7 @@ import os
 from pinfold.isolation import scaffold
 from pinfold.isolation.assembly import assemble, attach
 from pinfold.isolation.ids import become_root
-from pinfold.isolation.mount import HOST_KINDS, Mount, rebase, within
+from pinfold.isolation.mount import Bind, Mount, ReadOnly, SharedMemory, Writable, rebase, within
 from pinfold.isolation.scaffold import open_source
 from pinfold.kernel import mounts as kernel
 from pinfold.kernel import process
@@ -90,7 +90,7 @@ class Launcher:
     ) -> None:
         """Report, and exec. `init` is PID 1, if bubblewrap does not start that."""
         launch, bwrap = self._launch, self._order["bwrap"]
-        options = options + bubblewrap.mounting(mounts, _content)
+        options = options + bubblewrap.mounting(mounts, _hold)
         # In a descriptor, the host's paths stay out of the process list.
         argv = ["bwrap", "--args", str(_hold("\0".join(options) + "\0")), *command]
         for fd in passed:
@@ -116,14 +116,6 @@ def _make_placeholder(path: str) -> None:
     os.close(folder)
 
 
-def _content(mount: Mount) -> int:
-    if mount.kind == "data":
-        return _hold(mount.source)
-    fd = os.open(mount.source, os.O_RDONLY)
-    os.set_inheritable(fd, True)
-    return fd
-
-
 def _hold(content: str) -> int:
     fd = process.memfd_create()
     os.write(fd, os.fsencode(content))
@@ -145,8 +137,8 @@ def _stage(plan: Plan, mounts: list[Mount], spaces: Namespaces) -> dict[str, str
     except OSError as error:
         raise HostError(f"cannot make a mount namespace: {error.strerror}", "no_staging") from None
     # Everything is opened first, because the stage may hide it.
-    wanted = {m.source: False for m in mounts if m.kind == "ro"}
-    wanted |= {m.source: True for m in mounts if m.kind == "rw"}
+    wanted = {m.source: False for m in mounts if isinstance(m, ReadOnly)}
+    wanted |= {m.source: True for m in mounts if isinstance(m, Writable)}
     wanted |= {tree["review"]: True for tree in plan["trees"].values() if tree["review"]}
     tops = {path: next(top for top in plan["owners"] if within(path, top)) for path in wanted}
     copies = {top: _copy(top, spaces, wanted[top]) for top in dict.fromkeys(tops.values())}
@@ -158,11 +150,11 @@ def _stage(plan: Plan, mounts: list[Mount], spaces: Namespaces) -> dict[str, str
 
     places = {path: attach(tree, f"{_STAGE}/{n}") for n, (path, tree) in enumerate(copies.items())}
     for mount in mounts:
-        if mount.kind in HOST_KINDS:
+        if isinstance(mount, Bind):
             top = tops[mount.source]
             mount.source = rebase(mount.source, top, places[top])
-        elif mount.kind == "shm":  # bubblewrap 0.6 cannot give a tmpfs a size.
-            options, mount.source = f"mode=1777,size={mount.source}", f"{_STAGE}/shm"
+        elif isinstance(mount, SharedMemory):  # bubblewrap 0.6 cannot give a tmpfs a size.
+            options, mount.source = f"mode=1777,size={mount.size}", f"{_STAGE}/shm"
             os.mkdir(mount.source)
             kernel.mount("tmpfs", mount.source, kernel.MS_NOSUID | kernel.MS_NODEV, options)
     trees = {}

@@ -6,7 +6,7 @@ import os
 
 from pinfold.isolation.git import rules
 from pinfold.isolation.git.mirror import LOCKED, PRIVATE, Mirror
-from pinfold.isolation.mount import Mount, rebase, within
+from pinfold.isolation.mount import Mount, ReadOnly, Writable, rebase, within
 from pinfold.spec.errors import HostError, printable
 
 TYPE_CHECKING = False
@@ -33,8 +33,8 @@ class PrivateDirectories:
         shared: list[Mount],
     ) -> None:
         self._found, self._folder, self._owner, self._views = found, folder, owner, views
-        self._read_only = [m.source for m in shared if m.kind == "ro"]
-        self._places = [(m.dest, m.source) for m in shared if m.kind == "rw"]
+        self._read_only = [m.source for m in shared if isinstance(m, ReadOnly)]
+        self._places = [(m.dest, m.source) for m in shared if isinstance(m, Writable)]
         self.mounts: list[Mount] = []
         self.mirrors: list[tuple[str, str]] = []  # Each one's folder, and the host's directory.
         self.parked: list[tuple[str, str]] = []
@@ -79,7 +79,7 @@ class PrivateDirectories:
         for path in found.vacant:
             if views := self._views(path):
                 self.parked.append((private := self._new(f"parked{len(self.parked)}"), path))
-                self.mounts += [Mount("rw", private, view) for view in views]
+                self.mounts += [Writable(private, view) for view in views]
 
     def _new(self, name: str) -> str:
         os.makedirs(path := f"{self._folder}/{name}", 0o755)
@@ -135,7 +135,7 @@ class PrivateDirectories:
                         os.fchmod(file.fileno(), 0o644)
         self.mirrors.append((os.path.dirname(private), git_dir))
         for path, source in sources.items():
-            self.mounts += [Mount("rw", source, view) for view in self._views(path)]
+            self.mounts += [Writable(source, view) for view in self._views(path)]
 
 
 def _data_folders(git_dir: str) -> list[str]:

@@ -13,7 +13,7 @@ import os
 
 from pinfold.isolation.git import config
 from pinfold.isolation.git.search import search
-from pinfold.isolation.mount import Mount, follow_links, within
+from pinfold.isolation.mount import Symlink, follow_links, within
 from pinfold.spec.errors import InvalidError, printable
 
 MAX_REPOSITORIES = 400
@@ -34,7 +34,7 @@ class Repositories:
         self.frozen: list[str] = []
         self.placeholders: list[str] = []  # Missing folders to make, so that they can be frozen.
         self.absent: list[str] = []  # Names that must stay unused.
-        self.links: list[Mount] = []  # Symbolic links that must stay as they are.
+        self.links: list[Symlink] = []  # Symbolic links that must stay as they are.
         self.rooted: dict[str, str] = {}  # The config that names its checkout, for each such.
         self.notices: list[str] = []
         self._writable, self._bench = list(writable), bench

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from pinfold.isolation.git import config, settings
-from pinfold.isolation.mount import Mount, follow_links, within
+from pinfold.isolation.mount import File, Mount, follow_links, within
 from pinfold.kernel.paths import AT_FDCWD, RESOLVE_NO_SYMLINKS, openat2
 
 TYPE_CHECKING = False
@@ -28,13 +28,13 @@ def mounts(
         # A sandbox could have pointed such a link at a secret, for the next one to read.
         planted = any(within(link.dest, top) for link in links for top in writable)
         if not planted and (text := _text(real)):
-            files.append(Mount("data", text, f"{_FILES}/{key.partition('.')[2]}"))
+            files.append(File(text, f"{_FILES}/{key.partition('.')[2]}"))
             carried.append((key, files[-1].dest))
     if not carried:
         return []
     present = (layer for layer in reversed(layers or ()) if os.path.lexists(layer + _SYSTEM))
     own = _text(top + _SYSTEM) if (top := next(present, None)) else ""
-    return [*files, Mount("data", settings.render(carried) + own.lstrip("\ufeff"), _SYSTEM)]
+    return [*files, File(settings.render(carried) + own.lstrip("\ufeff"), _SYSTEM)]
 
 
 def _text(path: str) -> str:

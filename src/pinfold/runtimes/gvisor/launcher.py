@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pinfold.isolation.mount import RUNTIME_PATH, Mount, in_order
+from pinfold.isolation.mount import RUNTIME_PATH, Dev, Mount, Proc, Tmpfs, from_row, in_order
 from pinfold.runtimes.launcher import Launcher
 
 TYPE_CHECKING = False
@@ -17,8 +17,8 @@ def start(launch: Launch) -> int:
 
     def work() -> None:
         rows = [*launch.order["guest_mounts"], *launch.plan["mounts"]]
-        guest = launcher.build(in_order(Mount(*row) for row in rows))
-        launcher.confine(_jail([Mount(*row) for row in launch.order["runtime_mounts"]], guest))
+        guest = launcher.build(in_order(map(from_row, rows)))
+        launcher.confine(_jail([from_row(row) for row in launch.order["runtime_mounts"]], guest))
 
     return launch.fork(work)
 
@@ -29,14 +29,14 @@ def is_guests(path: str) -> bool:
 
 
 def _jail(own: list[Mount], guest: list[Mount]) -> list[Mount]:
-    jail = [Mount("proc", "", "/proc"), Mount("dev", "", "/dev"), Mount("tmpfs", "0700", "/tmp")]
+    jail = [Proc("/proc"), Dev("/dev"), Tmpfs(0o700, "/tmp")]
     jail += own
     for mount in guest:
         dest = (GUEST_ROOT + mount.dest).rstrip("/")
-        if mount.kind in ("proc", "dev"):
-            jail.append(Mount("tmpfs", "0755", dest))
+        if isinstance(mount, Proc | Dev):
+            jail.append(Tmpfs(0o755, dest))
         elif is_guests(mount.dest):
-            jail.append(Mount(mount.kind, mount.source, dest))
+            jail.append(mount.at(dest))
         if mount.dest == RUNTIME_PATH:
             jail.append(mount)
     return jail

@@ -14,7 +14,7 @@ from pinfold.isolation import runtime as staged_python
 from pinfold.isolation.doctor import Finding
 from pinfold.isolation.host_config import OWN_FOLDER
 from pinfold.isolation.ids import find_program
-from pinfold.isolation.mount import HOST_KINDS, RUNTIME_PATH, Mount
+from pinfold.isolation.mount import RUNTIME_PATH, Bind, File, Subtree, System, from_row
 from pinfold.isolation.plan import Plan
 from pinfold.kernel import atfork, process
 from pinfold.runtimes import bubblewrap
@@ -117,11 +117,11 @@ class Gvisor(Runtime):
             "capabilities": [f"CAP_{name}" for name in _RUNSC_CAPABILITIES.split()],
             "seccomp": "seccomp-userns",
         }
-        config = Mount("data", json.dumps(_config(plan, execd)), "/config.json")
+        config = File(json.dumps(_config(plan, execd)), "/config.json")
         etc = OWN_FOLDER if plan["etc"] else "/etc"
-        preload = Mount("data", f"{RUNTIME_PATH}/statx.so\n", f"{etc}/ld.so.preload")
+        preload = File(f"{RUNTIME_PATH}/statx.so\n", f"{etc}/ld.so.preload")
         mounts = {
-            "runtime_mounts": [Mount("system", runsc, "/runsc").row(), config.row()],
+            "runtime_mounts": [System(runsc, "/runsc").row(), config.row()],
             "guest_mounts": [preload.row()] * (release < _MENDED and os.uname()[4] == "x86_64"),
         }
         machine = GvisorMachine.launch(plan, {**order, **mounts}, {"depth": 1 + plan["guard"]})
@@ -139,10 +139,10 @@ def _check(plan: Plan) -> None:
             f"under the gvisor runtime, user {plan['user'][0]}:{plan['user'][1]} needs "
             "subordinate ids, which `pinfold doctor` says how to get. Or give user 0."
         )
-    for kind, _, dest, _ in plan["mounts"]:
-        if kind in (*HOST_KINDS, "tree") and not is_guests(dest):
+    for mount in map(from_row, plan["mounts"]):
+        if isinstance(mount, Bind | Subtree) and not is_guests(mount.dest):
             raise InvalidError(
-                f"under the gvisor runtime, nothing can be mounted at {printable(dest)}: "
+                f"under the gvisor runtime, nothing can be mounted at {printable(mount.dest)}: "
                 "/dev, /proc and /sys are gVisor's own",
                 "bad_mount",
             )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from pinfold.isolation.mount import Mount
+from pinfold.isolation.mount import from_row
 from pinfold.runtimes import bubblewrap
 from pinfold.runtimes.launcher import Launcher
 from pinfold.runtimes.namespaces import zygote
@@ -19,7 +19,7 @@ def start(launch: Launch) -> int:
     fork = zygote.order(launch, launcher.spaces.sandbox)
 
     def work() -> None:
-        mounts = launcher.build([Mount(*row) for row in launch.plan["mounts"]])
+        mounts = launcher.build([from_row(row) for row in launch.plan["mounts"]])
         if fork and (forked := zygote.await_fork(fork)):
             passed = [forked[1], fork.fileno(), os.dup(fork.fileno())]
             options = bubblewrap.for_fork(*passed)
