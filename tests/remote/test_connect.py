@@ -153,3 +153,12 @@ def test_a_sandbox_that_is_rolled_back_during_a_pause_is_running_again(remote):
         box.pause()
         box.rollback(box.snapshot())
         assert remote.list(metadata=tag) == [before]
+
+
+def test_a_volume_is_under_the_servers_rules(remote, served, tmp_path):
+    assert (
+        code_of(InvalidError, remote.sandbox, volumes=[f"{tmp_path}:/a"]) == "host_path_not_allowed"
+    )
+    with remote.sandbox(volumes=["on-the-server:/a"]):
+        assert "in use" in served.command("volume", "rm", "on-the-server").stderr
+    assert served.command("volume", "rm", "on-the-server").returncode == 0

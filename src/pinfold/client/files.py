@@ -56,7 +56,10 @@ def change(pair: object) -> Change:
 
 
 class AsyncWatch:
-    """Changes as they happen, by their paths from the watched folder. Close it when done."""
+    """File changes as they happen, by their paths from the watched directory.
+
+    Iterate over it, or call `get`. Close it when you are done.
+    """
 
     def __init__(self, channel: Channel, stream: Stream[ops.Empty]) -> None:
         self._channel, self._stream = channel, stream
@@ -76,7 +79,19 @@ class AsyncWatch:
             yield found
 
     async def get(self, timeout: float | None = None) -> Change | None:
-        """The next change. None after `timeout`, once closed, or when the folder is gone."""
+        """Wait for the next change.
+
+        Args:
+            timeout: The most seconds to wait. With 0 it only polls, and with None it has no limit.
+
+        Returns:
+            The change. None after the timeout, once the watch is closed, or when its directory is
+            gone.
+
+        Raises:
+            InvalidError: An argument is wrong.
+            StateError: The sandbox is closed or lost.
+        """
         seconds = 0 if timeout == 0 else check_timeout(timeout)
         stream = self._stream
         wait = partial(stream.bell.until, lambda: self._closed or stream.has_item() or stream.ended)
@@ -93,20 +108,34 @@ class AsyncWatch:
         return change([event.get("path"), event.get("kind")])
 
     def close(self) -> None:
+        """Stop watching, and wake any caller that is waiting. Calling it again is fine."""
         self._closed = True
         self._stream.cancel()
         self._stream.bell.ring()
 
 
 class AsyncFiles:
-    """Files under one folder, which no path or link can leave."""
+    """The files under one directory, which no path or symbolic link can leave.
+
+    A sandbox's `files` has its workspace as the top directory, and its `rootfs` has `/`.
+    """
 
     def __init__(self, channel: Callable[[], Channel], scope: ops.Scope) -> None:
         self._channel = channel
         self._scope = scope
 
     def as_user(self, user: str | int) -> AsyncFiles:
-        """The same files, with the rights of another of an image's users."""
+        """Act with the permissions of another of an image's users.
+
+        Args:
+            user: A name, a uid, or "name:group". It is looked up at each later call.
+
+        Returns:
+            The same files, as that user.
+
+        Raises:
+            InvalidError: An argument is wrong.
+        """
         return AsyncFiles(self._channel, self._scope | {"user": check_user(user)})
 
     def _at(self, path: object) -> ops.OfPath:
@@ -132,7 +161,21 @@ class AsyncFiles:
             await stream.result()
 
     async def read(self, path: StrPath, *, offset: int = 0, length: int | None = None) -> bytes:
-        """A file's bytes, or a range of them, up to 1 GiB."""
+        """Read a file, or a range of it, up to 1 GiB.
+
+        Args:
+            path: A path, either relative to the top directory or absolute.
+            offset: The first byte to read.
+            length: The most bytes to read. By default, all the rest.
+
+        Returns:
+            The bytes.
+
+        Raises:
+            FileError: It is missing or is not a regular file, or the range is "too_large".
+            InvalidError: An argument is wrong.
+            StateError: The sandbox is paused, closed or lost.
+        """
         content = io.BytesIO()  # Joining pieces would need the memory twice over.
         async for piece in self._read(path, offset, length, MAX_READ):
             content.write(piece)
@@ -141,7 +184,21 @@ class AsyncFiles:
     def stream(
         self, path: StrPath, *, offset: int = 0, length: int | None = None
     ) -> AsyncGenerator[bytes, None]:
-        """A file of any size, in pieces."""
+        """Read a file of any size, in chunks.
+
+        Args:
+            path: A path, either relative to the top directory or absolute.
+            offset: The first byte to read.
+            length: The most bytes to read. By default, all the rest.
+
+        Yields:
+            Each chunk, in order.
+
+        Raises:
+            FileError: It is missing, or is not a regular file.
+            InvalidError: An argument is wrong.
+            StateError: The sandbox is paused, closed or lost.
+        """
         return self._read(path, offset, length, None)
 
     async def write(
@@ -152,9 +209,22 @@ class AsyncFiles:
         mode: int | None = None,
         id: int | None = None,
     ) -> FileInfo:
-        """Create a file, with any missing folders above it, or write over one as a shell may.
+        """Create or replace a file atomically, and create any missing parent directories.
 
-        An existing file keeps its owner, ACL and links, and its mode unless `mode` is given.
+        Args:
+            path: A path, either relative to the top directory or absolute.
+            data: Bytes, a string to write as UTF-8, an open file, or an iterable of bytes.
+            mode: Its permission bits. By default, a file that is replaced keeps its own.
+            id: An idempotency key, from 1 to 2**63 - 1. A repeat with the same key changes nothing
+                again. It needs `data` to be bytes or a string.
+
+        Returns:
+            The file as it was written.
+
+        Raises:
+            FileError: The path cannot be written, or the disk limit would be exceeded.
+            InvalidError: An argument is wrong.
+            StateError: The sandbox is paused, closed or lost.
         """
         checked = None if mode is None else check_int("mode", mode, 0, 0o777)
         fields: ops.Create = {**self._at(path), "mode": checked}
@@ -168,11 +238,38 @@ class AsyncFiles:
             return _info((await stream.result())["entry"])
 
     async def stat(self, path: StrPath, *, follow_symlinks: bool = True) -> FileInfo:
+        """Describe a file, a directory or a symbolic link.
+
+        Args:
+            path: A path, either relative to the top directory or absolute.
+            follow_symlinks: With False, describe a link itself and not its target.
+
+        Returns:
+            Its kind, size, mode, time and owner.
+
+        Raises:
+            FileError: The path does not exist, leads out of the top directory, or may not be used.
+            InvalidError: An argument is wrong.
+            StateError: The sandbox is paused, closed or lost.
+        """
         follow = check_flag("follow_symlinks", follow_symlinks)
         with self._channel().open(ops.STAT({**self._at(path), "follow": follow})) as stream:
             return _info((await stream.result())["entry"])
 
     async def exists(self, path: StrPath) -> bool:
+        """Test whether a path exists, following symbolic links.
+
+        Args:
+            path: A path, either relative to the top directory or absolute.
+
+        Returns:
+            True if it does.
+
+        Raises:
+            FileError: The path leads out of the top directory, or may not be searched.
+            InvalidError: An argument is wrong.
+            StateError: The sandbox is paused, closed or lost.
+        """
         try:
             await self.stat(path)
         except FileError as error:
@@ -184,7 +281,21 @@ class AsyncFiles:
     async def list(
         self, path: StrPath = ".", *, offset: int = 0, limit: int | None = None
     ) -> Listing:
-        """A folder's entries, sorted by name, or one page of them. Links are not followed."""
+        """List a directory, or one page of it. Symbolic links in it are not followed.
+
+        Args:
+            path: A path, either relative to the top directory or absolute.
+            offset: How many entries to skip.
+            limit: The most entries to return. By default, all the rest.
+
+        Returns:
+            The entries, sorted by name, with the `total` of all pages.
+
+        Raises:
+            FileError: It is missing or is not a directory, or it is too large for one page.
+            InvalidError: An argument is wrong.
+            StateError: The sandbox is paused, closed or lost.
+        """
         limit = None if limit is None else check_int("limit", limit, 0, MAX_ENTRIES)
         offset = check_int("offset", offset, 0, MAX_ID)
         fields: ops.List = {**self._at(path), "offset": offset, "limit": limit}
@@ -203,12 +314,36 @@ class AsyncFiles:
         return listing
 
     async def mkdir(self, path: StrPath, *, mode: int | None = None, id: int | None = None) -> None:
-        """Make a folder and any missing above it. One that exists is left as it is."""
+        """Create a directory and any missing parents. One that exists is left as it is.
+
+        Args:
+            path: A path, either relative to the top directory or absolute.
+            mode: The new directory's permission bits.
+            id: An idempotency key, from 1 to 2**63 - 1. A repeat with the same key changes nothing
+                again.
+
+        Raises:
+            FileError: A file is in the way, or the path cannot be written.
+            InvalidError: An argument is wrong.
+            StateError: The sandbox is paused, closed or lost.
+        """
         checked = None if mode is None else check_int("mode", mode, 0, 0o1777)
         await self._change(ops.MKDIR({**self._at(path), "mode": checked}), id)
 
     async def chmod(self, path: StrPath, mode: int, *, id: int | None = None) -> None:
-        """Set the mode of a file or a folder, or of what a link points to."""
+        """Set the mode of a file or a directory, following symbolic links.
+
+        Args:
+            path: A path, either relative to the top directory or absolute.
+            mode: The permission bits, such as 0o755.
+            id: An idempotency key, from 1 to 2**63 - 1. A repeat with the same key changes nothing
+                again.
+
+        Raises:
+            FileError: The path does not exist, leads out of the top directory, or may not be used.
+            InvalidError: An argument is wrong.
+            StateError: The sandbox is paused, closed or lost.
+        """
         checked = check_int("mode", mode, 0, 0o7777)
         await self._change(ops.CHMOD({**self._at(path), "mode": checked}), id)
 
@@ -220,7 +355,20 @@ class AsyncFiles:
         *,
         id: int | None = None,
     ) -> None:
-        """Names are those of the sandbox's passwd and group files. None leaves one as it is."""
+        """Set the owner and the group of a file or a directory, following symbolic links.
+
+        Args:
+            path: A path, either relative to the top directory or absolute.
+            owner: A uid, or a name in the sandbox's /etc/passwd. None leaves it as it is.
+            group: A gid, or a name in the sandbox's /etc/group. None leaves it as it is.
+            id: An idempotency key, from 1 to 2**63 - 1. A repeat with the same key changes nothing
+                again.
+
+        Raises:
+            FileError: The path does not exist, leads out of the top directory, or may not be used.
+            InvalidError: An argument is wrong.
+            StateError: The sandbox is paused, closed or lost.
+        """
         owner, group = check_user(owner), check_user(group)
         if ":" in f"{owner}{group}":
             raise InvalidError("give the owner and the group separately, with no colon")
@@ -229,18 +377,58 @@ class AsyncFiles:
     async def move(
         self, source: StrPath, target: StrPath, *, overwrite: bool = True, id: int | None = None
     ) -> None:
+        """Rename a file or a directory, and create the target's missing parents. It never copies.
+
+        Args:
+            source: A path, either relative to the top directory or absolute.
+            target: Its new path.
+            overwrite: With False, refuse to replace a target that exists.
+            id: An idempotency key, from 1 to 2**63 - 1. A repeat with the same key changes nothing
+                again.
+
+        Raises:
+            FileError: The source is missing, the target "already_exists", or the two are on
+                different mounts.
+            InvalidError: An argument is wrong.
+            StateError: The sandbox is paused, closed or lost.
+        """
         to, overwrite = check_path("target", target), check_flag("overwrite", overwrite)
         await self._change(ops.MOVE({**self._at(source), "target": to, "overwrite": overwrite}), id)
 
     async def remove(
         self, path: StrPath, *, recursive: bool = False, id: int | None = None
     ) -> None:
-        """Remove a file, a link or an empty folder; with `recursive`, any folder."""
+        """Remove a file, a symbolic link or a directory. A link's target is never removed.
+
+        Args:
+            path: A path, either relative to the top directory or absolute.
+            recursive: Also remove a directory that is not empty, with all that it holds.
+            id: An idempotency key, from 1 to 2**63 - 1. A repeat with the same key changes nothing
+                again.
+
+        Raises:
+            FileError: It is missing, or is a directory that is "not_empty".
+            InvalidError: An argument is wrong.
+            StateError: The sandbox is paused, closed or lost.
+        """
         fields: ops.OfTree = {**self._at(path), "recursive": check_flag("recursive", recursive)}
         await self._change(ops.REMOVE(fields), id)
 
     async def watch(self, path: StrPath = ".", *, recursive: bool = False) -> AsyncWatch:
-        """Every change from now on to a file, or to what is in a folder."""
+        """Watch a file, or the contents of a directory, for changes from now on.
+
+        Args:
+            path: A path, either relative to the top directory or absolute.
+            recursive: Also watch every directory beneath it.
+
+        Returns:
+            The watch. Close it, or use it as a context manager.
+
+        Raises:
+            FileError: The path does not exist, leads out of the top directory, or may not be used.
+            InvalidError: An argument is wrong.
+            StateError: The sandbox is paused, closed or lost.
+        """
         fields: ops.OfTree = {**self._at(path), "recursive": check_flag("recursive", recursive)}
         channel = self._channel()
         stream = channel.open(ops.WATCH(fields))

@@ -97,7 +97,16 @@ def _parse_range(text: str) -> AddressRange:
 
 @dataclass(frozen=True)
 class Rule:
-    """Allows or denies a name, `*.name` or an address, each with an optional port, or a CIDR."""
+    """One rule of a network policy.
+
+    Args:
+        action: "allow" or "deny".
+        target: A host name, `*.name` or an IP address, each with an optional `:port`, or a CIDR
+            range. A rule with a port applies only to that port.
+
+    Raises:
+        InvalidError: The action or the target is wrong.
+    """
 
     action: Action
     target: str
@@ -138,7 +147,16 @@ def name_matches(pattern: str, name: str) -> bool:
 
 @dataclass(frozen=True)
 class Policy:
-    """Ordered rules, of which the first that matches wins. `trusted` rules precede them all."""
+    """Where a sandbox may connect. The first rule that matches wins.
+
+    Args:
+        rules: The rules, in order.
+        default: The action for a connection that no rule matches.
+        trusted: Rules that come before all others, and that a patch does not change.
+
+    Raises:
+        InvalidError: A value is wrong, or there are over 4096 rules.
+    """
 
     rules: tuple[Rule, ...] = ()
     default: Action = "deny"

@@ -41,6 +41,16 @@ def _freeze(value: object, *names: str) -> None:
 
 @dataclass(frozen=True)
 class Credential:
+    """A secret value that the gateway adds to requests. The sandbox never sees it.
+
+    Args:
+        name: The name by which bindings refer to it.
+        value: The secret. No repr or error shows it.
+
+    Raises:
+        InvalidError: A value is wrong. The code is "secret_invalid".
+    """
+
     name: str
     value: str = field(repr=False)
 
@@ -60,7 +70,10 @@ class Credential:
 
 @dataclass(frozen=True)
 class Auth:
-    """The headers that a binding sets, as (header, prefix, credential). Use the constructors."""
+    """The headers that a binding sets, in place of the client's own.
+
+    Make one with `bearer`, `basic`, `api_key` or `custom_headers`.
+    """
 
     kind: Literal["bearer", "basic", "apiKey", "customHeaders", "passthrough"] = "passthrough"
     headers: tuple[tuple[str, str, str], ...] = ()
@@ -76,25 +89,73 @@ class Auth:
 
     @classmethod
     def bearer(cls, credential: str) -> Auth:
+        """Send `Authorization: Bearer VALUE`.
+
+        Args:
+            credential: The name of a `Credential` in the same vault.
+
+        Returns:
+            The `auth` for a binding.
+        """
         return cls("bearer", (("Authorization", "Bearer ", credential),))
 
     @classmethod
     def basic(cls, credential: str) -> Auth:
-        """The credential is `user:password`, already in base64."""
+        """Send `Authorization: Basic VALUE`.
+
+        Args:
+            credential: The name of a `Credential` in the same vault. Its value is `user:password`,
+                already in base64.
+
+        Returns:
+            The `auth` for a binding.
+        """
         return cls("basic", (("Authorization", "Basic ", credential),))
 
     @classmethod
     def api_key(cls, header: str, credential: str) -> Auth:
+        """Send a credential as the value of one header.
+
+        Args:
+            header: The header's name, such as `X-API-Key`.
+            credential: The name of a `Credential` in the same vault.
+
+        Returns:
+            The `auth` for a binding.
+
+        Raises:
+            InvalidError: The header cannot carry a credential.
+        """
         return cls("apiKey", ((header, "", credential),))
 
     @classmethod
     def custom_headers(cls, credentials: Mapping[str, str]) -> Auth:
+        """Send several headers, each with a credential as its value.
+
+        Args:
+            credentials: For each header's name, the name of a `Credential` in the same vault.
+
+        Returns:
+            The `auth` for a binding.
+
+        Raises:
+            InvalidError: There is no header, or one cannot carry a credential.
+        """
         return cls("customHeaders", tuple((h, "", name) for h, name in credentials.items()))
 
 
 @dataclass(frozen=True)
 class Substitution:
-    """Puts a credential where the request has `placeholder`: in header, path, query or body."""
+    """Replaces a placeholder in a request with a credential's value.
+
+    Args:
+        credential: The name of a `Credential` in the same vault.
+        placeholder: The text to replace: ASCII, without spaces.
+        places: Where to look: any of "header", "path", "query" and "body".
+
+    Raises:
+        InvalidError: A value is wrong. The code is "secret_invalid".
+    """
 
     credential: str
     placeholder: str
@@ -116,8 +177,18 @@ class Substitution:
 class Binding:
     """Which requests get a credential, and how.
 
-    No `ports` means each scheme's own. No `methods` means all but TRACE. A path is exact, or a
-    prefix followed by `*`.
+    Args:
+        name: Its name, unique in the vault.
+        hosts: Host names, `*.names` or IP addresses, without ports.
+        auth: The headers to set. The default sets none.
+        substitutions: The placeholders to replace.
+        schemes: "https", "http" or both.
+        ports: The ports. By default, each scheme's own.
+        methods: The HTTP methods. By default, all but TRACE.
+        paths: Each is an exact path, or a prefix followed by `*`.
+
+    Raises:
+        InvalidError: A value is wrong.
     """
 
     name: str
@@ -150,7 +221,17 @@ class Binding:
 
 @dataclass(frozen=True)
 class Vault:
-    """Credentials, their bindings, and the variables (name, placeholder) that the sandbox gets."""
+    """Credentials and their bindings, for a sandbox's `secrets`.
+
+    Args:
+        credentials: The secret values.
+        bindings: The requests that get them.
+        variables: Environment variables for the sandbox, each as (name, placeholder).
+
+    Raises:
+        InvalidError: A name is used twice, or a binding needs a credential that is missing or
+            cannot go in a header.
+    """
 
     credentials: tuple[Credential, ...] = ()
     bindings: tuple[Binding, ...] = ()

@@ -20,9 +20,13 @@ if sys.platform == "linux":  # Elsewhere, `pinfold.AsyncReview` can still be imp
 
 
 class AsyncReview:
-    """Made once the sandbox's processes have ended, so what is shown is what gets applied.
+    """The changes to a workspace that `review=True` has held back.
 
-    It is good until the sandbox is closed, which discards whatever was not applied.
+    The sandbox's processes have ended, so what is shown is what gets applied. Closing the sandbox
+    discards whatever was not applied.
+
+    Attributes:
+        changes: Each path that differs from the host's directory.
     """
 
     def __init__(self, instance: Instance, history: History) -> None:
@@ -52,13 +56,26 @@ class AsyncReview:
             yield from file
 
     async def diff(self) -> bytes:
-        """The changes in git's format, less the objects, refs and logs in git's own folders."""
+        """Show the changes as a diff in git's format.
+
+        Returns:
+            The diff, without the objects, refs and logs in git's own directories.
+
+        Raises:
+            StateError: The sandbox is closed.
+        """
         return await offload(lambda: b"".join(self._diff_lines()))
 
     async def apply(self) -> list[str]:
-        """Write the changes to the host's folder. Gives the protected paths that were left alone.
+        """Write the changes to the host's directory.
 
-        If the host changed one of the same paths meanwhile, nothing is written.
+        Returns:
+            The protected paths that were left as they were.
+
+        Raises:
+            FileError: The host changed one of the same paths meanwhile. The code is "conflict", and
+                nothing was written.
+            StateError: They have been applied already, or the sandbox is closed.
         """
         return await offload(self._apply, interrupted="finish")
 

@@ -58,30 +58,37 @@ class Display(_Value):
 
     @property
     def text(self) -> str | None:
+        """The display as plain text, or None if it has no such form."""
         return self.data.get("text/plain")
 
     @property
     def html(self) -> str | None:
+        """The display as HTML, or None if it has no such form."""
         return self.data.get("text/html")
 
     @property
     def markdown(self) -> str | None:
+        """The display as Markdown, or None if it has no such form."""
         return self.data.get("text/markdown")
 
     @property
     def svg(self) -> str | None:
+        """The display as an SVG document, or None if it has no such form."""
         return self.data.get("image/svg+xml")
 
     @property
     def png(self) -> bytes | None:
+        """The display as the bytes of a PNG image, or None if it has no such form."""
         return self._decoded("image/png")
 
     @property
     def jpeg(self) -> bytes | None:
+        """The display as the bytes of a JPEG image, or None if it has no such form."""
         return self._decoded("image/jpeg")
 
     @property
     def json(self) -> Any:
+        """The display as decoded JSON, or None if it has no such form."""
         return self.data.get("application/json")
 
     @property
@@ -126,18 +133,22 @@ class Execution(_Value):
 
     @property
     def ok(self) -> bool:
+        """Whether the cell ended without an error."""
         return self.error is None
 
     @property
     def stdout(self) -> str:
+        """All that the cell printed to standard output."""
         return self._printed("stdout")
 
     @property
     def stderr(self) -> str:
+        """All that the cell printed to standard error."""
         return self._printed("stderr")
 
     @property
     def results(self) -> list[Display]:
+        """What the cell displayed, in order, with the value of its last expression."""
         return [output for output in self.outputs if isinstance(output, Display)]
 
     @property
