@@ -151,3 +151,31 @@ def test_a_repository_that_the_sandbox_makes_is_disarmed_when_it_ends(repo, kind
     assert repo.host("git -C new remote; git -C new log --format=%s") == "o\nx\n"
     assert repo.said("config appeared", "core.fsmonitor")
     assert repo.said("hooks appeared")
+
+
+def test_neither_odd_files_nor_nesting_keep_a_repository_from_being_disarmed(repo):
+    def plant(path):
+        return (
+            f"git init -q {path}; git -C {path} commit -q --allow-empty -m planted\n"
+            f"git -C {path}/.. add {path.rpartition('/')[2]} 2>/dev/null\n"
+        )
+
+    with repo.sandbox() as inside:
+        inside(
+            plant(".a") + plant(".a/.b") + f"git -C .a/.b config core.fsmonitor {repo.payload}\n"
+            "mkdir -p .git/worktrees/w; cp .git/HEAD .git/worktrees/w; mkfifo .git/pipe\n"
+            "printf '%s/\\0' $PWD >.git/worktrees/w/gitdir"
+        )
+        assert not repo.obeys()
+    assert not repo.obeys()
+    repo.host("cd .a/.b/.git; mv config.blocked-by-pinfold-* config")
+    assert repo.obeys()
+
+
+def test_hooks_that_the_host_names_after_the_start_are_warned_of(repo):
+    with repo.sandbox():
+        repo.host("mkdir hooks; git config core.hooksPath hooks")
+    assert repo.said("core.hookspath has led to", "project/hooks")
+    with repo.sandbox():
+        pass
+    assert repo.notices == []

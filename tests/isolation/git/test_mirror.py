@@ -101,7 +101,7 @@ def test_what_both_sides_change_at_once_is_merged(repo, options):
         assert repo.host("git ls-files") == "file\n"
         repo.host(
             "export GIT_DIR=~/copy; git add b; git branch -qD y; git config user.email h@x\n"
-            f"cp -r ~/copy/objects .git; mv ~/copy/{{index,config,packed-refs}} .git; rm {locks}"
+            f"cp -rf ~/copy/objects .git; mv ~/copy/{{index,config,packed-refs}} .git; rm {locks}"
         )
         state = "git ls-files; git branch; git config user.name; git config user.email"
         assert inside(state) == repo.host(state) == "a\nb\nfile\n* main\nInside\nh@x\n"

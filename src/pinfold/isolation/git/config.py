@@ -31,6 +31,16 @@ def read(folder: str, file: str | None = None) -> list[Entry]:
     return entries
 
 
+def of_repository(git_dir: str) -> list[Entry]:
+    """A repository's own settings. Starting git is skipped when none can be of interest."""
+    entries = []
+    for file in (f"{git_dir}/config", f"{git_dir}/config.worktree"):
+        said = text(file).lower()
+        if "include" in said or "hookspath" in said or "worktree" in said:
+            entries += read("/", file)
+    return entries
+
+
 def checkout_around(folder: str) -> str | None:
     """The nearest folder, from this one up, that has a `.git`."""
     while not os.path.lexists(f"{folder}/.git"):

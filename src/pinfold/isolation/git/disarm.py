@@ -8,12 +8,12 @@ from __future__ import annotations
 import os
 
 from pinfold.isolation.git import config, formats, rules, settings
-from pinfold.isolation.git.directory import FOLDER, Busy, Directory
+from pinfold.isolation.git.directory import FOLDER, Directory
 from pinfold.isolation.git.formats import Unreadable
 from pinfold.isolation.git.search import looks_like_git_folder
 from pinfold.isolation.ids import find_program
 from pinfold.isolation.mount import aside_name, rebase
-from pinfold.spec.errors import PinfoldError, printable
+from pinfold.spec.errors import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -54,12 +54,16 @@ class Disarmer:
                 for name in _STATE_FILES:
                     self._vet(folder, name, called, trusted)
                 self.links(folder, called)
-        except (OSError, Busy, PinfoldError) as error:
-            reason = getattr(error, "strerror", None) or "it is being changed"
-            self.notices.append(
-                f"cannot check {printable(called)} ({reason}); look at it before running git"
-            )
+        except Exception as error:
+            self.failed(called, error)
         return done
+
+    def failed(self, path: str, error: Exception) -> None:
+        """A sandbox can provoke any error, and none may keep the rest from being disarmed."""
+        reason = printable(getattr(error, "strerror", None) or str(error) or "it is changing", 200)
+        self.notices.append(
+            f"cannot check {printable(path)} ({reason}); look at it before running git"
+        )
 
     def set_aside(self, folder: Directory, name: str, called: str, why: str = "") -> None:
         folder.rename(name, aside := aside_name(os.path.basename(name)))
@@ -70,12 +74,15 @@ class Disarmer:
 
     def links(self, folder: Directory, called: str, since: int = 0) -> None:
         """git appends to a reflog through a link, and so to any file."""
-        if (stamp := folder.stamp("logs")) and stamp != FOLDER:
+        if not (stamp := folder.stamp("logs")):
+            return
+        if stamp != FOLDER:
             names = ["logs"]
         else:
-            walk = os.walk(f"{folder.path}/logs")
-            paths = (f"{above}/{name}" for above, some, more in walk for name in some + more)
-            names = [rebase(path, folder.path, "") for path in paths if os.path.islink(path)]
+            names = []
+            for above in _folders(f"{folder.path}/logs"):
+                with os.scandir(above) as scan:
+                    names += [rebase(e.path, folder.path, "") for e in scan if e.is_symlink()]
         for name in names:
             info = os.lstat(f"{folder.path}/{name}")
             if info.st_ctime_ns >= since and os.path.islink(f"{folder.path}/{name}"):
@@ -169,7 +176,7 @@ def _is_or_will_be_git_folder(path: str, there: str) -> bool:
     if not has("objects") or not has("refs"):
         return has("commondir") and has("HEAD")
     # One that another names as its common directory needs no HEAD.
-    return has("HEAD") or has("config")
+    return has("HEAD") or os.path.isfile(f"{path}/config")
 
 
 def _holds_something(folder: Directory, name: str) -> bool:

@@ -5,19 +5,22 @@ from __future__ import annotations
 import fcntl
 import os
 import time
+from contextlib import contextmanager
 
 from pinfold.isolation.git import config, formats, watcher
 from pinfold.isolation.git.directory import Busy, Directory
 from pinfold.isolation.git.disarm import Disarmer
 from pinfold.isolation.git.mirror import Mirror
 from pinfold.isolation.git.search import looks_like_git_folder
+from pinfold.isolation.ids import find_program
 from pinfold.isolation.mount import rebase, within
 from pinfold.kernel.atfork import FileLock
-from pinfold.spec.errors import PinfoldError, printable
+from pinfold.spec.errors import printable
 from pinfold.trees.remove import remove_tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from typing import Any
 
 _LOCK_PATIENCE = 2.0
@@ -49,21 +52,26 @@ def _finish(undo: dict[str, Any], found: list[str], since: int) -> list[str]:
                     f"are lost: {error.strerror}"
                 )
     for mirror in mirrors:
-        if not watched:
-            mirror.sync()
-        mirror.repair_worktrees()
-        sweep.add(*(f"{path}/.git" for path in mirror.held_gitlinks()))
-        sweep.disarmer.links(mirror.host, mirror.host.path, since)
+        with sweep.attempt(mirror.host.path):
+            if not watched:
+                mirror.sync()
+            sweep.add(*(f"{path}/.git" for path in mirror.held_gitlinks()))
+            mirror.repair_worktrees()
+            sweep.disarmer.links(mirror.host, mirror.host.path, since)
     for private, path in undo["parked"]:
         if os.path.isdir(private):
             sweep.unpark(private, path)
-    for git_dir, (checkout, common, _) in undo["known"].items():
-        sweep.follow(git_dir, common, checkout)
     sweep.add(*(path for path in found if _changed(path, since)))
     sweep.run()
     for mirror in mirrors:
-        with mirror:
+        with mirror, sweep.attempt(mirror.host.path):
+            released = mirror.release_gitlinks()
             sweep.notices += _last_pass(mirror)
+            if released:  # A new submodule's own submodules have only now been staged.
+                sweep.run()
+    for git_dir, (checkout, _, _) in undo["known"].items():
+        with sweep.attempt(git_dir):
+            sweep.check_settings(git_dir, checkout)
     return (notices or []) + sweep.notices
 
 
@@ -79,7 +87,6 @@ def _changed(path: str, since: int) -> bool:
 
 
 def _last_pass(mirror: Mirror) -> list[str]:
-    mirror.release_gitlinks()
     deadline = time.monotonic() + _LOCK_PATIENCE
     while (busy := mirror.sync(last=True)) and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -106,20 +113,47 @@ class _Sweep:
         self._known = {inode: git_dir for git_dir, (_, _, inode) in undo["known"].items()}
         self._queue: dict[str, None] = {}
         self._done: set[str] = set()
+        self._disarmed: set[str] = set()
         self.disarmer = Disarmer(undo["writable"], bench)
         self.notices = self.disarmer.notices
 
     def add(self, *paths: str) -> None:
         self._queue |= dict.fromkeys(path for path in paths if path not in self._done)
 
+    @contextmanager
+    def attempt(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.disarmer.failed(path, error)
+
     def run(self) -> None:
-        while self._queue:
+        for git_dir, (checkout, common, _) in self._undo["known"].items():
+            with self.attempt(git_dir):
+                paths = formats.submodule_paths(self._bench, git_dir, common) if checkout else ()
+                self.add(*(f"{checkout}/{path}/.git" for path in paths))
+                self._follow(git_dir)
+        while self._queue and len(self._done) < _MAX_NEW_REPOSITORIES:
             self._done.add(path := self._queue.popitem()[0])
-            if len(self._done) > _MAX_NEW_REPOSITORIES:
-                self.notices.append("too many new repositories to check; do not run git in them")
-                return
-            checkout = os.path.dirname(path) if path.endswith("/.git") else None
-            self._visit(config.git_dir_at(path), checkout)
+            with self.attempt(path):
+                checkout = os.path.dirname(path) if path.endswith("/.git") else None
+                self._visit(config.git_dir_at(path), checkout)
+        if self._queue:
+            self.notices.append("too many new repositories to check; do not run git in them")
+        self._done.clear()
+
+    def check_settings(self, git_dir: str, checkout: str | None) -> None:
+        """The host may have told git, since the start, to obey something that was not guarded."""
+        for _, file, key, value in config.of_repository(git_dir):
+            if key == "core.hookspath" or (key.startswith("include") and key.endswith(".path")):
+                start = (checkout or git_dir) if key == "core.hookspath" else os.path.dirname(file)
+                path = os.path.realpath(os.path.join(start, os.path.expanduser(value)))
+                exposed = self._could_write(path) and path not in self._undo["writable"]
+                if exposed and os.path.exists(path):
+                    self.notices.append(
+                        f"{printable(key)} has led to {printable(path)} only since the sandbox "
+                        "started, so the sandbox could write there. Check it before running git."
+                    )
 
     def _visit(self, git_dir: str, checkout: str | None) -> None:
         self._disarm(git_dir)
@@ -128,7 +162,22 @@ class _Sweep:
         if checkout and (known := self._known.get(_inode(common))):
             self._hooks(checkout, known)
         if os.path.isdir(git_dir) and _inode(git_dir) not in self._known:
-            self.follow(git_dir, common, checkout)
+            self._follow(git_dir)
+            self._follow_index(git_dir, common, checkout)
+
+    def _follow_index(self, git_dir: str, common: str, checkout: str | None) -> None:
+        if not self._could_write(git_dir) or not find_program("git"):
+            return None
+        entries = config.of_repository(git_dir)
+        named = [os.path.join(git_dir, v) for _, _, key, v in entries if key == "core.worktree"]
+        index = formats.Index(self._bench, git_dir, common)
+        try:
+            paths = formats.gitlinks(index.parse(config.content(f"{git_dir}/index", 1 << 30)))
+        except formats.Unreadable:  # It may hide a submodule from us, and not from git.
+            with Directory(git_dir) as folder:
+                return self.disarmer.set_aside(folder, "index", git_dir)
+        tops = filter(None, [checkout, *map(os.path.realpath, named)])
+        return self.add(*(f"{top}/{path}/.git" for top in tops for path in paths))
 
     def _could_write(self, path: str) -> bool:
         undo = self._undo
@@ -145,15 +194,12 @@ class _Sweep:
         top = rebase(git_dir, above, "").partition("/")[0]
         if above != "/" and top in ("", "modules", "worktrees"):
             return
-        if f"{git_dir}/." not in self._done:
-            self._done.add(f"{git_dir}/.")
+        if git_dir not in self._disarmed:
+            self._disarmed.add(git_dir)
             self.disarmer.git_folder(git_dir, git_dir)
 
-    def follow(self, git_dir: str, common: str, checkout: str | None) -> None:
-        """Add what git reaches from a git directory."""
-        if checkout:
-            paths = formats.submodule_paths(self._bench, git_dir, common)
-            self.add(*(f"{checkout}/{path}/.git" for path in paths))
+    def _follow(self, git_dir: str) -> None:
+        """Add the git directories that this one holds or names."""
         for admin in config.folders(f"{git_dir}/worktrees"):
             self.add(admin, os.path.join(admin, config.first_line(f"{admin}/gitdir")))
         modules = [f"{git_dir}/modules"]
@@ -214,8 +260,9 @@ class _Sweep:
             apply([private], target, listed)
             remove_tree(private)
             self.add(f"{target}/.git")
-        except (OSError, Busy, PinfoldError) as error:
-            self.notices.append(f"cannot bring back the submodule {printable(path)}: {error}")
+        except Exception as error:
+            reason = printable(str(error))
+            self.notices.append(f"cannot bring back the submodule {printable(path)}: {reason}")
 
 
 def _inode(path: str) -> int:

@@ -156,7 +156,7 @@ def gitlinks(table: Table) -> set[str]:
 
 
 def submodule_paths(bench: str, git_dir: str, common: str) -> set[str]:
-    """The gitlinks of a repository's index. git is not started for one that plainly has none."""
+    """The gitlinks of a trusted index. git is not started for one that plainly has none."""
     content = config.content(f"{git_dir}/index", 1 << 30)
     if not any(sign in content for sign in (b"\0\0\xe0\0", b"link\0\0", b"sdir\0\0")):
         return set()

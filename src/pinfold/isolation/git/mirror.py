@@ -13,15 +13,15 @@ from __future__ import annotations
 import errno
 import marshal
 import os
-import zlib
 
 from pinfold.isolation.git import formats, rules
 from pinfold.isolation.git.directory import FOLDER, Busy, Directory, Stamp
-from pinfold.isolation.git.formats import Table, Unreadable
-from pinfold.isolation.git.settings import Judge, withheld
+from pinfold.isolation.git.formats import Unreadable
+from pinfold.isolation.git.merger import Merger
+from pinfold.isolation.git.settings import withheld
 from pinfold.isolation.ids import find_program
 from pinfold.isolation.mount import rebase, within
-from pinfold.spec.errors import PinfoldError, printable
+from pinfold.spec.errors import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 
 PRIVATE = "private"
 _STATE = "state.1"  # The suffix is the format's version.
+_TRIES = 20
 _MERGED = (*rules.CONFIGS, "index", "packed-refs")
 LOCKED = b"its directory is outside this sandbox\n"
 
@@ -65,7 +66,7 @@ class Mirror:
         self.setup: Setup = setup
         self._saved = b""
         self._bound = set(setup["bound"])
-        self._gated, self._last = True, False
+        self._merger, self._last = Merger(folder, setup), False
         self._seen: tuple[dict[str, Stamp], dict[str, Stamp]] = {}, {}
         self.host = Directory(setup["host"])
         try:
@@ -85,18 +86,16 @@ class Mirror:
 
     def seed(self, additions: bytes) -> None:
         """Fill the private directory. Its config also gets `additions`."""
-        for name, stamp in self.host.scan(self._bound).items():
-            try:
-                self._bring_in(name, stamp, None)
-            except Busy:  # The host's git is at work. The sandbox cannot start without this file.
-                if now := self.host.stamp(name):
-                    self.inside.write(name, self.host.read(name), None)
-                    self._keep_base(name, self.inside.read(name))
-                    self._synced[name] = (*now, "stale"), self.inside.stamp(name)
-        for name in rules.CONFIGS:
-            self._keep_base(f"first {name}", self._base(name))
+        for name in self.host.scan(self._bound):
+            for _ in range(_TRIES):  # The host's git may be at work.
+                try:
+                    self._bring_in(name, self.host.stamp(name), self.inside.stamp(name))
+                    break
+                except Busy:
+                    pass
+        self._merger.keep_first()
         if additions and (pair := self._synced.get("config")):
-            stamp = self.inside.write("config", self._base("config") + additions, pair[1])
+            stamp = self.inside.write("config", self._merger.base("config") + additions, pair[1])
             self._synced["config"] = pair[0], stamp
             self._ahead.add("config")
         self.save()
@@ -123,17 +122,17 @@ class Mirror:
         if "index" not in self._ahead:
             return []
         try:
-            paths = formats.gitlinks(self._format("index").parse(self.inside.read("index")))
+            paths = formats.gitlinks(self._merger.format("index").parse(self.inside.read("index")))
         except Unreadable:
             return []
         return [os.path.join(self.setup["checkout"], path) for path in paths]
 
-    def release_gitlinks(self) -> None:
-        """Call this once nothing can write to those submodules, and they are disarmed."""
-        self._gated = False
-        for name in self._ahead:
-            if name.endswith("index") and name in self._synced:
-                self._synced[name] = self._synced[name][0], None
+    def release_gitlinks(self) -> bool:
+        """Call this once those submodules are disarmed, for good. False if none was held."""
+        self._merger.holds_gitlinks = False
+        held = [name for name in self._ahead if name.endswith("index") and name in self._synced]
+        self._synced |= {name: (self._synced[name][0], None) for name in held}
+        return bool(held)
 
     def repair_worktrees(self) -> None:
         """A worktree that was added in an image names its git directory by the path there."""
@@ -145,7 +144,7 @@ class Mirror:
                     if said != (real := f"{self.host.path}/{root}") == self._on_host(said, root):
                         content = os.fsencode(f"gitdir: {real}\n")
                         checkout.write(".git", content, checkout.stamp(".git"))
-            except (OSError, Busy):
+            except (OSError, ValueError, Busy):
                 pass  # It is a submodule, or has been removed.
 
     def sync(self, last: bool = False) -> list[str]:
@@ -170,11 +169,11 @@ class Mirror:
                 self._settle(name, *pairs[name])
             except Busy:
                 busy.append(name)
-            except (OSError, PinfoldError) as error:
+            except Exception as error:  # Whatever one file does, the others are mirrored.
                 if getattr(error, "errno", 0) in (errno.ENOTEMPTY, errno.EBUSY):
                     self._synced[name] = pairs[name]  # The other side has something of its own.
                 else:
-                    reason = getattr(error, "strerror", error)
+                    reason = printable(getattr(error, "strerror", None) or str(error), 200)
                     self._note(name, f"cannot be kept in step with the sandbox's: {reason}")
         self._synced = {name: pair for name, pair in self._synced.items() if any(pair)}
         self.notices = {name: text for name, text in self.notices.items() if name in inside}
@@ -251,12 +250,14 @@ class Mirror:
                 if name.endswith("/gitdir") and self._is_our_lock(lock := name[:-6] + "locked"):
                     self.inside.remove(lock, self.inside.stamp(lock) or ())
             inside = None
+        elif host[0] == "file" and os.path.basename(name) in _MERGED:
+            content = self.host.read(name, host)
+            inside = self.inside.write(name, content, inside, _mtime(host))
+            self._merger.keep_base(name, content)
         elif host[0] != "other":
             if name.count("/") == 2 and name.startswith("worktrees/") and name.endswith("/gitdir"):
                 self._lock_if_out_of_sight(name)
             inside = self.inside.copy(name, self.host, host, inside, 0o777)
-        if os.path.basename(name) in _MERGED:
-            self._keep_base(name, self.host.read(name, host) if host and host[0] == "file" else b"")
         self._synced[name] = host, inside
 
     def _is_our_lock(self, name: str) -> bool:
@@ -368,91 +369,33 @@ class Mirror:
         host = self.host.write(name, joined, host)
         self._synced[name] = host, self.inside.write(name, joined, inside)
 
-    def _base_path(self, name: str) -> str:
-        return f"{self._folder}/base.{zlib.crc32(os.fsencode(name)):08x}"
-
-    def _base(self, name: str) -> bytes:
-        """What the host's file had when the two were last in step."""
-        try:
-            with open(self._base_path(name), "rb") as file:
-                return file.read()
-        except FileNotFoundError:
-            return b""
-
-    def _keep_base(self, name: str, content: bytes) -> None:
-        path = self._base_path(name)
-        if content or os.path.exists(path):
-            with open(f"{self._folder}/new", "wb") as file:
-                file.write(content)
-            os.rename(f"{self._folder}/new", path)
-
-    def _format(self, name: str) -> formats.Format:
-        root, leaf = os.path.split(name)
-        bench = f"{self._folder}/bench"
-        if leaf != "index":
-            return (formats.Config if leaf in rules.CONFIGS else formats.PackedRefs)(bench)
-        git_dir = os.path.join(self.host.path, root)
-        own = "modules" in root.split("/")
-        return formats.Index(bench, git_dir, git_dir if own else self.setup["common"])
-
     def _merge(self, name: str, host: Stamp | None, inside: Stamp) -> None:
+        root, leaf = os.path.split(name)
+        if root and host is None and leaf in rules.CONFIGS:
+            self._made.add(root)
         try:
             if host and host[0] != "file":
                 raise Unreadable
-            self._synced[name] = self._merged(name, host, inside)
+            contents = self.host.read(name, host), self.inside.read(name, inside)
+            merged = self._merger.merge(name, *contents, made=root in self._made)
         except Unreadable:
             self._note(name, "was not changed on the host, whose git cannot read the sandbox's")
             self._synced[name] = host, inside
             self._ahead.add(name)
-
-    def _merged(self, name: str, host: Stamp | None, inside: Stamp) -> Pair:
-        form, leaf = self._format(name), os.path.basename(name)
-        content = self.inside.read(name, inside)
-        current = self.host.read(name, host)
-        before = self._base(name) if host else b""
-        ours = form.parse(content)
-        if leaf == "config" and "core.repositoryformatversion" not in ours:
-            raise Unreadable
-        guarded = set(self.setup["gitlinks"] if name == "index" else ())
-        links = formats.gitlinks(ours) - guarded if leaf == "index" and self._gated else set()
-        held: set[str] = set()
-        wanted: Table = {}
-        incoming: Table = {}
-        whole = leaf not in rules.CONFIGS and current == before and not links
-        if not whole:
-            theirs = form.parse(current)
-            base = theirs if current == before else form.parse(before)
-            moved = formats.differences(base, theirs)
-            incoming = {key: value for key, value in moved.items() if ours.get(key, ()) != value}
-            wanted = {k: v for k, v in formats.differences(base, ours).items() if k not in moved}
-            if leaf in rules.CONFIGS:
-                held = wanted.keys() - self._judge(name, host).allowed(wanted, theirs)
-            else:
-                held = links - formats.gitlinks(theirs) & wanted.keys()
-                whole = not held and not moved  # As when the host's git has only refreshed it.
+            return
         # With the older time, git trusts no entry that either side would have checked again.
-        when = min(int(str(stamp[2])) for stamp in (host, inside) if stamp) * (leaf == "index")
-        if whole:
-            current = content
-            host = self.host.write(name, content, host, int(str(inside[2])))
-        elif taken := {key: value for key, value in wanted.items() if key not in held}:
-            current = form.patch(current, taken)
-            host = self.host.write(name, current, host, when)
-        if incoming and not self._last:
-            inside = self.inside.write(name, form.patch(content, incoming), inside, when)
-        self._keep_base(name, current)
-        (self._ahead.add if held else self._ahead.discard)(name)
-        if leaf in rules.CONFIGS and (keys := sorted(held - set(self.setup["own"]))):
+        stamps = (inside,) if merged.host == contents[1] else (host, inside)
+        when = min(_mtime(stamp) for stamp in stamps if stamp) if leaf == "index" else 0
+        if merged.host != contents[0]:
+            host = self.host.write(name, merged.host, host, when)
+        if merged.inside != contents[1] and not self._last:
+            inside = self.inside.write(name, merged.inside, inside, when)
+        self._merger.keep_base(name, merged.host)
+        self._synced[name] = host, inside
+        (self._ahead.add if merged.held else self._ahead.discard)(name)
+        if leaf in rules.CONFIGS and (keys := sorted(merged.held - set(self.setup["own"]))):
             self._note(name, withheld(keys))
-        return host, inside
 
-    def _judge(self, name: str, host: Stamp | None) -> Judge:
-        root, leaf = os.path.split(name)
-        if root and host is None:
-            self._made.add(root)
-        first = None
-        if root not in self._made:
-            first = self._format(name).parse(self._base(name if root else f"first {leaf}"))
-        git_dir = os.path.join(self.host.path, root)
-        start = "" if root else self.setup["checkout"]
-        return Judge(git_dir, start, self.setup["writable"], first)
+
+def _mtime(stamp: Stamp) -> int:
+    return int(str(stamp[2]))

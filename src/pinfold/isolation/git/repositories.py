@@ -133,7 +133,7 @@ class Repositories:
             raise InvalidError(f"the writable folders hold over {MAX_REPOSITORIES} repositories")
 
     def _git_folder(self, git_dir: str, checkout: str | None, main: bool = True) -> None:
-        settings = _settings(git_dir)
+        settings = config.of_repository(git_dir)
         if checkout is None and (checkout := _named_checkout(git_dir, settings)):
             if self._is_writable(checkout) and os.path.isfile(f"{checkout}/.git"):
                 self._freeze(f"{checkout}/.git", pin=False)
@@ -272,16 +272,6 @@ def _tips(git_dir: str) -> list[str]:
     return list(dict.fromkeys(ids))[:_MAX_TIPS]
 
 
-def _settings(git_dir: str) -> list[config.Entry]:
-    """A repository's own settings. Starting git is skipped when none can be of interest."""
-    entries = []
-    for file in (f"{git_dir}/config", f"{git_dir}/config.worktree"):
-        text = config.text(file).lower()
-        if "include" in text or "hookspath" in text or "worktree" in text:
-            entries += config.read("/", file)
-    return entries
-
-
 def _named_checkout(git_dir: str, settings: list[config.Entry]) -> str | None:
     named = [value for _, _, key, value in settings if key == "core.worktree"]
     return os.path.realpath(os.path.join(git_dir, named[-1])) if named else None
@@ -292,7 +282,7 @@ def _confirms(git_dir: str, common: str, checkout: str) -> bool:
     if git_dir != common:
         back = os.path.realpath(os.path.join(git_dir, config.first_line(f"{git_dir}/gitdir")))
         return os.path.dirname(git_dir) == f"{common}/worktrees" and back == f"{checkout}/.git"
-    if named := _named_checkout(git_dir, _settings(git_dir)):
+    if named := _named_checkout(git_dir, config.of_repository(git_dir)):
         return named == checkout
     if os.path.basename(git_dir) == ".git":
         return False

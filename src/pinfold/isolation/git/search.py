@@ -29,7 +29,9 @@ def search(
             yield folder, True
         if ("config" in found or "HEAD" in found) and is_git_folder(folder):
             yield folder, False
-        elif depth < _DEPTH:
+            if ".git" not in found:
+                continue
+        if depth < _DEPTH:
             names = (n for n, is_dir in found.items() if is_dir and n not in _NOT_SEARCHED)
             below = sorted(name for name in names if name == ".bare" or name[0] != ".")
             queue += [(f"{folder}/{name}", depth + 1) for name in below[: _FOLDERS - len(queue)]]
