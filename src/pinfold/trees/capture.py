@@ -11,7 +11,7 @@ from pinfold.trees.index import Index, Stamp, settle, stamp, time_to_settle
 from pinfold.trees.layer import Ids, LayerWriter
 from pinfold.trees.scaffold import Scaffold, hide_scaffold
 from pinfold.trees.stack import Forest
-from pinfold.trees.tree import DiskTree, Fd, is_whiteout, join
+from pinfold.trees.tree import DiskTree, Fd, is_whiteout, join, open_file, read_link, split
 
 # One wait settles a tree at rest. More would let a busy writer slow the capture down.
 _WAITS = 2
@@ -43,6 +43,8 @@ def capture(
             with LayerWriter(layer, durable, swap, owner) as writer:
                 options = (overlay, swap and tuple(swap), owner and tuple(owner))
                 job = _Capture(tree, writer, Index(options), _WAITS if index_path else 0)
+                if scaffold and any(path.endswith("/pinfold-sandbox.crt") for path in scaffold[1]):
+                    job.trusts_own_ca = True
                 if previous:
                     job.build_on(forest, *previous)
                 job.run()
@@ -63,6 +65,7 @@ class _Capture:
         self._linked: dict[tuple[int, int, int], str] = {}
         self.index = index
         self.current = ""
+        self.trusts_own_ca = False  # Programs may then have spread it, and it is left out.
 
     def build_on(self, forest: Forest, layer: str, index_path: str) -> None:
         try:
@@ -143,9 +146,27 @@ class _Capture:
 
     def _copy(self, source: int, name: str, info: os.stat_result, target: int) -> bool:
         try:
+            if self.trusts_own_ca:
+                return self._copy_without_ca(source, name, info, target)
             self._writer.copy(source, name, info, target)
         except OSError as error:
             if error.errno in GONE:
                 return False
             raise
+        return True
+
+    def _copy_without_ca(self, source: int, name: str, info: os.stat_result, target: int) -> bool:
+        from pinfold.trees import truststores
+
+        if truststores.holds_cas(split(self.current)[0]):
+            link = read_link(source, name) if stat.S_ISLNK(info.st_mode) else ""
+            if truststores.names_sandbox_ca(f"{name} {link}"):
+                return False
+        content = None
+        if stat.S_ISREG(info.st_mode) and truststores.is_store(name):
+            with open_file(source, name) as fd, open(fd, "rb", closefd=False) as file:
+                store = file.read(truststores.MAX_STORE + 1)
+            if len(store) <= truststores.MAX_STORE:
+                content = truststores.without_sandbox_ca(store)
+        self._writer.copy(source, name, info, target, content)
         return True

@@ -99,8 +99,18 @@ class LayerWriter:
             return False
         return True
 
-    def copy(self, source: int, name: str, info: os.stat_result, folder: int) -> None:
-        """Copy an entry that is not a folder from the open folder `source`."""
+    def copy(
+        self,
+        source: int,
+        name: str,
+        info: os.stat_result,
+        folder: int,
+        content: bytes | None = None,
+    ) -> None:
+        """Copy an entry that is not a folder from the open folder `source`.
+
+        `content` takes the place of a regular file's own.
+        """
         if stat.S_ISREG(info.st_mode):
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             with (
@@ -108,7 +118,11 @@ class LayerWriter:
                 Fd(os.open(name, flags, 0o600, dir_fd=folder)) as new,
             ):
                 info = os.fstat(old)
-                self.stored += copy_content(old, info, new)
+                if content is None:
+                    self.stored += copy_content(old, info, new)
+                else:
+                    with open(new, "wb", closefd=False) as file:
+                        self.stored += file.write(content)
                 self._describe(new, info, read_attributes(old))
             return
         if stat.S_ISLNK(info.st_mode):
