@@ -33,9 +33,13 @@ WHERE = {
     "build.expansion": "EXPANDED All that a Dockerfile; PATTERN_SECONDS All that a Dockerfile",
     "cli.config": "BYTES `pinfold.toml`; ENTRIES Entries of one key",
     "cli.run": "BLOCKED_SHOWN -",
+    "network.answers": "ANSWERS Real addresses; CANDIDATES Real addresses",
     "network.authority": "LEAVES -",
     "network.enforcer": "ADDRESSES Lookups at once",
-    "network.forward": "EDITED_BODIES Request bodies",
+    "network.exchange": "EDITED_BODIES Request bodies",
+    "network.http2": "BUFFERED What intercepted HTTP/2",
+    "network.http2_peer": "STREAMS HTTP/2 streams; FRAME HTTP/2 streams; "
+    "STREAM_WINDOW The HTTP/2 window; CONNECTION_WINDOW The HTTP/2 window",
     "network.gateway": "MIRRORS Rules",
     "network.synthetic_addresses": "NAMES Names with",
     "network.sniff": "HEAD An HTTP head; HELLO An HTTP head",
@@ -114,6 +118,7 @@ WHERE = {
     "spec.toml": "KEY_PARTS In any TOML; CONTAINERS In any TOML; WORD In any TOML",
     "trees.diff": "FILE_BYTES A file in a diff; FILE_LINES A file in a diff; TOTAL_BYTES All the",
     "trees.index": "WITNESSES -; WITNESS_BYTES -",
+    "trees.truststores": "STORE A trust store",
     "trees.links": "LINKS Links in one",
 }
 ROW_OF = {

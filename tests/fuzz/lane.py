@@ -17,6 +17,8 @@ _GUIDES = {
     "layers layer_stacks": "images.tar images.unpack images.merged",
     "manifests": "images.manifest images.reference",
     "requests tls_names policies": "network.sniff network.requests network.verdict spec.network",
+    "http2 grpc_messages": "network.http2 network.exchange network.mask",
+    "syns trust_stores": "network.syn kernel.nftables trees.truststores",
 }
 GUIDES = {name: code.split() for names, code in _GUIDES.items() for name in names.split()}
 

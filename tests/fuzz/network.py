@@ -63,6 +63,7 @@ def tls_names(data):
         if hello is None:
             return
         ours = sniff.server_name(hello)
+        assert all(name in hello for name in sniff.offered_protocols(hello))
     except GatewayError:
         return
     message = b"\1" + len(hello).to_bytes(3) + hello
@@ -83,6 +84,7 @@ def _greetings():
     for version in (ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.maximum_version = False, version
+        context.set_alpn_protocols(["h2", "http/1.1"])
         for name in ("a.test", None):
             sent = ssl.MemoryBIO()
             with contextlib.suppress(ssl.SSLWantReadError):

@@ -1,6 +1,6 @@
 """Every fuzz target. Each has `seeds()`, the sound inputs that it starts from."""
 
-from tests.fuzz import network, trees, wire
+from tests.fuzz import gateway, network, trees, wire
 
 TARGETS = {
     target.__name__: target
@@ -15,5 +15,9 @@ TARGETS = {
         network.requests,
         network.tls_names,
         network.policies,
+        gateway.http2,
+        gateway.grpc_messages,
+        gateway.syns,
+        gateway.trust_stores,
     )
 }

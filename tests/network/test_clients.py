@@ -33,11 +33,11 @@ def test_a_denied_request_gets_a_403_in_json(rig):
 @either_way
 @inside
 def test_ipv6_works_on_both_sides_of_the_gateway(rig, prefix):
-    with sandbox("six.test", "dual.test", "allowed.test", f"[{MOCKS6}]:8080") as box:
+    with sandbox("six.test", "dual.test", "both.test", f"[{MOCKS6}]:8080") as box:
         assert box.output(prefix + "curl -sS https://six.test/") == "hello from six.test"
         assert box.output(prefix + "curl -sS http://dual.test/") == "hello from dual.test"
         assert "hello" in box.output(prefix + f"curl -sS http://[{MOCKS6}]:8080/")
-        assert "hello" in box.output(NO_PROXY + "curl -6 -sS https://allowed.test/")
+        assert "hello" in box.output(NO_PROXY + "curl -6 -sS https://both.test/")
         assert box.run(prefix + f"curl -sSf http://[{MOCKS6}]/")[0] != 0
 
 
@@ -156,6 +156,7 @@ def test_nft_reads_the_redirect_as_it_was_meant_and_a_second_load_changes_nothin
                 "tcp dport 53 redirect to :53",
                 f"{family} daddr {loopback} return",
                 f"{family} daddr {own} return",
+                "meta l4proto 6 meta mark != 0x0070696e log group 1 drop",
                 "meta l4proto 6 redirect to :61081",
                 "drop",
             ]

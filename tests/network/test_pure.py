@@ -75,7 +75,7 @@ def test_an_endless_greeting_is_refused():
         (b"\x16", "undecided"),
         (b"GET key\r\n", "other"),
         (b"SSH-2.0-OpenSSH_9.2 Debian\r\n", "other"),
-        (b"PRI * HTTP/2.0\r\n\r\nSM", "other"),
+        (b"PRI * HTTP/2.0\r\n\r\nSM", "http2"),
         (b"some words " * 20_000, "other"),
     ],
     ids=lambda value: repr(value[:20]),

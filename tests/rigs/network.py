@@ -19,6 +19,8 @@ Every name under .test leads to the mocks, except those in SPECIAL_NAMES.
 | 53        | The resolver                                                              |
 | 3128      | An HTTP proxy that demands PROXY_LOGIN, and alone can resolve hidden.test |
 | 3129      | The same over TLS                                                         |
+
+`start_http2` adds those of http2_servers.py.
 """
 
 import base64
@@ -56,14 +58,46 @@ SPECIAL_NAMES = {
     "dual.test": ["2001:db8::dead", MOCKS],
     "loopback.test": ["127.0.0.1"],
     "self.test": [HOST],
+    "both.test": [MOCKS6, MOCKS],
+    "private.test": ["192.0.2.5"],
+    "mixed.test": [MOCKS, "192.0.2.5"],
     "missing.test": [],
     "hidden.test": [],
 }
-CERTIFIED = ["allowed.test", "*.allowed.test", "other.test", "six.test", "hidden.test"]
+CERTIFIED = ["allowed.test", "*.allowed.test", "other.test", "six.test", "hidden.test", "both.test"]
 TOKEN = "rig-token-5f1c9a7e3b20d846"
 PROXY_LOGIN = "rig:proxy-password"
 GREETING = b"SSH-2.0-rig\r\n"
+APT_INDEX = b"Package: rigpackage\nVersion: 1.0\nArchitecture: all\nFilename: r.deb\nSize: 1\n"
 WHEEL = "rigpackage-1.0-py3-none-any.whl"
+# For each target, TLS first: what a plain, a compressed and a failing call say, and if a dialogue
+# of messages that end as the secret starts went on.
+GRPC_CLIENT = """
+import grpc, json, os, queue, sys
+
+def use(channel):
+    token = [("authorization", "Bearer " + os.environ["TOKEN"])]
+    reflect = channel.unary_unary("/rig.Rig/Reflect")
+    reply, call = reflect.with_call(b"", metadata=token, timeout=30)
+    yield reply[: len(reply) // 100 - 1].decode()
+    yield dict(call.trailing_metadata())["seen-bin"].decode()
+    yield (reply := reflect(b"gzip", metadata=token))[: len(reply) // 100 - 1].decode()
+    try:
+        reflect(b"fail", metadata=token)
+    except grpc.RpcError as error:
+        yield f"{error.code().name} {error.details()}"
+    said, same = queue.Queue(), []
+    heard = channel.stream_stream("/rig.Rig/Chat")(iter(said.get, None), metadata=token, timeout=30)
+    for message in (b"rig-tok", b"", os.urandom(3_000_000), b"r"):
+        said.put(message)
+        same.append(next(heard) == message)
+    said.put(None)
+    yield all(same) and list(heard) == []
+
+print(json.dumps([*use(grpc.secure_channel(sys.argv[1], grpc.ssl_channel_credentials()))]))
+for target in sys.argv[2:]:
+    print(json.dumps([*use(grpc.insecure_channel(target))]))
+"""
 
 NEWNS, NEWUSER, NEWNET = 0x20000, 0x10000000, 0x40000000
 PR_SET_PDEATHSIG = 1
@@ -139,6 +173,14 @@ class Rig:
             raise AssertionError(result)
         return result
 
+    def start_http2(self):
+        def ask():
+            with socket.create_connection((MOCKS, 80)) as sock:
+                sock.sendall(b"GET /start-http2 HTTP/1.0\r\n\r\n")
+                assert b" 200 " in sock.recv(100)
+
+        self.call(ask)
+
     def seen(self, server):
         """What "http", "dns", "tcp" or "proxy" has been asked since this `call` began."""
         records = map(json.loads, (self.folder / "seen").read_text().splitlines())
@@ -208,7 +250,7 @@ class Site(BaseHTTPRequestHandler):
 
     /reflect[/gzip|/bytewise] gives the request back as JSON; /bytes/N sends N bytes; /drop hangs
     up after answering; /events sends a second event only once /release is asked for; /socket is
-    a WebSocket that echoes; /simple/ is a package index; /repo.git demands TOKEN.
+    a WebSocket that echoes; /simple/ and /apt/ are package indexes; /repo.git demands TOKEN.
     """
 
     protocol_version = "HTTP/1.1"
@@ -264,6 +306,11 @@ class Site(BaseHTTPRequestHandler):
         elif path.startswith("/bytes/"):
             self.reply(b"", Content_Length=path[7:])
             _send_zeros(self.wfile.write, int(path[7:]))
+        elif path == "/start-http2":
+            self.reply(b"", 200 if _http2_servers() else 500)
+        elif path.startswith("/apt/"):
+            found = path.endswith("/Packages")
+            self.reply(APT_INDEX if found else b"", 200 if found else 404)
         elif path == "/events":
             self.stream(self.events())
         elif path == "/socket":
@@ -302,6 +349,7 @@ class Site(BaseHTTPRequestHandler):
         env = os.environ | {
             "GIT_PROJECT_ROOT": os.getcwd(),
             "GIT_HTTP_EXPORT_ALL": "1",
+            "REMOTE_USER": "rig" if token == TOKEN else "",  # Who has one may push.
             "PATH_INFO": path.replace("/public.git", "/repo.git"),
             "QUERY_STRING": urlsplit(self.path).query,
             "REQUEST_METHOD": self.command,
@@ -310,6 +358,14 @@ class Site(BaseHTTPRequestHandler):
         said = subprocess.run(["git", "http-backend"], env=env, input=body, capture_output=True)
         head, _, content = said.stdout.partition(b"\r\n\r\n")
         self.reply(content, **dict(line.split(": ", 1) for line in head.decode().splitlines()))
+
+
+@functools.cache
+def _http2_servers():
+    script = Path(__file__).with_name("http2_servers.py")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    servers = subprocess.Popen([sys.executable, "-P", script], **pipes)  # It ends with its input.
+    return servers.stdout.readline() and servers
 
 
 def _wheel():

@@ -7,7 +7,6 @@ The numbers are those of linux/netfilter/nf_tables.h. Attributes' values are big
 from __future__ import annotations
 
 import _socket
-import errno
 import os
 
 from pinfold.kernel import mounts
@@ -16,14 +15,17 @@ from pinfold.kernel.libc import words
 _NAME = b"pinfold\0"
 _NETLINK_NETFILTER, _NFNL_SUBSYS_NFTABLES = 12, 10
 _BATCH_BEGIN, _BATCH_END = 16, 17
-_NEWTABLE, _NEWCHAIN, _NEWRULE = (_NFNL_SUBSYS_NFTABLES << 8 | kind for kind in (0, 3, 6))
+_NEWTABLE, _NEWCHAIN, _NEWRULE, _DELRULE = (_NFNL_SUBSYS_NFTABLES << 8 | n for n in (0, 3, 6, 8))
+_LOG_PACKET, _LOG_CONFIG = 4 << 8, 4 << 8 | 1  # From nfnetlink_log.h, like the next line.
+_LOG_BIND, _LOG_COPY_PACKET, _LOG_PAYLOAD = 1, 2, 9
 _REQUEST, _ACK, _EXCL, _CREATE, _APPEND = 1, 4, 0x200, 0x400, 0x800
 _NESTED = 0x8000
 _LOCAL_OUT, _NAT_PRIORITY = 3, -100
 _VERDICT_REGISTER, _REGISTER = 0, 1
-_META_L4PROTO, _NETWORK_HEADER, _TRANSPORT_HEADER = 16, 1, 2
+_META_MARK, _META_L4PROTO, _NETWORK_HEADER, _TRANSPORT_HEADER = 3, 16, 1, 2
 _DESTINATION_OFFSET = {4: 16, 16: 24}  # By the length of an address.
 _PORT_IS_GIVEN = 2
+_LOG_GROUP, _LOGGED_BYTES = 1, 2048
 
 
 def _attribute(kind: int, value: int | bytes | list[bytes]) -> bytes:
@@ -34,7 +36,7 @@ def _attribute(kind: int, value: int | bytes | list[bytes]) -> bytes:
     return words(2, 4 + len(value), kind) + value + bytes(-len(value) % 4)
 
 
-def _expression(name: bytes, *values: int | list[bytes]) -> bytes:
+def _expression(name: bytes, *values: int | bytes | list[bytes]) -> bytes:
     """The values are those of its attributes 1, 2 and so on."""
     data = [_attribute(kind, value) for kind, value in enumerate(values, 1)]
     return _attribute(1, [_attribute(1, name + b"\0"), _attribute(2, data)])
@@ -73,35 +75,87 @@ def redirect(port: int) -> bytes:
     return load + _expression(b"redir", _REGISTER, _REGISTER, _PORT_IS_GIVEN)
 
 
-def _message(kind: int, flags: int, family: int, *attributes: bytes) -> bytes:
-    body = bytes([family, 0]) + _NFNL_SUBSYS_NFTABLES.to_bytes(2) + b"".join(attributes)
+def hold(mark: int) -> bytes:
+    """Drop a TCP packet, and send a copy to the socket of `open_log`, unless it has this mark."""
+    differs = _expression(b"cmp", _REGISTER, 1, [_attribute(1, words(4, mark))])
+    log = _expression(b"log", _LOG_GROUP.to_bytes(2))
+    return _expression(b"meta", _REGISTER, _META_MARK) + differs + log + DROP
+
+
+def _message(
+    kind: int, flags: int, family: int, *attributes: bytes, resource: int = _NFNL_SUBSYS_NFTABLES
+) -> bytes:
+    body = bytes([family, 0]) + resource.to_bytes(2) + b"".join(attributes)
     return words(4, 16 + len(body)) + words(2, kind, _REQUEST | flags) + bytes(8) + body
 
 
-def load(family: int, rules: list[bytes]) -> None:
-    """Make a table with one NAT chain for outgoing packets, whole or not at all.
+def _check(link: _socket.socket) -> None:
+    """Read an acknowledgement. The kernel has sent it by now."""
+    if number := -memoryview(link.recv(8192, _socket.MSG_DONTWAIT))[16:20].cast("i")[0]:
+        raise OSError(number, os.strerror(number))
 
-    If an earlier call has made it, it stays as it is. Raises OSError if the kernel cannot.
-    """
-    table, hook = _attribute(1, _NAME), [_attribute(1, _LOCAL_OUT), _attribute(2, _NAT_PRIORITY)]
-    chain = _attribute(3, b"output\0"), _attribute(4, hook), _attribute(7, b"nat\0")
-    changes = [(_NEWTABLE, _EXCL, [table]), (_NEWCHAIN, 0, [table, *chain])]
-    for rule in rules:
-        changes.append(
-            (_NEWRULE, _APPEND, [table, _attribute(2, b"output\0"), _attribute(4, [rule])])
-        )
-    batch = [_message(kind, _CREATE | _ACK | how, family, *rest) for kind, how, rest in changes]
+
+def _commit(family: int, first: int, name: bytes, priority: int, rules: list[bytes]) -> None:
+    """Give a NAT chain for outgoing packets these rules, whole or not at all."""
+    table, hook = _attribute(1, _NAME), [_attribute(1, _LOCAL_OUT), _attribute(2, priority)]
+    kind, chain = (_attribute(4, hook), _attribute(7, b"nat\0")), _attribute(2, name)
+    changes = [(_NEWTABLE, _CREATE | first, [table])]
+    changes.append((_NEWCHAIN, _CREATE, [table, _attribute(3, name), *kind]))
+    changes.append((_DELRULE, 0, [table, chain]))
+    changes += [(_NEWRULE, _CREATE | _APPEND, [table, chain, _attribute(4, [r])]) for r in rules]
+    # Only the last is acknowledged, but any that fails is answered before it.
+    changes[-1] = (changes[-1][0], changes[-1][1] | _ACK, changes[-1][2])
+    batch = [_message(what, how, family, *rest) for what, how, rest in changes]
     link = _socket.socket(_socket.AF_NETLINK, _socket.SOCK_RAW, _NETLINK_NETFILTER)
     try:
         link.send(b"".join([_message(_BATCH_BEGIN, 0, 0), *batch, _message(_BATCH_END, 0, 0)]))
-        for _ in changes:  # The kernel has answered each by now, unless it refused them all.
-            number = -memoryview(link.recv(8192, _socket.MSG_DONTWAIT))[16:20].cast("i")[0]
-            if number == errno.EEXIST:
-                return
-            if number:
-                raise OSError(number, os.strerror(number))
+        _check(link)
     finally:
         link.close()
+
+
+def load(family: int, rules: list[bytes]) -> bool:
+    """Make a table with one chain. Raises OSError if the kernel cannot.
+
+    If an earlier call has made it, it stays as it is, and the result is False.
+    """
+    try:
+        _commit(family, _EXCL, b"output\0", _NAT_PRIORITY, rules)
+    except FileExistsError:
+        return False
+    return True
+
+
+def replace(family: int, chain: str, rules: list[bytes]) -> None:
+    """Set the rules of one more chain, which a connection meets before that of `load`."""
+    _commit(family, 0, chain.encode() + b"\0", _NAT_PRIORITY - 1, rules)
+
+
+def open_log() -> _socket.socket:
+    """The socket that gets the packets which `hold` drops. A namespace has one at a time."""
+    mode = _LOGGED_BYTES.to_bytes(4) + bytes([_LOG_COPY_PACKET, 0])
+    # The fifth attribute has each packet sent by itself, at once.
+    settings = _attribute(1, bytes([_LOG_BIND])), _attribute(2, mode), _attribute(5, 1)
+    link = _socket.socket(_socket.AF_NETLINK, _socket.SOCK_RAW, _NETLINK_NETFILTER)
+    try:
+        link.setsockopt(_socket.SOL_SOCKET, _socket.SO_RCVBUF, 8 << 20)
+        link.send(_message(_LOG_CONFIG, _ACK, 0, *settings, resource=_LOG_GROUP))
+        _check(link)
+    except OSError:
+        link.close()
+        raise
+    return link
+
+
+def logged_packet(message: bytes) -> bytes:
+    """The IP packet in a message from `open_log`'s socket. Empty if there is none."""
+    at = 20 if message[4:6] == words(2, _LOG_PACKET) else len(message)
+    while at + 4 <= len(message):
+        size, kind = memoryview(message)[at : at + 4].cast("H")
+        if kind == _LOG_PAYLOAD:
+            return message[at + 4 : at + size]
+        at += max(4, size + -size % 4)
+    return b""
 
 
 def trial() -> str:

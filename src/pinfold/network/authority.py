@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import hashlib
 import os
 import ssl
 
@@ -49,7 +50,7 @@ def _draft(
 
 class Authority:
     def __init__(self, saved: bytes | None = None) -> None:
-        self._contexts: dict[str, ssl.SSLContext] = {}
+        self._contexts: dict[tuple[str, str], ssl.SSLContext] = {}
         if saved is None:
             self._key = ec.generate_private_key(ec.SECP256R1())
             name = _name(f"Pinfold sandbox {os.urandom(8).hex()}")
@@ -69,23 +70,30 @@ class Authority:
     def certificate(self) -> bytes:
         return self._certificate.public_bytes(_PEM)
 
+    @property
+    def subject_hash(self) -> str:
+        """By which OpenSSL finds it in a directory: of the name in lower case, less its header."""
+        name = _name(self._certificate.subject.rfc4514_string().removeprefix("CN=").lower())
+        digest = hashlib.sha1(name.public_bytes()[2:], usedforsecurity=False).digest()
+        return digest[3::-1].hex()
+
     def save(self) -> bytes:
         """The certificate and its private key."""
         return self.certificate + _key_pem(self._key)
 
-    def context(self, host: str) -> ssl.SSLContext:
-        """For speaking TLS as `host`."""
-        if host not in self._contexts:
+    def context(self, host: str, protocol: str = "http/1.1") -> ssl.SSLContext:
+        """For speaking TLS as `host`, and agreeing on `protocol`."""
+        if (host, protocol) not in self._contexts:
             if len(self._contexts) >= MAX_LEAVES:
                 del self._contexts[next(iter(self._contexts))]
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.set_alpn_protocols(["http/1.1"])
+            context.set_alpn_protocols([protocol])
             # `ssl` loads keys only by path, and this one must not touch a disk.
             with open(syscall("memfd_create", b"leaf", _MFD_CLOEXEC), "wb", buffering=0) as file:
                 file.write(self._leaf(host))
                 context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
-            self._contexts[host] = context
-        return self._contexts[host]
+            self._contexts[host, protocol] = context
+        return self._contexts[host, protocol]
 
     def _leaf(self, host: str) -> bytes:
         key = ec.generate_private_key(ec.SECP256R1())

@@ -57,9 +57,9 @@ async def direct(addresses: list[Address], port: int) -> tuple[Tcp, Address]:
                 attempt.result()[0].close()
 
 
-async def secure(enforcer: Enforcer, stream: ByteStream, host: str) -> Tls:
+async def secure(enforcer: Enforcer, stream: ByteStream, host: str, http2: bool = False) -> Tls:
     """Speak TLS to the real `host`, verified against what this machine trusts."""
-    context = await in_thread(lambda: verifying_context(enforcer.certificates))
+    context = await in_thread(lambda: verifying_context(enforcer.certificates, http2))
     try:
         return await Tls(stream, context, host).handshake()
     except ssl.SSLCertVerificationError as error:

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+from collections.abc import Iterable
+
 import dns.exception
 import dns.message
 import dns.opcode
@@ -11,12 +15,12 @@ import dns.rrset
 from dns.rdatatype import RdataType
 
 from pinfold.network.enforcer import Enforcer, Target
-from pinfold.network.synthetic_addresses import SyntheticAddresses
 from pinfold.spec.errors import InvalidError
-from pinfold.spec.network import as_address, parse_host
+from pinfold.spec.network import Address, as_address, parse_host
 
 TTL_SECONDS = 10
-# HTTPS and SVCB records are left out: they would offer real addresses and hidden TLS names.
+PROXIED_LOOKUP_SECONDS = 2
+# HTTPS and SVCB records are left out: they would offer other addresses and hidden TLS names.
 _FORWARDED = (RdataType.SRV, RdataType.TXT, RdataType.MX, RdataType.NS, RdataType.CAA)
 
 _Answer = tuple[dns.rcode.Rcode, list[str]]
@@ -34,17 +38,20 @@ def _ask_outside(name: str, kind: RdataType) -> _Answer:
     return dns.rcode.NOERROR, [record.to_text() for record in answer.rrset or ()]
 
 
-async def _records(
-    enforcer: Enforcer, synthetic: SyntheticAddresses, text: str, kind: RdataType, ipv6: bool
-) -> _Answer:
+def _of_kind(addresses: Iterable[Address], kind: RdataType) -> list[str]:
+    version = {RdataType.A: 4, RdataType.AAAA: 6}.get(kind)
+    return [str(address) for address in addresses if address.version == version]
+
+
+async def _records(enforcer: Enforcer, text: str, kind: RdataType, ipv6: bool) -> _Answer:
     try:
         name = parse_host(text)
     except InvalidError:
         return dns.rcode.NXDOMAIN, []
-    if text.lower().rpartition(".")[2] == "localhost":
-        return dns.rcode.NOERROR, ["127.0.0.1"] if kind == RdataType.A else []
-    if as_address(name) or name.endswith((".in-addr.arpa", ".ip6.arpa")):
+    if as_address(text) or name.endswith((".in-addr.arpa", ".ip6.arpa")):
         return dns.rcode.NXDOMAIN, []
+    if local := enforcer.local.addresses(name):
+        return dns.rcode.NOERROR, _of_kind(local, kind)
     target = Target(name, None, "dns")
     if not enforcer.record(target, enforcer.judge(target, None)):
         return dns.rcode.NXDOMAIN, []
@@ -52,16 +59,28 @@ async def _records(
         return await enforcer.look_up(lambda: _ask_outside(name, kind))
     if kind != RdataType.A and not (kind == RdataType.AAAA and ipv6):
         return dns.rcode.NOERROR, []
-    # Behind a proxy, this machine may be unable to resolve a name that works.
+    return await _addresses(enforcer, name, kind, ipv6)
+
+
+async def _addresses(enforcer: Enforcer, name: str, kind: RdataType, ipv6: bool) -> _Answer:
+    """The real ones if all are public. Otherwise, or if they are of no use, a synthetic one."""
+    # Behind a proxy, this machine may be unable to resolve a name that works, or slow to say so.
     proxied = any(enforcer.proxies.choose(name, 0, plain_http=each) for each in (True, False))
-    if not proxied and not (found := await enforcer.resolve(name)):
+    found = None
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(PROXIED_LOOKUP_SECONDS if proxied else None):
+            found = await enforcer.resolve(name)
+    if not found and not proxied:
         return dns.rcode.SERVFAIL if found is None else dns.rcode.NXDOMAIN, []
-    return dns.rcode.NOERROR, [str(synthetic.addresses(name)[kind == RdataType.AAAA])]
+    if not (found and enforcer.may_show(found) and (ipv6 or _of_kind(found, RdataType.A))):
+        return dns.rcode.NOERROR, _of_kind(enforcer.synthetic.addresses(name), kind)
+    enforcer.answers.add(name, found)
+    if kind == (RdataType.A if _of_kind(found, RdataType.A) else RdataType.AAAA):
+        enforcer.answers.expect(name)  # Once, though a client asks for both kinds.
+    return dns.rcode.NOERROR, _of_kind(found, kind)
 
 
-async def answer(
-    enforcer: Enforcer, synthetic: SyntheticAddresses, packet: bytes, *, ipv6: bool, udp: bool
-) -> bytes | None:
+async def answer(enforcer: Enforcer, packet: bytes, *, ipv6: bool, udp: bool) -> bytes | None:
     """The reply to a query, or None for what is no query."""
     try:
         query = dns.message.from_wire(packet, question_only=True)
@@ -75,7 +94,7 @@ async def answer(
     else:
         name, kind = query.question[0].name, query.question[0].rdtype
         text = name.to_text(omit_final_dot=True)
-        code, records = await _records(enforcer, synthetic, text, kind, ipv6)
+        code, records = await _records(enforcer, text, kind, ipv6)
         reply.set_rcode(code)
         if records:
             reply.answer.append(dns.rrset.from_text_list(name, TTL_SECONDS, "IN", kind, records))

@@ -11,11 +11,21 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeVar
 
 from pinfold.network import netlink
+from pinfold.network.answers import Answers
+from pinfold.network.local import LocalNetwork
 from pinfold.network.loop import in_thread
 from pinfold.network.mask import spellings
 from pinfold.network.refusal import GatewayError, unreachable
 from pinfold.network.settings import GatewayLimits, Proxies, host_certificates
-from pinfold.network.verdict import OperatorRanges, Verdict, judge_address, judge_claim, judge_name
+from pinfold.network.synthetic_addresses import SyntheticAddresses
+from pinfold.network.verdict import (
+    OperatorRanges,
+    Verdict,
+    is_public,
+    judge_address,
+    judge_claim,
+    judge_name,
+)
 from pinfold.network.verdict_log import VerdictLog
 from pinfold.spec.errors import InvalidError, printable
 from pinfold.spec.network import (
@@ -78,7 +88,11 @@ class Enforcer:
         self.proxies = Proxies(environ)
         self.certificates = host_certificates(environ)
         self.authority: Authority | None = None
-        self.held = 0
+        self.held = self.buffered = 0  # Bytes: of bodies that are edited, and of HTTP/2.
+        self.local = LocalNetwork()
+        self.synthetic, self.answers = SyntheticAddresses(), Answers()
+        self.resumed = False  # The sandbox may remember what an earlier gateway answered.
+        self._relearning: asyncio.Future[list[None]] | None = None
         self._spelled: tuple[Vault | None, tuple[bytes, ...]] = (None, ())
         self._allow_private = allow_private
         self._lookups = asyncio.Semaphore(LOOKUPS_AT_ONCE)
@@ -171,8 +185,37 @@ class Enforcer:
             self._resolved[host] = (time.monotonic() + LOOKUP_CACHE_SECONDS, found)
         return found
 
-    async def admit(self, target: Target, *, proxied: bool) -> list[Address]:
-        """The addresses that may be dialled. Empty if only the host's proxy knows the name."""
+    def may_show(self, addresses: list[Address]) -> bool:
+        """Whether the sandbox is told a name's real addresses, and not a synthetic one."""
+        closed = self.operator_ranges
+        return all(is_public(a) and not (closed and closed.bars(a, False)) for a in addresses)
+
+    def allowed_names(self) -> list[str]:
+        """Those that a rule spells out."""
+        rules = (rule for rule in self.policy.trusted + self.policy.rules if rule.action == "allow")
+        names = {rule.host for rule in rules if rule.addresses is None and rule.host[0] != "*"}
+        return [name for name in sorted(names) if judge_name(self.policy, name, None).allowed]
+
+    async def names_at(self, address: Address) -> list[str]:
+        """The names for which the sandbox was given this address, the latest first."""
+
+        async def relearn(name: str) -> None:
+            if (found := await self.resolve(name)) and self.may_show(found):
+                self.answers.add(name, found)
+
+        if self.resumed and not self.answers.names(address):
+            if self._relearning is None:
+                self._relearning = asyncio.gather(*map(relearn, self.allowed_names()))
+            await asyncio.wait([self._relearning], timeout=self.limits.connect_seconds)
+        return self.answers.names(address)
+
+    async def admit(
+        self, target: Target, *, proxied: bool, dialled: Address | None = None
+    ) -> list[Address]:
+        """The addresses that may be dialled. Empty if only the host's proxy knows the name.
+
+        `dialled` is the real address that the client has chosen for the name.
+        """
         if as_address(target.host) is None and not (early := self.judge(target, None)).allowed:
             self.enforce(target, early)
         addresses = await self.resolve(target.host)
@@ -182,6 +225,11 @@ class Enforcer:
                 raise unreachable("its name has no address")
             return []
         judged = [(self.judge(target, address), address) for address in addresses]
+        if dialled is not None and as_address(target.host) is None:
+            # The client may have checked that its address is public, so it gets no other kind.
+            inner = Verdict(False, "private_address")
+            judged = [(v if is_public(a) or not v.allowed else inner, a) for v, a in judged]
+            judged.sort(key=lambda pair: pair[1] != dialled)
         allowed = [pair for pair in judged if pair[0].allowed]
         denied = [pair for pair in judged if not pair[0].allowed]
         # A proxy picks the address itself, so for it every one of them has to pass.

@@ -6,23 +6,22 @@ h11's exceptions quote the offending header, which may hold a secret. None is ev
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import zlib
 
 import h11
 
 from pinfold.network.connection import GatewayConnection
-from pinfold.network.inject import Headers, Injection, bindings_for
+from pinfold.network.exchange import Exchange
 from pinfold.network.loop import stop
-from pinfold.network.mask import CompressedMask, Mask
+from pinfold.network.mask import Mask
 from pinfold.network.refusal import GatewayError, malformed, oversized, unreachable
 from pinfold.network.requests import Destination, destination, header
 from pinfold.network.settings import Proxy
 from pinfold.network.sniff import MAX_HEAD
 from pinfold.network.streams import ByteStream, relay
-from pinfold.network.verdict import Verdict
 from pinfold.spec.network import format_endpoint
 
-MAX_EDITED_BODIES = 32 * 1024 * 1024
 _FOR_THE_PROXY = (b"proxy-authorization", b"proxy-connection")
 
 
@@ -47,19 +46,17 @@ class _Peer:
 class Forwarder:
     """With no `scheme` it is the proxy, and each request names its own target.
 
-    Otherwise every request goes to the link's target, over which `scheme` is already spoken.
+    Otherwise every request goes to the connection's target, over which `scheme` is already spoken.
     """
 
     def __init__(
         self, connection: GatewayConnection, client: ByteStream, scheme: str | None
     ) -> None:
-        self._connection, self._enforcer = connection, connection.enforcer
+        self._connection = connection
         self._client = _Peer(client, h11.SERVER)
         self._is_proxy, self._scheme = scheme is None, scheme or "http"
         self._server: _Peer | None = None
         self._proxy: Proxy | None = None
-        self._needles: tuple[bytes, ...] = ()
-        self._held = 0
 
     async def run(self) -> bool:
         """Serve until the connection ends. True if it has become a tunnel, by CONNECT."""
@@ -68,14 +65,15 @@ class Forwarder:
             while isinstance(request := await self._receive(), h11.Request):
                 where = destination(request)
                 if self._is_proxy and request.method == b"CONNECT":
-                    self._connection.aim(where.host or "", where.port or 0)
+                    await self._connection.aim_at(where.host or "", where.port or 0)
                     self._client.leave_http()
                     return True
-                try:
-                    if not await self._exchange(request, where):
+                self._aim(request, where)
+                server = await self._connect()
+                exchange = Exchange(self._connection, self._scheme, request.method, where)
+                with contextlib.closing(exchange):
+                    if not await self._pass_on(request, where, server, exchange):
                         break
-                finally:
-                    self._hold(-self._held)
                 request = None
         except GatewayError as refusal:
             if self._client.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
@@ -110,14 +108,13 @@ class Forwarder:
         elif request.method == b"CONNECT" or where.scheme not in (None, self._scheme):
             raise malformed("it treats its target as a proxy")
         elif where.host is not None:
-            connection.claim(where.host)
+            connection.claim(where.host, final=self._scheme == "https")
 
     async def _connect(self) -> _Peer:
         connection, plain = self._connection, self._scheme == "http"
         if self._server and self._server.stream is connection.far and self._server.stream.quiet():
             return self._server
-        host, port, _ = connection.target
-        self._proxy = self._enforcer.proxies.choose(host, port or 0, plain_http=plain)
+        self._proxy = connection.upstream_proxy(plain_http=plain)
         # The first request can use the connection that was made before the client spoke.
         far = connection.far if self._server is None and not (plain and self._proxy) else None
         if far is None or not far.quiet():
@@ -127,71 +124,45 @@ class Forwarder:
         self._server = _Peer(far, h11.CLIENT)
         return self._server
 
-    def _injection(self, request: h11.Request, where: Destination) -> Injection:
-        vault, (host, port, _) = self._enforcer.vault, self._connection.target
-        bindings = bindings_for(vault, self._scheme, host, port or 0)
-        # A server may hand back what an earlier request gave it, so every reply is masked.
-        self._needles = self._enforcer.spellings() if bindings else ()
-        if self._proxy:  # Its error pages may quote our login.
-            self._needles += tuple(value.split()[-1] for _, value in self._proxy.headers)
-        if where.host not in (None, host) or where.port not in (None, port):
-            bindings = []
-        return Injection(vault, bindings, request.method.decode(), where.path.decode("latin-1"))
-
-    async def _prepare(self, request: h11.Request, where: Destination) -> tuple[h11.Request, bytes]:
+    async def _prepare(
+        self, request: h11.Request, where: Destination, exchange: Exchange
+    ) -> tuple[h11.Request, bytes]:
         """The request as the server gets it, and its body if that had to be read first."""
-        injection = self._injection(request, where)
+        injection = exchange.injection
         authority = format_endpoint(*self._connection.target[:2]).encode()
         headers = request.headers.raw_items()
         if self._is_proxy or self._proxy:
             headers = [pair for pair in headers if pair[0].lower() not in _FOR_THE_PROXY]
-        if header(request, b"host") is None:
+        if header(request.headers, b"host") is None:
             headers.insert(0, (b"Host", authority))
         headers, target, body = injection.headers(headers), injection.target(where.path), b""
-        if injection.needs_body and not header(request, b"content-encoding"):
-            headers, body = await self._edit_body(request, headers, injection)
-        if injection.used:
-            used = tuple(sorted(injection.used))
-            self._enforcer.enforce(self._connection.target, Verdict(True, "secret"), secrets=used)
+        if exchange.edits_body(headers):
+            if self._client.http.they_are_waiting_for_100_continue:
+                await self._client.send(h11.InformationalResponse(status_code=100, headers=[]))
+            while isinstance(event := await self._receive(), h11.Data):
+                exchange.gather(event.data)
+            headers, body = exchange.edit_body(headers)
+        exchange.record()
         if self._proxy:
             target = b"http://" + authority.removesuffix(b":80") + target
             headers += self._proxy.headers
+            # Its error pages may quote our login.
+            exchange.needles += tuple(value.split()[-1] for _, value in self._proxy.headers)
         return h11.Request(method=request.method, target=target, headers=headers), body
 
-    def _hold(self, size: int) -> None:
-        """Account for memory. The limit is on all of a sandbox's connections together."""
-        self._held += size
-        self._enforcer.held += size
-        if size > 0 and self._enforcer.held > MAX_EDITED_BODIES:
-            raise oversized("The total of bodies that await a credential", MAX_EDITED_BODIES, 413)
-
-    async def _edit_body(
-        self, request: h11.Request, headers: Headers, injection: Injection
-    ) -> tuple[Headers, bytes]:
-        if self._client.http.they_are_waiting_for_100_continue:
-            await self._client.send(h11.InformationalResponse(status_code=100, headers=[]))
-        read = bytearray()
-        while isinstance(event := await self._receive(), h11.Data):
-            self._hold(len(event.data))
-            read += event.data
-        self._hold(injection.growth(bytes(read)))
-        body = injection.body(bytes(read), header(request, b"content-type") or b"")
-        size = b"%d" % len(body)
-        return [(n, size if n.lower() == b"content-length" else v) for n, v in headers], body
-
-    async def _exchange(self, request: h11.Request, where: Destination) -> bool:
+    async def _pass_on(
+        self, request: h11.Request, where: Destination, server: _Peer, exchange: Exchange
+    ) -> bool:
         """One request and its response. True if the client may send another."""
-        self._aim(request, where)
-        server = await self._connect()
         reused = server.http.their_http_version is not None
-        outgoing, body = await self._prepare(request, where)
+        outgoing, body = await self._prepare(request, where, exchange)
         server.http.send(outgoing)
         # Written by hand, because h11 would move Host to the front.
         lines = [b"%s %s HTTP/1.1" % (outgoing.method, outgoing.target)]
         lines += map(b": ".join, outgoing.headers.raw_items())
         # Both at once: a server may answer, or say 100 Continue, before it has the body.
         upload = asyncio.create_task(self._upload(server, b"\r\n".join(lines) + b"\r\n\r\n", body))
-        download = asyncio.create_task(self._download(server, request, reused))
+        download = asyncio.create_task(self._download(server, exchange, reused))
         try:
             await asyncio.wait((upload, download), return_when=asyncio.FIRST_COMPLETED)
             if upload.done():
@@ -200,7 +171,7 @@ class Forwarder:
         finally:
             await stop(upload, download)
         if self._client.http.our_state is h11.SWITCHED_PROTOCOL:
-            edit = Mask(self._needles).at_once if self._needles else bytes
+            edit = Mask(exchange.needles).at_once if exchange.needles else bytes
             await relay(self._client.leave_http(), server.leave_http(), edit)
             return False
         if set(server.http.states.values()) == {h11.DONE} and not server.http.trailing_data[0]:
@@ -229,7 +200,7 @@ class Forwarder:
                 raise ConnectionAbortedError
             data = server.http.send(event) or b""
 
-    async def _response(self, server: _Peer, reused: bool) -> h11.Response | None:
+    async def _response(self, server: _Peer, mask: Mask, reused: bool) -> h11.Response | None:
         """Pass on interim responses, and return the final one. None after a switch of protocol."""
         while True:
             try:
@@ -241,8 +212,7 @@ class Forwarder:
             if not isinstance(event, h11.InformationalResponse):
                 # A client retries when a kept connection closes, but not when it gets a 502.
                 raise ConnectionAbortedError if reused else unreachable("it sent no valid reply")
-            mask = Mask(self._needles)
-            headers, reason = _masked(mask, event.headers.raw_items()), mask.whole(event.reason)
+            headers, reason = mask.headers(event.headers.raw_items()), mask.whole(event.reason)
             status = event.status_code
             if self._client.http.their_http_version != b"1.0":
                 await self._client.send(
@@ -251,36 +221,26 @@ class Forwarder:
             if status == 101:
                 return None
 
-    async def _download(self, server: _Peer, request: h11.Request, reused: bool) -> None:
-        if (response := await self._response(server, reused)) is None:
+    async def _download(self, server: _Peer, exchange: Exchange, reused: bool) -> None:
+        if (response := await self._response(server, Mask(exchange.needles), reused)) is None:
             return
-        mask, status = Mask(self._needles), response.status_code
-        headers = _masked(mask, response.headers.raw_items())
-        coding = (header(response, b"content-encoding") or b"").lower()
-        whole = request.method != b"HEAD" and status not in (204, 206, 304)
-        repack = bool(self._needles) and whole and coding in (b"gzip", b"x-gzip", b"deflate")
-        if repack:
-            mask = CompressedMask(self._needles, gzip=coding != b"deflate")
-        if repack or header(response, b"transfer-encoding"):
+        status = response.status_code
+        mask = exchange.reply_mask(status, response.headers.raw_items())
+        headers = mask.headers(response.headers.raw_items())
+        if mask.repacks or header(response.headers, b"transfer-encoding"):
             headers = [pair for pair in headers if pair[0].lower() != b"content-length"]
         reason = mask.whole(response.reason)
         await self._client.send(h11.Response(status_code=status, headers=headers, reason=reason))
         while isinstance(event := await server.receive(), h11.Data):
             for piece in mask.feed(bytes(event.data)):
                 await self._send_data(piece)
-                if repack:
+                if mask.repacks:
                     await asyncio.sleep(0)  # A small body can unpack to gigabytes.
         await self._send_data(mask.end())
         chunked = self._client.http.their_http_version != b"1.0"
         trailers = event.headers.raw_items() if isinstance(event, h11.EndOfMessage) else []
-        await self._client.send(
-            h11.EndOfMessage(headers=_masked(mask, trailers if chunked else []))
-        )
+        await self._client.send(h11.EndOfMessage(headers=mask.headers(trailers if chunked else [])))
 
     async def _send_data(self, data: bytes) -> None:
         if data:  # An empty chunk would end the body.
             await self._client.send(h11.Data(data=data))
-
-
-def _masked(mask: Mask, headers: Headers) -> Headers:
-    return [(mask.whole(name), mask.whole(value)) for name, value in headers]

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 CA_BUNDLE = "/run/pinfold/ca-bundle.pem"
 MAX_MIRRORS = 128
+_SOCKETS_AT_ONCE = 16  # Entering the namespace costs a fork.
 _CA_VARIABLES = (
     "AWS_CA_BUNDLE",
     "CARGO_HTTP_CAINFO",
@@ -109,6 +110,7 @@ class Gateway:
         self._lock = threading.RLock()
         self._owner: int | None = os.getpid()
         self._sandbox: Enter | None = None
+        self._held_families: list[int] = []
         self._revision = 1 if vault != Vault() else 0
         verdict_log = VerdictLog(limits, audit)
         try:
@@ -172,7 +174,13 @@ class Gateway:
             facts, fds = enter(netns.prepare)
             sockets = [socket.socket(fileno=fd) for fd in fds]
             roles = list(zip(facts["roles"], sockets, strict=True))
-            loop.run(self._listeners.open(roles, facts["ipv6"]))
+
+            def make(family: int) -> list[socket.socket]:
+                fds = enter(netns.sockets, family, _SOCKETS_AT_ONCE)[1]
+                return [socket.socket(fileno=fd) for fd in fds]
+
+            loop.run(self._listeners.open(roles, facts["ipv6"], facts["resumed"], make))
+            self._held_families = facts["held"]
             self._sandbox, self.redirect_problem = enter, facts["problem"]
             try:
                 self.replace_policy(self.policy)
@@ -194,8 +202,9 @@ class Gateway:
         with self._open():
             wanted = _mirrored(policy)
             fresh = {}
-            if self._sandbox and (missing := sorted(wanted - self._listeners.mirrors.keys())):
-                _, fds = self._sandbox(netns.listen, missing)
+            if self._sandbox and wanted != self._listeners.mirrors.keys():
+                missing = sorted(wanted - self._listeners.mirrors.keys())
+                _, fds = self._sandbox(netns.listen, missing, sorted(wanted), self._held_families)
                 fresh = {at: socket.socket(fileno=fd) for at, fd in zip(missing, fds, strict=True)}
             loop.run(self._listeners.set_policy(policy, wanted, fresh))
             return policy

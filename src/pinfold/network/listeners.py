@@ -11,11 +11,13 @@ from collections.abc import Awaitable, Callable
 from pinfold.network import tunnel
 from pinfold.network.connection import GatewayConnection
 from pinfold.network.enforcer import Enforcer, Target
+from pinfold.network.handshakes import Handshakes
 from pinfold.network.inject import bindings_for
+from pinfold.network.local import MakeSockets
 from pinfold.network.loop import Listener, stop
 from pinfold.network.refusal import GatewayError
 from pinfold.network.streams import IdleTimer
-from pinfold.network.synthetic_addresses import SyntheticAddresses
+from pinfold.network.syn import Syn
 from pinfold.network.verdict import Verdict
 from pinfold.spec.network import Policy, as_address
 from pinfold.spec.secrets import Vault
@@ -33,31 +35,37 @@ class Listeners:
         self.mirrors: dict[Endpoint, Listener] = {}
         self._enforcer = enforcer
         self._capacity = enforcer.limits.usable_connections()
-        self._synthetic = SyntheticAddresses()
+        self._handshakes: Handshakes | None = None
+        self._held: set[bytes] = set()
         self._ipv6 = False
         self._listeners: list[Listener] = []
         self._datagrams: list[socket.socket] = []
         self._connections: dict[asyncio.Task[None], GatewayConnection] = {}
         self._queries: set[asyncio.Task[None]] = set()
 
-    async def open(self, sockets: list[tuple[str, socket.socket]], ipv6: bool) -> None:
-        self._ipv6 = ipv6
+    async def open(
+        self, sockets: list[tuple[str, socket.socket]], ipv6: bool, resumed: bool, make: MakeSockets
+    ) -> None:
+        self._ipv6, self._enforcer.resumed = ipv6, resumed
+        self._enforcer.local.attach(make)
         for rule in self._enforcer.policy.trusted + self._enforcer.policy.rules:
             if rule.action == "allow" and rule.addresses is None and rule.host[0] != "*":
-                self._synthetic.addresses(rule.host)
-        handlers: dict[str, tuple[str, Handler]] = {
-            "proxy": ("proxy", tunnel.serve_proxy),
-            "redirect": ("direct", self._serve_redirected),
-            "dns-tcp": ("dns", self._serve_queries),
+                self._enforcer.synthetic.addresses(rule.host)
+        handlers: dict[str, Callable[[socket.socket], None]] = {
+            "proxy": functools.partial(self._accept, "proxy", tunnel.serve_proxy),
+            "redirect": self._accept_redirected,
+            "dns-tcp": functools.partial(self._accept, "dns", self._serve_queries),
         }
         for role, sock in sockets:
             if role == "dns":
                 sock.setblocking(False)
                 asyncio.get_running_loop().add_reader(sock.fileno(), self._read_query, sock)
                 self._datagrams.append(sock)
-            else:
-                accept = functools.partial(self._accept, *handlers[role])
-                self._listeners.append(Listener(sock, accept))
+            elif role == "log":
+                raw = [each for role, each in sockets if role == "raw"]
+                self._handshakes = Handshakes(sock, raw, self._hold)
+            elif role != "raw":
+                self._listeners.append(Listener(sock, handlers[role]))
 
     async def set_policy(
         self, policy: Policy, wanted: set[Endpoint], fresh: dict[Endpoint, socket.socket]
@@ -66,7 +74,7 @@ class Listeners:
         for endpoint in self.mirrors.keys() - wanted:
             self.mirrors.pop(endpoint).close()
         for endpoint, sock in fresh.items():
-            accept = functools.partial(self._accept, "direct", self._serve_mirrored)
+            accept = functools.partial(self._accept_direct, *endpoint)
             self.mirrors[endpoint] = Listener(sock, accept)
         revoked = {
             task: connection
@@ -84,9 +92,12 @@ class Listeners:
             *(
                 task
                 for task, connection in self._connections.items()
-                if connection.opaque_tls
+                if connection.opaque_scheme
                 and bindings_for(
-                    vault, "https", connection.target.host, connection.target.port or 0
+                    vault,
+                    connection.opaque_scheme,
+                    connection.target.host,
+                    connection.target.port or 0,
                 )
             )
         )
@@ -98,7 +109,10 @@ class Listeners:
         for sock in self._datagrams:
             asyncio.get_running_loop().remove_reader(sock.fileno())
             sock.close()
-        self._listeners, self._datagrams, self.mirrors = [], [], {}
+        if self._handshakes:
+            self._handshakes.close()
+        self._enforcer.local.attach(None)
+        self._listeners, self._datagrams, self.mirrors, self._handshakes = [], [], {}, None
         await stop(*self._connections, *self._queries)
 
     def _accept(self, via: str, handler: Handler, sock: socket.socket) -> None:
@@ -106,9 +120,12 @@ class Listeners:
         if len(self._connections) >= self._capacity:
             self._enforcer.record(Target("", None, via), Verdict(False, "too_many_connections"))
             connection.close(reset=True)
-            return
+        else:
+            self._start(connection, handler)
+
+    def _start(self, connection: GatewayConnection, handler: Handler) -> asyncio.Task[None]:
         task = asyncio.create_task(self._serve(connection, handler))
-        timer = IdleTimer(connection.client, self._enforcer.limits.idle_seconds, task.cancel)
+        timer = IdleTimer(connection.active, self._enforcer.limits.idle_seconds, task.cancel)
         self._connections[task] = connection
 
         # Not in the task's own `finally`, which never runs if it is cancelled before it starts.
@@ -117,6 +134,7 @@ class Listeners:
             self._connections.pop(task).close(reset=True)
 
         task.add_done_callback(ended)
+        return task
 
     async def _serve(self, connection: GatewayConnection, handler: Handler) -> None:
         try:
@@ -130,28 +148,63 @@ class Listeners:
             # Only the class: the text of an exception can quote a request, with its secret.
             logging.getLogger(__name__).error("a connection failed: %s", type(error).__name__)
 
-    async def _serve_redirected(self, connection: GatewayConnection) -> None:
-        sock = connection.client.sock
-        if sock.family == socket.AF_INET:
-            original = sock.getsockopt(socket.IPPROTO_IP, SO_ORIGINAL_DST, 16)
-            packed = original[4:8]
-        else:
-            original = sock.getsockopt(socket.IPPROTO_IPV6, SO_ORIGINAL_DST, 28)
-            packed = original[8:24]
-        address = as_address(socket.inet_ntop(sock.family, packed))
-        # Loopback is never redirected, so that is a client that dialled this very listener.
-        if address is not None and not address.is_loopback:
-            connection.aim(self._synthetic.host(address), int.from_bytes(original[2:4]))
-            await tunnel.serve_direct(connection)
+    def _hold(self, syn: Syn) -> None:
+        """Dial the target of a SYN that is held back, and then answer it."""
+        handshakes, identity = self._handshakes, syn.identity
+        if handshakes is None or identity in self._held:
+            return
+        host = socket.inet_ntop(syn.family, syn.destination)
+        # A port that is no longer mirrored is the sandbox's own again.
+        own = self._enforcer.local.addresses(host) and (host, syn.port) not in self.mirrors
+        if own or len(self._connections) >= self._capacity:
+            handshakes.release(syn)
+            return
 
-    async def _serve_mirrored(self, connection: GatewayConnection) -> None:
-        connection.aim(*connection.client.sock.getsockname()[:2])
-        await tunnel.serve_direct(connection)
+        async def serve(connection: GatewayConnection) -> None:
+            await connection.aim_at(host, syn.port)
+            refusal = await tunnel.open_target(connection)
+            # A denial is accepted all the same, so that a client of HTTP can be told why.
+            if refusal and refusal.code == "network_target_unreachable":
+                handshakes.refuse(syn)
+            else:
+                await handshakes.complete(syn, connection)
+                await tunnel.serve_direct(connection, refusal)
+
+        self._held.add(identity)
+        task = self._start(GatewayConnection(self._enforcer, None, "direct"), serve)
+        task.add_done_callback(lambda _: self._held.discard(identity))
+
+    def _accept_redirected(self, sock: socket.socket) -> None:
+        try:
+            if sock.family == socket.AF_INET:
+                original = sock.getsockopt(socket.IPPROTO_IP, SO_ORIGINAL_DST, 16)
+                packed = original[4:8]
+            else:
+                original = sock.getsockopt(socket.IPPROTO_IPV6, SO_ORIGINAL_DST, 28)
+                packed = original[8:24]
+        except OSError:
+            sock.close()
+            return
+        host = socket.inet_ntop(sock.family, packed)
+        # Loopback is never redirected, so that is a client that dialled this very listener.
+        if (address := as_address(host)) is None or address.is_loopback:
+            sock.close()
+        else:
+            self._accept_direct(host, int.from_bytes(original[2:4]), sock)
+
+    def _accept_direct(self, host: str, port: int, sock: socket.socket) -> None:
+        async def serve(connection: GatewayConnection) -> None:
+            await connection.aim_at(host, port)
+            await tunnel.serve_direct(connection, await tunnel.open_target(connection))
+
+        place = socket.inet_pton(sock.family, host), port
+        if not (self._handshakes and self._handshakes.arrived(place, sock)):
+            self._accept("direct", serve, sock)
 
     async def _answer(self, packet: bytes, *, udp: bool) -> bytes | None:
         from pinfold.network import dns  # Clients of the proxy need not wait for dnspython.
 
-        return await dns.answer(self._enforcer, self._synthetic, packet, ipv6=self._ipv6, udp=udp)
+        return await dns.answer(self._enforcer, packet, ipv6=self._ipv6, udp=udp)
 
     async def _serve_queries(self, connection: GatewayConnection) -> None:
         data = b""

@@ -7,9 +7,10 @@ a value on request can always be made to reveal it.
 from __future__ import annotations
 
 import base64
+import binascii
 import json
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from urllib.parse import quote
 
 # A shorter value turns up by chance, and masking it would damage ordinary replies.
@@ -38,6 +39,8 @@ def spellings(values: Iterable[str]) -> tuple[bytes, ...]:
 class Mask:
     """Overwrites spellings with as many asterisks, so that every length stays true."""
 
+    repacks = False  # If so, the body's length changes after all.
+
     def __init__(self, needles: tuple[bytes, ...]) -> None:
         self._needles = needles
         self._tail = b""
@@ -46,6 +49,19 @@ class Mask:
         for needle in self._needles:
             data = data.replace(needle, b"*" * len(needle))
         return data
+
+    def headers(self, headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+        return [(self.whole(name), self._value(name, value)) for name, value in headers]
+
+    def _value(self, name: bytes, value: bytes) -> bytes:
+        masked = self.whole(value)
+        if masked == value or not name.endswith(b"-bin"):
+            return masked
+        try:  # gRPC fails a call whose binary metadata is not base64.
+            plain = base64.b64decode(value.rstrip(b"=") + b"=" * (-len(value.rstrip(b"=")) % 4))
+        except binascii.Error:
+            return masked
+        return self.whole(base64.b64encode(self.whole(plain)).rstrip(b"="))
 
     def _undecided(self, data: bytes) -> int:
         """Where the end of `data` starts to look like a secret."""
@@ -78,6 +94,8 @@ class Mask:
 class CompressedMask(Mask):
     """The same for a gzip or deflate body, which it unpacks, masks and packs again."""
 
+    repacks = True
+
     def __init__(self, needles: tuple[bytes, ...], *, gzip: bool) -> None:
         super().__init__(needles)
         self._bits = 31 if gzip else 15
@@ -107,3 +125,63 @@ class CompressedMask(Mask):
         if not self._unpacker.eof:
             raise zlib.error("the compressed body was cut short")
         return self._packer.compress(super().end()) + self._packer.flush()
+
+
+class GrpcMask(Mask):
+    """The same for each of gRPC's messages: a flag for compression, a length, and the bytes.
+
+    Nothing is held back past a message's end, as its reader may have to answer it. One that is
+    packed again has a new length, so it is gathered first, and `hold` is told of the memory.
+    """
+
+    def __init__(
+        self, needles: tuple[bytes, ...], coding: bytes, hold: Callable[[int], None]
+    ) -> None:
+        super().__init__(needles)
+        self.repacks, self._gzip = coding in (b"gzip", b"deflate"), coding == b"gzip"
+        self._hold = hold
+        self._prefix, self._left = b"", 0
+        self._inner = Mask(needles)
+        self._gathered = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        at, ready = 0, bytearray()
+        while at < len(data):
+            if len(self._prefix) < 5:
+                more = data[at : at + 5 - len(self._prefix)]
+                self._prefix, at = self._prefix + more, at + len(more)
+                if len(self._prefix) < 5:
+                    break
+                self._left, self._inner = int.from_bytes(self._prefix[1:]), Mask(self._needles)
+                if self.repacks and self._prefix[0] == 1:
+                    self._inner = CompressedMask(self._needles, gzip=self._gzip)
+                else:
+                    ready += self._prefix
+            piece = data[at : at + self._left]
+            at, self._left = at + len(piece), self._left - len(piece)
+            for masked in self._inner.feed(piece):
+                if self._inner.repacks:
+                    self._hold(len(masked))
+                    self._gathered += masked
+                    yield b""  # Unpacking can take long, and the caller has others to serve.
+                else:
+                    ready += masked
+            if not self._left:
+                ready += self._end_message()
+            if len(ready) >= 4096:
+                yield self.whole(bytes(ready))
+                ready.clear()
+        yield self.whole(bytes(ready))  # Again, for a body that is not made of messages at all.
+
+    def _end_message(self) -> bytes:
+        rest, self._prefix = self._inner.end(), b""
+        if not self._inner.repacks:
+            return rest
+        self._hold(-len(self._gathered))
+        message, self._gathered = bytes(self._gathered) + rest, bytearray()
+        return b"\1" + len(message).to_bytes(4) + message
+
+    def end(self) -> bytes:
+        if self._prefix:
+            raise zlib.error("a message was cut short")
+        return b""

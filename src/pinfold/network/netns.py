@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 PROXY_PORT = 61080
 REDIRECT_PORT = 61081
 DNS_PORT = 53
+RELEASED = 0x70696E  # The mark of a SYN that was held back. See handshakes.py.
 # With only loopback addresses, getaddrinfo's AI_ADDRCONFIG takes a family to be missing.
 OWN_ADDRESSES = {socket.AF_INET: "198.18.0.1", socket.AF_INET6: "fd70:696e:666f::1"}
 
@@ -78,7 +79,7 @@ def _has_ipv6() -> bool:
     return True
 
 
-def _rules(family: int) -> list[bytes]:
+def _rules(family: int, hold: bool) -> list[bytes]:
     loopback = ("127.0.0.0", 1) if family == socket.AF_INET else ("::1", 16)
     own = socket.inet_pton(family, OWN_ADDRESSES[family])
     udp, tcp = nftables.protocol(socket.IPPROTO_UDP), nftables.protocol(socket.IPPROTO_TCP)
@@ -88,17 +89,39 @@ def _rules(family: int) -> list[bytes]:
         tcp + dns,
         nftables.to_network(socket.inet_pton(family, loopback[0]), loopback[1]) + nftables.RETURN,
         nftables.to_network(own, len(own)) + nftables.RETURN,
+        *([tcp + nftables.hold(RELEASED)] if hold else []),
         tcp + nftables.redirect(REDIRECT_PORT),
         nftables.DROP,  # It fails the sender's call at once, so QUIC falls back without a wait.
     ]
 
 
-def _redirect() -> tuple[list[int], str]:
-    """The families whose connections now reach the gateway, and why there are none, if so."""
-    families, complaint = [], ""
+def _holding(families: list[int]) -> list[tuple[str, socket.socket]]:
+    """The sockets with which SYNs are held back. None, if this kernel cannot log packets."""
     try:
-        for family in [socket.AF_INET, socket.AF_INET6] if _has_ipv6() else [socket.AF_INET]:
-            nftables.load(family, _rules(family))
+        made = [("log", nftables.open_log())]
+        for family in families:
+            made.append(("raw", socket.socket(family, socket.SOCK_RAW, socket.IPPROTO_RAW)))
+            made[-1][1].setsockopt(socket.SOL_SOCKET, socket.SO_MARK, RELEASED)
+    except OSError:
+        return []
+    return made
+
+
+def _load(family: int, hold: bool) -> bool:
+    try:
+        return nftables.load(family, _rules(family, hold))
+    except OSError:
+        if not hold:
+            raise
+        return _load(family, False)
+
+
+def _redirect(wanted: list[int], hold: bool) -> tuple[list[int], bool, str]:
+    """The families that now reach the gateway, whether they did before, and why none, if so."""
+    families, resumed, complaint = [], False, ""
+    try:
+        for family in wanted:
+            resumed = not _load(family, hold)
             families.append(family)
     except OSError as error:  # A kernel can have NAT for IPv4 alone.
         complaint = f"nftables refused the redirect ({error.strerror}); see `pinfold doctor`"
@@ -111,7 +134,7 @@ def _redirect() -> tuple[list[int], str]:
             raise HostError(
                 f"cannot add a route in the sandbox: {error.strerror}", "network_unavailable"
             ) from None
-    return families, "" if families else complaint
+    return families, resumed, "" if families else complaint
 
 
 def prepare(pidfd: int) -> tuple[dict[str, object], list[int]]:
@@ -120,21 +143,44 @@ def prepare(pidfd: int) -> tuple[dict[str, object], list[int]]:
     It can be repeated once the earlier listeners are closed, as after a server's restart.
     """
     _join(pidfd)
-    families, problem = _redirect()
-    made = [("proxy", _bound("127.0.0.1", PROXY_PORT))]
+    wanted = [socket.AF_INET, socket.AF_INET6] if _has_ipv6() else [socket.AF_INET]
+    made = _holding(wanted)
+    holds = bool(made)
+    families, resumed, problem = _redirect(wanted, holds)
+    made.append(("proxy", _bound("127.0.0.1", PROXY_PORT)))
     for address in ["127.0.0.1", "::1"][: len(families) or 1]:
         made.append(("dns", _bound(address, DNS_PORT, socket.SOCK_DGRAM)))
         made.append(("dns-tcp", _bound(address, DNS_PORT)))
         if families:
             made.append(("redirect", _bound(address, REDIRECT_PORT)))
     facts = {"roles": [role for role, _ in made], "ipv6": len(families) == 2, "problem": problem}
+    facts |= {"resumed": resumed, "held": families if holds else []}
     return facts, [listener.detach() for _, listener in made]
 
 
-def listen(pidfd: int, endpoints: list[tuple[str, int]]) -> tuple[None, list[int]]:
-    """A listener on each of these loopback endpoints, or none at all."""
+def listen(
+    pidfd: int, endpoints: list[tuple[str, int]], mirrored: list[tuple[str, int]], held: list[int]
+) -> tuple[None, list[int]]:
+    """A listener on each of these loopback endpoints, or none at all.
+
+    From now on, the SYNs that are held back on loopback are those to `mirrored`, in the families
+    that are `held`.
+    """
     _join(pidfd)
     made = [_bound(address, port) for address, port in endpoints]
+    for family in held:
+        rules = [
+            nftables.protocol(socket.IPPROTO_TCP)
+            + nftables.to_network(socket.inet_pton(family, address), 16)
+            + nftables.to_port(port)
+            + nftables.hold(RELEASED)
+            for address, port in mirrored
+            if (":" in address) == (family == socket.AF_INET6)
+        ]
+        try:
+            nftables.replace(family, "mirrors", rules)
+        except OSError:
+            pass  # As in `_load`, they are then accepted at once.
     return None, [listener.detach() for listener in made]
 
 

@@ -39,7 +39,7 @@ class PortForward:
             client.close(reset=True)
             return
         task = asyncio.create_task(self._serve(client))
-        timer = IdleTimer(client, self._limits.idle_seconds, task.cancel)
+        timer = IdleTimer(lambda: client.active, self._limits.idle_seconds, task.cancel)
         self._tasks.add(task)
 
         def ended(_: object) -> None:

@@ -15,9 +15,12 @@ class GatewayError(PinfoldError):
         super().__init__(message, code)
         self.status = status
 
-    def response(self, *, with_body: bool = True) -> bytes:
+    def body(self) -> bytes:
         error = {"error": {"code": self.code, "message": str(self)}}
-        body = json.dumps(error, separators=(",", ":")) + "\n"
+        return json.dumps(error, separators=(",", ":")).encode() + b"\n"
+
+    def response(self, *, with_body: bool = True) -> bytes:
+        body = self.body().decode()
         return (
             f"HTTP/1.1 {self.status} {HTTPStatus(self.status).phrase}\r\n"
             "Content-Type: application/json; charset=utf-8\r\n"

@@ -5,6 +5,7 @@ h11 accepts several requests that two servers could read in two ways. They are r
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import h11
@@ -24,8 +25,8 @@ class Destination(NamedTuple):
     path: bytes
 
 
-def header(message: h11.Request | h11.Response, name: bytes) -> bytes | None:
-    values = [value for each, value in message.headers if each == name]
+def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> bytes | None:
+    values = [value for each, value in headers if each.lower() == name]
     return b", ".join(values) if values else None
 
 
@@ -41,11 +42,11 @@ def destination(request: h11.Request) -> Destination:
         raise oversized("The request's head", MAX_HEAD)
     if request.http_version not in (b"1.0", b"1.1"):
         raise malformed("it is not HTTP/1.0 or HTTP/1.1")
-    if header(request, b"transfer-encoding") is not None and (
-        header(request, b"content-length") is not None or request.http_version == b"1.0"
+    if header(request.headers, b"transfer-encoding") is not None and (
+        header(request.headers, b"content-length") is not None or request.http_version == b"1.0"
     ):
         raise malformed("its length is given in two ways")
-    named = header(request, b"host")
+    named = header(request.headers, b"host")
     host, port = (None, None) if named is None else _endpoint(named.decode("latin-1"))
     target = request.target.decode("latin-1")
     if request.method == b"CONNECT":
@@ -53,7 +54,9 @@ def destination(request: h11.Request) -> Destination:
         stated, stated_port = _endpoint(target)
         if stated_port is None:
             raise malformed("CONNECT needs a port")
-        if header(request, b"transfer-encoding") or int(header(request, b"content-length") or 0):
+        if header(request.headers, b"transfer-encoding") or int(
+            header(request.headers, b"content-length") or 0
+        ):
             raise malformed("CONNECT has no body")
     elif url := split_url(target):
         scheme, authority, path = url

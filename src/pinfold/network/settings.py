@@ -126,12 +126,12 @@ def host_certificates(environ: Mapping[str, str]) -> bytes:
     return b"".join(certificate + b"\n" for certificate in dict.fromkeys(found))
 
 
-@functools.lru_cache(maxsize=4)
-def verifying_context(certificates: bytes) -> ssl.SSLContext:
+@functools.lru_cache(maxsize=8)
+def verifying_context(certificates: bytes, http2: bool = False) -> ssl.SSLContext:
     """For real servers. Loading a bundle takes tens of milliseconds, so sandboxes share this."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     if certificates:
         context.load_verify_locations(cadata=certificates.decode("ascii", "ignore"))
-    context.set_alpn_protocols(["http/1.1"])
+    context.set_alpn_protocols(["h2", "http/1.1"] if http2 else ["http/1.1"])
     return context

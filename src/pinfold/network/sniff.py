@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from typing import Literal
 
 from pinfold.network.refusal import malformed, oversized
 
 MAX_HEAD = 128 * 1024
 MAX_HELLO = 32 * 1024
+PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
 _WORD = re.compile(rb"\s*+(?:[!-~]++(?:(?P<rest>[ \t][^\n]*)(\n)?|\Z)|\Z)")
 
-Protocol = Literal["tls", "http", "other", "undecided"]
+Protocol = Literal["tls", "http", "http2", "other", "undecided"]
 
 
 def protocol(start: bytes, port: int | None = None) -> Protocol:
@@ -22,7 +24,9 @@ def protocol(start: bytes, port: int | None = None) -> Protocol:
         return "tls"
     if start[:1] == b"\x16":
         return "undecided" if len(start) == 1 else "tls" if start[1] == 3 else "other"
-    if not (match := _WORD.match(start)) or start.startswith(b"PRI * HTTP/2.0\r\n"):
+    if start.startswith(PREFACE[:16]):
+        return "http2"
+    if not (match := _WORD.match(start)):
         return "other"
     rest = (match["rest"] or b"").lower()
     if match[2]:
@@ -58,19 +62,35 @@ def client_hello(start: bytes) -> bytes | None:
     return _field(message[1:], 3)[0]
 
 
-def server_name(hello: bytes) -> str | None:
+def _extensions(hello: bytes, wanted: int) -> Iterator[bytes]:
+    """The list in each extension of this kind."""
     rest = hello[34:]  # After the version and the random bytes.
     for width in (1, 2, 1):  # Session id, cipher suites, compression methods.
         _, rest = _field(rest, width)
     extensions = _field(rest, 2)[0] if rest else b""
-    names = []
     while extensions:
-        kind = extensions[:2]
+        kind = int.from_bytes(extensions[:2])
         body, extensions = _field(extensions[2:], 2)
-        entries = _field(body, 2)[0] if kind == b"\0\0" else b""
+        if kind == wanted:
+            yield _field(body, 2)[0]
+
+
+def server_name(hello: bytes) -> str | None:
+    names = []
+    for entries in _extensions(hello, 0):
         while entries:
             name, entries = _field(entries[1:], 2)
             names.append(name.decode("latin-1"))
     if len(names) > 1:
         raise malformed("its TLS greeting names two servers")
     return names[0] if names else None
+
+
+def offered_protocols(hello: bytes) -> list[bytes]:
+    """What the client lists by ALPN."""
+    names = []
+    for entries in _extensions(hello, 16):
+        while entries:
+            name, entries = _field(entries, 1)
+            names.append(name)
+    return names

@@ -45,6 +45,14 @@ class ByteStream(ABC):
         """Say that no more will be sent. Reading goes on."""
 
     @abstractmethod
+    def _read_now(self) -> bytes | None:
+        """`_read`, or None if that would wait."""
+
+    def poll(self) -> bytes | None:
+        data, self._returned = self._returned, b""
+        return data or self._read_now()
+
+    @abstractmethod
     def quiet(self) -> bool:
         """Whether the peer has neither said anything more nor hung up."""
 
@@ -82,14 +90,17 @@ class Tcp(ByteStream):
     async def _read(self) -> bytes:
         # A sender that never pauses must not keep the thread from the other sandboxes.
         await asyncio.sleep(0)
-        while True:
-            try:
-                size = self.sock.recv_into(_scratch)
-            except BlockingIOError:
-                await self._ready(writing=False)
-            else:
-                self.active = time.monotonic()
-                return bytes(_scratch[:size])
+        while (data := self._read_now()) is None:
+            await self._ready(writing=False)
+        return data
+
+    def _read_now(self) -> bytes | None:
+        try:
+            size = self.sock.recv_into(_scratch)
+        except BlockingIOError:
+            return None
+        self.active = time.monotonic()
+        return bytes(_scratch[:size])
 
     async def send(self, data: bytes) -> None:
         rest = memoryview(data)
@@ -155,22 +166,37 @@ class Tls(ByteStream):
         async with self._sending:
             await self._below.send(self._outgoing.read())
 
+    @property
+    def protocol(self) -> str | None:
+        """What was agreed by ALPN."""
+        return self._tls.selected_alpn_protocol()
+
+    def _decrypt(self) -> bytes | None:
+        pieces = []
+        try:
+            while piece := self._tls.read(16384):
+                pieces.append(piece)
+        except ssl.SSLZeroReturnError:
+            pass
+        except ssl.SSLWantReadError:
+            return b"".join(pieces) or None
+        return b"".join(pieces)
+
     async def _read(self) -> bytes:
-        while True:
-            pieces = []
-            try:
-                while piece := self._tls.read(16384):
-                    pieces.append(piece)
-                return b"".join(pieces)
-            except ssl.SSLZeroReturnError:
-                return b"".join(pieces)
-            except ssl.SSLWantReadError:
-                if pieces:
-                    return b"".join(pieces)
+        while (plain := self._decrypt()) is None:
             # Many peers hang up with no close_notify. HTTP's framing shows what was cut short.
             if not (data := await self._below.recv()):
                 return b""
             self._incoming.write(data)
+        return plain
+
+    def _read_now(self) -> bytes | None:
+        if (plain := self._decrypt()) is not None:
+            return plain
+        if not (data := self._below.poll()):
+            return data
+        self._incoming.write(data)
+        return self._decrypt()
 
     async def send(self, data: bytes) -> None:
         if data:
@@ -186,7 +212,12 @@ class Tls(ByteStream):
         await self._below.finish()
 
     def quiet(self) -> bool:
-        return not (self._returned or self._incoming.pending) and self._below.quiet()
+        try:  # Session tickets follow a handshake, and are not the peer saying something.
+            data = self.poll()
+        except OSError:
+            return False
+        self.unread(data or b"")
+        return data is None
 
     def close(self, *, reset: bool = False) -> None:
         self._below.close(reset=reset)
@@ -219,14 +250,16 @@ async def relay(
 
 
 class IdleTimer:
-    """Calls `expire` once a stream has carried nothing, either way, for `seconds`."""
+    """Calls `expire` once `active`, the time of the latest traffic, is `seconds` ago."""
 
-    def __init__(self, stream: Tcp, seconds: float, expire: Callable[[], object]) -> None:
-        self._stream, self._seconds, self._expire = stream, seconds, expire
+    def __init__(
+        self, active: Callable[[], float], seconds: float, expire: Callable[[], object]
+    ) -> None:
+        self._active, self._seconds, self._expire = active, seconds, expire
         self._timer = asyncio.get_running_loop().call_later(seconds, self._check)
 
     def _check(self) -> None:
-        left = self._stream.active + self._seconds - time.monotonic()
+        left = self._active() + self._seconds - time.monotonic()
         if left > 0:
             self._timer = asyncio.get_running_loop().call_later(left, self._check)
         else:

@@ -1,7 +1,8 @@
-"""Stand-in addresses, by which a redirected connection shows the name that it was meant for.
+"""Synthetic addresses, for allowed names whose real ones are not public, or are not known.
 
-An allowed name resolves, inside the sandbox, to an address of its own from a reserved range. The
-real address is found and checked when it is dialled, so it cannot be swapped in between.
+Such a name resolves, inside the sandbox, to an address of its own from a reserved range. A real one
+could be the sandbox's own, and would tell it about the host's network. The real address is found
+and checked when it is dialled, so it cannot be swapped in between.
 """
 
 from __future__ import annotations

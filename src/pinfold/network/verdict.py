@@ -57,6 +57,10 @@ def _scope(aliases: tuple[Address, ...], own: bool) -> str:
     return "public"
 
 
+def is_public(address: Address) -> bool:
+    return _scope(_aliases(address), False) == "public"
+
+
 def _opens(rule: Rule, scope: str) -> bool:
     """Whether an allow rule is specific enough for an address of this scope."""
     if scope == "public":

@@ -1,0 +1,76 @@
+"""What the sandbox reaches without the gateway, and so without meeting the policy.
+
+A client that obeys proxy variables brings such traffic to the proxy all the same, unless
+`no_proxy` spells its target. The proxy then dials from inside the sandbox's own namespace, where
+it can reach nothing that the client could not.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from collections.abc import Callable
+from ipaddress import ip_address, ip_network
+
+from pinfold.network import netns
+from pinfold.network.loop import in_thread
+from pinfold.network.streams import Tcp
+from pinfold.spec.errors import PinfoldError
+from pinfold.spec.network import Address, AddressRange, as_address
+
+_OWN = ("127.0.0.0/8", "::1", "0.0.0.0", "::", *netns.OWN_ADDRESSES.values())
+_IPV4, _IPV6 = ip_address("127.0.0.1"), ip_address("::1")
+
+MakeSockets = Callable[[int], list[socket.socket]]
+
+
+class LocalNetwork:
+    """`names` and `ranges` may be added to at any time. The rest runs on the shared loop."""
+
+    def __init__(self) -> None:
+        self.names: dict[str, list[Address]] = {
+            "pinfold": [_IPV4],  # As in the sandbox's /etc/hosts.
+            "ip6-localhost": [_IPV6],
+            "ip6-loopback": [_IPV6],
+        }
+        self.ranges: list[AddressRange] = [*map(ip_network, _OWN)]
+        self._make: MakeSockets | None = None
+        self._spare: dict[int, list[socket.socket]] = {}
+        self._refilling = asyncio.Lock()
+
+    def addresses(self, host: str) -> list[Address]:
+        """Where a name or an address leads. Empty if that is not local."""
+        if address := as_address(host):
+            return [address] if any(address in each for each in self.ranges) else []
+        return [_IPV4] if host.endswith(".localhost") else self.names.get(host, [])
+
+    def attach(self, make: MakeSockets | None) -> None:
+        """`make` blocks, and gives some sockets of a family from the sandbox's namespace."""
+        self._make = make
+        while self._spare:
+            for sock in self._spare.popitem()[1]:
+                sock.close()
+
+    async def _socket(self, family: int) -> socket.socket:
+        async with self._refilling:
+            if not self._spare.get(family):
+                if (make := self._make) is None:
+                    raise ConnectionAbortedError
+                try:
+                    self._spare[family] = await in_thread(lambda: make(family))
+                except PinfoldError:  # The sandbox has ended.
+                    raise ConnectionAbortedError from None
+            return self._spare[family].pop()
+
+    async def dial(self, addresses: list[Address], port: int) -> Tcp:
+        for address in addresses:
+            family = socket.AF_INET if address.version == 4 else socket.AF_INET6
+            stream = Tcp(await self._socket(int(family)))
+            try:
+                await stream.connect(str(address), port)
+                return stream
+            except BaseException as error:
+                stream.close()
+                if not isinstance(error, OSError):
+                    raise
+        raise ConnectionRefusedError
