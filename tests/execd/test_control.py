@@ -63,6 +63,7 @@ def test_a_cells_timeout_waits_for_the_thaw(box):
         capture_slowly(box)
         box.files.write("go", "")
 
+    box.run_code("pass")  # A kernel's first cell is slow.
     assert box.run_code(code, timeout=TIMEOUT, on_output=meanwhile).error is None
     assert box.run_code("time.sleep(10)", timeout=0.05).error.cause == "timeout"
     assert box.run_code("'EXECD_CLOCK_FD' in os.environ").text == "False"

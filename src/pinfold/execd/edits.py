@@ -105,6 +105,7 @@ class Write:
             old = self._existing()
             info = os.fstat(self._fd) if self._beside and self._rename(old) else self._overwrite()
             _sync_made(self._root, self._made)
+        self._unstage()
         self._stream.finish({"entry": entry(base_name(self._path), info)})
 
     def _rename(self, old: os.stat_result | None) -> bool:
@@ -142,12 +143,16 @@ class Write:
         finally:
             os.close(fd)
 
+    def _unstage(self) -> None:
+        name, self._staged = self._staged, None
+        try:
+            if name:
+                os.unlink(name, dir_fd=self._folder)
+        except OSError:
+            pass
+
     def _release(self) -> None:
-        if self._staged:
-            try:
-                os.unlink(self._staged, dir_fd=self._folder)
-            except OSError:
-                pass
+        self._unstage()
         for fd in (self._fd, self._folder):
             if fd >= 0:
                 os.close(fd)
