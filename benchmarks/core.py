@@ -19,7 +19,7 @@ from benchmarks.measure import (
     verdict,
 )
 from pinfold import Sandbox
-from pinfold.isolation.keeper_client import keeper
+from pinfold.host.keeper_client import keeper
 
 IDLE_SANDBOXES = 20
 

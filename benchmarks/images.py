@@ -12,7 +12,7 @@ from benchmarks.docker_engine import docker_engine
 from benchmarks.measure import LIMITS, figure, interleaved, show, timed, verdict
 from pinfold import Pool, Sandbox
 from pinfold.backends.local.origin import image_store
-from pinfold.isolation.home import state_dir
+from pinfold.host.state import state_dir
 from tests.rigs.images import debian_rootfs
 
 IMAGE = "pinfold-benchmark"

@@ -6,9 +6,10 @@ from hypothesis import HealthCheck, settings
 
 from pinfold import Sandbox
 from pinfold.backends.local.origin import image_store
-from pinfold.isolation.keeper_client import owner
+from pinfold.host.keeper_client import owner
 from pinfold.spec.runtimes import DEFAULT, RUNTIMES
 from pinfold.trees.remove import remove_tree
+from tests.cli.rig import User
 from tests.gvisor.differences import DIFFERENCES
 from tests.rigs.images import busybox_rootfs, debian_rootfs
 
@@ -54,6 +55,11 @@ def pinfold_home(tmp_path_factory):
     for stored in ("images", "layers"):  # These belong to ids that pytest could not clear away.
         if (home / stored).exists():
             owner(remove_tree, str(home / stored))
+
+
+@pytest.fixture
+def user(tmp_path):
+    return User(tmp_path)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 
 from pinfold import PinfoldError, PinfoldWarning, Sandbox
 from pinfold.build.builder import Request, build
-from pinfold.isolation.keeper_client import ids
+from pinfold.host.keeper_client import ids
 from tests.support import need
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pinfold.isolation.keeper_client import owner
+from pinfold.host.keeper_client import owner
 from pinfold.trees.remove import remove_tree
 from tests.images.rig import Made, file, tar
 from tests.rigs.registry import ScriptedRegistry

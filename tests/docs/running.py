@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pinfold.isolation.keeper_client import owner
+from pinfold.host.keeper_client import owner
 from pinfold.trees.remove import remove_tree
 from tests.docs import stage
 from tests.docs.pages import blocks, commands

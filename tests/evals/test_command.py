@@ -36,7 +36,7 @@ def test_recording_a_program_opens_no_socket_and_the_gate_can_run_nothing(projec
     modules = guarded(project, RUNNING, "gate")
     assert "pinfold.evals.grade.page" in modules
     assert not {"subprocess", "_posixsubprocess", "socket", "_socket", "ctypes"} & set(modules)
-    banned = ("pinfold.evals.record", "pinfold.backends", "pinfold.isolation")
+    banned = ("pinfold.evals.record", "pinfold.backends", "pinfold.host")
     assert not [name for name in modules if name.startswith(banned)]
 
 

@@ -8,7 +8,7 @@ import time
 from collections import Counter, namedtuple
 from pathlib import Path
 
-from pinfold.isolation import cgroups
+from pinfold.host import cgroups
 from pinfold.kernel import process
 
 PATIENCE = 110  # It only turns a hang into a failure.

@@ -35,7 +35,7 @@ def count_steps(path):
 
 def install(path):
     """In this process, and in every keeper that it starts."""
-    from pinfold.isolation import keeper_client
+    from pinfold.host import keeper_client
 
     start = f"import runpy; runpy.run_path({__file__!r})['count_steps']({path!r}); "
     keeper_client._BOOT = start + keeper_client._BOOT

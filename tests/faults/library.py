@@ -12,7 +12,7 @@ import warnings
 from pinfold import PinfoldError, PinfoldWarning, Sandbox, Snapshot
 from pinfold.backends.local.origin import image_store
 from pinfold.execd.root import is_staged
-from pinfold.isolation.keeper_client import keeper, owner
+from pinfold.host.keeper_client import keeper, owner
 from pinfold.trees.remove import remove_tree
 from tests.faults import fuse
 from tests.faults.census import any_on_host, descendants, until

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pinfold import Sandbox
 from pinfold.backends.local.origin import image_store
-from pinfold.isolation.keeper_client import keeper, owner
+from pinfold.host.keeper_client import keeper, owner
 from pinfold.trees.remove import remove_tree
 from tests.faults.census import Census, any_on_host, descendants, until
 from tests.faults.ground import IMAGE

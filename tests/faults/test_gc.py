@@ -13,8 +13,8 @@ import pytest
 from pinfold import HostError, Sandbox, Snapshot
 from pinfold.backends.local import instance as instances
 from pinfold.backends.local.origin import image_store
-from pinfold.isolation import wire
-from pinfold.isolation.keeper_client import keeper, owner
+from pinfold.host import wire
+from pinfold.host.keeper_client import keeper, owner
 from pinfold.protocol import ops
 from pinfold.trees.remove import remove_tree
 from tests.rigs.images import busybox_rootfs
@@ -24,8 +24,8 @@ from tests.support import eventually
 CRASH = """
 import os, signal, sys
 from pinfold import Sandbox
-from pinfold.isolation import wire
-from pinfold.isolation.keeper_client import keeper
+from pinfold.host import wire
+from pinfold.host.keeper_client import keeper
 box = Sandbox(sys.argv[1], tools=False)
 box.run("git init -q new && git -C new config core.fsmonitor x")
 fork = box.fork()

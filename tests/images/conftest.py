@@ -1,7 +1,7 @@
 import pytest
 
+from pinfold.host.keeper_client import owner
 from pinfold.images import registry as client
-from pinfold.isolation.keeper_client import owner
 from pinfold.trees.remove import remove_tree
 from tests.images.rig import Bench
 from tests.rigs.registry import ScriptedRegistry

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 import zstandard
 
+from pinfold.host.keeper_client import owner
 from pinfold.images.manifest import host_architecture
 from pinfold.images.store import ImageStore
-from pinfold.isolation.keeper_client import owner
 from pinfold.spec.errors import PinfoldError
 from tests.images import inside
 

@@ -1,7 +1,7 @@
 import json
 import subprocess
 
-from pinfold.isolation.keeper_client import owner
+from pinfold.host.keeper_client import owner
 from tests.images import inside
 from tests.images.rig import fails, file, folder, rows
 from tests.rigs.registry import skopeo

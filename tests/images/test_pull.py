@@ -24,7 +24,7 @@ BIG, TOP = (layer["digest"] for layer in APP.layers)
 PULL = """
 import sys
 from pinfold.images.store import ImageStore
-from pinfold.isolation.keeper_client import owner
+from pinfold.host.keeper_client import owner
 print(ImageStore(sys.argv[1], owner).acquire(sys.argv[2]).image.id)
 """
 

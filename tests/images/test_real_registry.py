@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pinfold.isolation.keeper_client import owner
+from pinfold.host.keeper_client import owner
 from pinfold.trees.remove import remove_tree
 from tests.images import inside
 from tests.images.rig import Made, entry, fails, file, folder, hardlink, rows, symlink

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from pinfold.host.keeper_client import owner
 from pinfold.images.store import ImageStore
-from pinfold.isolation.keeper_client import owner
 from tests.images import inside
 from tests.images.rig import Made, fails, file, rows
 

@@ -12,10 +12,10 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pinfold.host.keeper_client import owner
 from pinfold.images import limits
 from pinfold.images.tar import Reader
 from pinfold.images.unpack import unpack_layers
-from pinfold.isolation.keeper_client import owner
 from pinfold.spec.errors import ImageError
 from tests.images import inside
 from tests.images.rig import MTIME, Made, entry, fails, file, folder, hardlink, symlink, tar

@@ -6,7 +6,7 @@ import tempfile
 
 import pytest
 
-from pinfold.isolation.ids import find_program
+from pinfold.host.ids import find_program
 from tests.cli.rig import User
 
 

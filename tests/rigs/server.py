@@ -113,7 +113,7 @@ class Server:
 
 _REMOVE = """
 import os, sys
-from pinfold.isolation.keeper_client import owner
+from pinfold.host.keeper_client import owner
 from pinfold.trees.remove import remove_tree
 for path in sys.argv[1:]:
     owner(remove_tree, path)

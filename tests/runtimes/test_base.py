@@ -10,6 +10,7 @@ import pytest
 import pinfold
 from pinfold import Sandbox, StateError
 from pinfold.concurrency.waiting import drive
+from pinfold.protocol import ops
 from pinfold.runtimes.base import runtime_named
 from pinfold.spec.runtimes import RUNTIMES, can
 from tests.sandbox.rig import instance, output
@@ -42,7 +43,7 @@ def test_no_module_outside_a_runtimes_package_knows_it_by_name():
         and list(names_in(path.read_text()))
     }
     # The doctor checks the program bubblewrap, which both runtimes need.
-    assert found == {"spec/runtimes.py", "isolation/doctor.py"}
+    assert found == {"spec/runtimes.py", "host/doctor.py"}
 
 
 @pytest.fixture(params=RUNTIMES)
@@ -76,7 +77,7 @@ def test_a_machine_does_all_that_the_interface_says_and_leaves_the_plan_alone(
         assert not machine.cgroup or machine.usage()["pids"] > 0
 
         machine.freeze()
-        asked = instance(box).connection.open("usage", {})
+        asked = instance(box).connection.open(ops.USAGE({}))
         assert not drive(asked.bell.until(lambda: asked.ended, 0.2))
         machine.thaw()
         eventually(lambda: asked.ended)

@@ -3,9 +3,9 @@ import subprocess
 import pytest
 
 from pinfold import Sandbox
-from pinfold.isolation.ids import _swapped
-from pinfold.isolation.keeper_client import Keeper
-from pinfold.isolation.mount import from_row
+from pinfold.host.ids import _swapped
+from pinfold.host.keeper_client import KeeperClient
+from pinfold.rootfs.mount import from_row
 from pinfold.runtimes import bubblewrap
 
 # What `bwrap --help` lists in version 0.6, the one in Ubuntu 22.04, less what has no use here.
@@ -22,8 +22,8 @@ def test_only_options_that_the_oldest_supported_bubblewrap_has_are_used(
     root, busybox, tmp_path, monkeypatch
 ):
     subprocess.run(["git", "init", "-q", "--template=", tmp_path], check=True)
-    asked, ask = [], Keeper.ask
-    monkeypatch.setattr(Keeper, "ask", lambda *args: asked.append(args[1]) or ask(*args))
+    asked, ask = [], KeeperClient.ask
+    monkeypatch.setattr(KeeperClient, "ask", lambda *args: asked.append(args[1]) or ask(*args))
     Sandbox(tmp_path, image=busybox if root == "image" else None).close()
     [plan] = [request[1] for request in asked if request[0] == "launch"]
     words = bubblewrap.mounting([from_row(row) for row in plan["mounts"]], lambda _: 3)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pinfold import AsyncSandbox, PinfoldError, Sandbox, StateError
-from pinfold.isolation.keeper_client import keeper
+from pinfold.host.keeper_client import keeper
 from tests.sandbox.rig import instance, output, refused
 from tests.support import eventually
 

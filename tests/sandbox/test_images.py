@@ -9,9 +9,9 @@ import pytest
 from pinfold import Change, ImageError, InvalidError, Sandbox
 from pinfold.backends.local.hosting import HostedSandbox
 from pinfold.backends.local.origin import image_store
+from pinfold.host.keeper_client import ids
+from pinfold.host.state import state_dir
 from pinfold.images.manifest import Blob, compose, host_architecture
-from pinfold.isolation.home import state_dir
-from pinfold.isolation.keeper_client import ids
 from tests.rigs.images import busybox_rootfs, debian_rootfs
 from tests.rigs.registry import real_registry
 from tests.sandbox.rig import refused

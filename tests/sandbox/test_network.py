@@ -12,7 +12,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 from pinfold import PinfoldWarning, Rule, Sandbox
-from pinfold.isolation import doctor
+from pinfold.host import doctor
 from tests.network.box import NO_PROXY
 from tests.rigs.network import MOCKS, TOKEN, WHEEL, Rig, hide_nftables, inside
 from tests.sandbox.rig import output, read_until, refused

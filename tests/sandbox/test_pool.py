@@ -7,7 +7,7 @@ import pytest
 
 from pinfold import AsyncPool, ImageError, Pool, Sandbox, Snapshot
 from pinfold.backends.local.origin import image_store
-from pinfold.isolation.home import state_dir
+from pinfold.host.state import state_dir
 from tests.sandbox.rig import output, refused
 
 

@@ -9,8 +9,8 @@ import pytest
 
 from pinfold import Change, ImageError, InvalidError, PinfoldWarning, Pool, Sandbox, Snapshot
 from pinfold.backends.local.origin import image_store
-from pinfold.isolation.home import state_dir
-from pinfold.isolation.keeper_client import ids
+from pinfold.host.keeper_client import ids
+from pinfold.host.state import state_dir
 from tests.rigs.registry import skopeo
 from tests.support import eventually, need
 

@@ -9,7 +9,7 @@ import json
 import os
 import tarfile
 
-from pinfold.isolation.keeper_client import ids, owner
+from pinfold.host.keeper_client import ids, owner
 from pinfold.spec.ids import ID_COUNT
 
 CALLER = ID_COUNT

@@ -17,9 +17,9 @@ import tempfile
 from pathlib import Path
 
 from pinfold import Sandbox
-from pinfold.isolation import wire
-from pinfold.isolation.keeper_client import ids
-from pinfold.isolation.lasting import every
+from pinfold.host import wire
+from pinfold.host.keeper_client import ids
+from pinfold.host.lasting import every
 from tests.rigs.images import busybox_rootfs
 from tests.rigs.registry import PASSWORD, USER, real_registry
 from tests.rigs.server import Server

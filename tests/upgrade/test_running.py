@@ -12,14 +12,18 @@ import pytest
 
 import pinfold
 from pinfold.backends.local.origin import image_store
-from pinfold.isolation.keeper_client import owner
+from pinfold.host.keeper_client import owner
 from pinfold.trees.remove import remove_tree
 from tests.rigs.images import busybox_rootfs
 from tests.sandbox.test_hosted import SERVER, STOP
 from tests.support import eventually
 
 # A package that jobs and cleaning up import late, a class, and a key of the plan.
-RENAMES = {r"pinfold\.trees\b": "pinfold.forest", r"\bLayout\b": "Places", r"\bone_id\b": "lone"}
+RENAMES = {
+    r"pinfold\.trees\b": "pinfold.forest",
+    r"\bLayout\b": "Places",
+    r"\bsingle_uid_map\b": "lone",
+}
 NEXT_RELEASE = {r'(?m)^__version__ = ".*"': '__version__ = "99"'}
 
 
@@ -148,7 +152,7 @@ def test_another_protocol_is_refused_harmlessly_and_stopping_ends_every_keeper(m
 
     machine.install()
     machine.serve("await (await HostedSandbox()).keep('old')")
-    for module in ("protocol/__init__.py", "isolation/wire.py"):
+    for module in ("protocol/__init__.py", "host/wire.py"):
         undo = rewrite(module, r"(?m)^VERSION = \d+", "VERSION = 99")
         said = machine.serve("pass", refused=True)
         assert re.search(r"HostError: .*\(protocol [\d.]+,.*this is .*99.*serve --stop", said)

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from pinfold import HostError, ImageError, PinfoldWarning, Sandbox, Snapshot
-from pinfold.isolation.keeper_client import ids, owner
+from pinfold.host.keeper_client import ids, owner
 from pinfold.service.records.store import Store
 from pinfold.trees.remove import remove_tree
 from tests.rigs.server import serving

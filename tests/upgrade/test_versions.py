@@ -16,7 +16,7 @@ SOURCE = Path(pinfold.__file__).parent
 
 # For each module that declares a version: the file that has it in a fixture, and its keys there.
 STATE = {
-    "isolation/home.py": (r"format", []),
+    "host/state.py": (r"format", []),
     "images/layout.py": (r"images/images/\w+", ["format"]),
     "backends/local/snapshots.py": (r"snapshots/\w+/snapshot\.json", ["format"]),
 }
@@ -32,7 +32,7 @@ EVALS = {
 MIGRATIONS = "service/records/migrations/versions"
 WITHOUT_FIXTURE = {
     "build/builder.py": "it is hashed into the cache's keys, so another version only misses",
-    "isolation/wire.py": "a keeper of another version is refused",
+    "host/wire.py": "a keeper of another version is refused",
     "protocol/__init__.py": "a keeper of another version is refused",
 }
 

@@ -21,7 +21,7 @@ import uvloop
 
 from pinfold.api import logs, roles
 from pinfold.backends.local import hosting as hosted
-from pinfold.isolation.home import write_whole
+from pinfold.host.state import write_whole
 from pinfold.kernel.process import pidfd_open, pidfd_send_signal
 from pinfold.runtimes.base import runtime_named
 from pinfold.service.core import Service, open_store, record_stop, server_folder

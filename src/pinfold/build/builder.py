@@ -21,12 +21,12 @@ from pinfold.build import copying, dockerfile, running
 from pinfold.build.dockerfile import Stage, Step, at, invalid, unsupported
 from pinfold.build.settings import StageConfig, absolute
 from pinfold.build.stages import BuildPlan, declare
+from pinfold.host.keeper_client import owner
+from pinfold.host.state import state_dir
 from pinfold.images import limits, reference
 from pinfold.images.model import Image, Lease
 from pinfold.images.unpack import unpack_layers
-from pinfold.isolation import scratch
-from pinfold.isolation.home import state_dir
-from pinfold.isolation.keeper_client import owner
+from pinfold.keeper import scratch
 from pinfold.spec.errors import ImageError, InvalidError, PinfoldWarning, printable
 from pinfold.spec.sandbox import check_env, make_spec
 

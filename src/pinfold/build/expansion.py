@@ -44,7 +44,7 @@ class Expander:
         escape = "\\" if document else self.escape
         if not (_PATTERN.search(word) or _may_nest_deeply(word)):
             return _lex(word, _Charged(variables, self.spend), escape, document)
-        from pinfold.isolation.keeper_client import enter
+        from pinfold.host.keeper_client import enter
 
         try:
             expanded = enter(_lex_within_limits, word, dict(variables), escape, document)[0]

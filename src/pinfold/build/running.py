@@ -11,7 +11,7 @@ from pinfold.backends.local.snapshots import Unstored
 from pinfold.build.dockerfile import Step
 from pinfold.build.settings import StageConfig
 from pinfold.client.blocking import Process, Sandbox
-from pinfold.isolation.home import state_dir
+from pinfold.host.state import state_dir
 from pinfold.spec.errors import ImageError, printable
 from pinfold.spec.settings import NETWORK, having
 

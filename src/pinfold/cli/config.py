@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from pinfold.isolation.home import state_dir, write_whole
+from pinfold.host.state import state_dir, write_whole
 from pinfold.spec.errors import InvalidError, printable
 from pinfold.spec.sandbox import check_path, shown
 from pinfold.spec.settings import FLAGS, HARMLESS

@@ -17,14 +17,14 @@ from pinfold.spec.runtimes import RUNTIMES
 from pinfold.spec.sandbox import RuntimeName, check_runtime
 
 if TYPE_CHECKING:
-    from pinfold.isolation.doctor import Finding
+    from pinfold.host.doctor import Finding
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failure": "red"}
 
 
 def _trial(runtime: RuntimeName, name: str) -> Finding:
     from pinfold.client.blocking import Sandbox
-    from pinfold.isolation.doctor import Finding
+    from pinfold.host.doctor import Finding
 
     try:
         with warnings.catch_warnings(record=True) as caught:
@@ -51,7 +51,7 @@ def doctor(as_json: bool) -> None:
     Example:
       pinfold doctor
     """
-    from pinfold.isolation.doctor import examine
+    from pinfold.host.doctor import examine
     from pinfold.runtimes.base import runtime_named
 
     with working("Checking"):

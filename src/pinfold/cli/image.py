@@ -27,7 +27,7 @@ _platform = click.option(
 
 def _store() -> ImageStore:
     from pinfold.backends.local.origin import image_store
-    from pinfold.isolation.home import state_dir
+    from pinfold.host.state import state_dir
 
     return image_store(state_dir())
 

@@ -79,7 +79,7 @@ def mcp(server: bool, url: str | None, sandbox: str | None, **flags: Any) -> Non
     patience = _PULL_PATIENCE if "image" in settings else None
     status = asyncio.new_event_loop().run_until_complete(_live(place, patience, lifeline))
     if sys.platform == "linux":
-        from pinfold.isolation.keeper_client import dismiss
+        from pinfold.host.keeper_client import dismiss
 
         dismiss()
     os._exit(status)  # After a signal, the SDK's thread is still waiting for a line.

@@ -115,7 +115,7 @@ class Local(Opened):
     async def save(self) -> Saved:
         """It is held by a scratch folder, so the keeper removes it even if we are killed."""
         from pinfold.backends.local.snapshots import Unstored
-        from pinfold.isolation import scratch
+        from pinfold.keeper import scratch
 
         record, holder = await offload(lambda: self.box._current.history().capture_apart())
         return Saved(Unstored(record), lambda: scratch.discard(holder))
@@ -153,7 +153,7 @@ class Local(Opened):
 
 
 def _project(workspace: str) -> str:
-    from pinfold.isolation.shares import real_workspace
+    from pinfold.rootfs.shares import real_workspace
 
     try:
         return real_workspace(workspace)

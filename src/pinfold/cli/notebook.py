@@ -15,7 +15,7 @@ from pinfold.cli import settings as read
 from pinfold.cli.flags import PATH, given, run_option
 from pinfold.cli.messages import INTERRUPTED, say, write_all
 from pinfold.cli.progress import counting
-from pinfold.isolation.mount import follow_links, within
+from pinfold.rootfs.mount import follow_links, within
 from pinfold.spec.errors import FileError, InvalidError, StateError, printable
 from pinfold.spec.limits import parse_size
 from pinfold.spec.settings import FLAGS

@@ -12,7 +12,7 @@ from pinfold.backends.local.review import AsyncReview, is_git_data
 from pinfold.cli.messages import say, write_all
 from pinfold.cli.settings import writable_folders
 from pinfold.concurrency.waiting import drive
-from pinfold.isolation.mount import follow_links, within
+from pinfold.rootfs.mount import follow_links, within
 from pinfold.spec.errors import FileError, InvalidError, PinfoldError, printable
 
 _COLOURS = (("+++", 1), ("---", 1), ("diff ", 1), ("@@", 36), ("+", 32), ("-", 31))

@@ -6,7 +6,7 @@ import _signal  # type: ignore[import-not-found]
 import os
 
 from pinfold.cli.messages import report_failure, say
-from pinfold.isolation.keeper_client import dismiss, keeper
+from pinfold.host.keeper_client import dismiss, keeper
 from pinfold.spec.errors import InvalidError, printable
 
 TYPE_CHECKING = False

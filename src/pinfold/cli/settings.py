@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from pinfold.isolation.mount import within
+from pinfold.rootfs.mount import within
 from pinfold.spec.errors import ImageError, InvalidError, printable
 from pinfold.spec.sandbox import check_timeout, make_spec, shown
 from pinfold.spec.settings import ARGUMENTS, FLAGS, NETWORK, having

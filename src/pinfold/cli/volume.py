@@ -11,7 +11,7 @@ from pinfold.cli.listing import show_json, show_table, when
 from pinfold.cli.progress import working
 
 if TYPE_CHECKING:
-    from pinfold.isolation.volumes import Volumes
+    from pinfold.rootfs.volumes import Volumes
 
 _tenant = click.option(
     "--tenant", metavar="NAME", default="default", show_default=True, help="Whose it is."
@@ -19,8 +19,8 @@ _tenant = click.option(
 
 
 def _volumes() -> Volumes:
-    from pinfold.isolation.home import state_dir
-    from pinfold.isolation.volumes import Volumes
+    from pinfold.host.state import state_dir
+    from pinfold.rootfs.volumes import Volumes
 
     return Volumes(state_dir())
 

@@ -42,8 +42,8 @@ class _Root:
     def _look_up(self, held: ExitStack) -> dict[str, Any]:
         from pinfold.backends.local import origin
         from pinfold.backends.local.snapshots import Unstored, record_of
-        from pinfold.isolation import scratch
-        from pinfold.isolation.home import state_dir
+        from pinfold.host.state import state_dir
+        from pinfold.keeper import scratch
 
         (image, snapshot), state = self._given, state_dir()
         if snapshot is not None:

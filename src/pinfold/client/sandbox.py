@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from pinfold.backends.local.review import AsyncReview
     from pinfold.backends.local.snapshots import Snapshot
     from pinfold.images.model import Progress
-    from pinfold.isolation.plan import Extras
     from pinfold.network.gateway import Gateway
+    from pinfold.rootfs.plan import Extras
     from pinfold.spec.network import NetworkLog, Policy, Rule
     from pinfold.spec.secrets import Vault
 
@@ -98,7 +98,7 @@ class AsyncSandbox(Session):
         await self.close()
 
     def _start(self) -> None:
-        from pinfold.isolation import scratch
+        from pinfold.keeper import scratch
 
         self._current.require_ours()
         with self._lock:
@@ -110,8 +110,8 @@ class AsyncSandbox(Session):
 
     def _launch(self, record: Record | None, folder: str) -> None:
         from pinfold.backends.local.instance import Instance
-        from pinfold.isolation import scratch
-        from pinfold.isolation.plan import Extras
+        from pinfold.keeper import scratch
+        from pinfold.rootfs.plan import Extras
 
         extras = (self._extras or Extras())._replace(programs=self._programs)
         restarting = self._current.instance is not None
@@ -276,7 +276,7 @@ class AsyncSandbox(Session):
 
     def _rollback(self, record: Record) -> None:
         from pinfold.backends.local import origin
-        from pinfold.isolation import scratch
+        from pinfold.keeper import scratch
 
         with self._lock, scratch.temporary() as holder:
             if self._closed:

@@ -5,7 +5,7 @@ and never reads from them, so it holds nothing of any sandbox.
 
 A fork is PID 1 of a new namespace. It makes the other namespaces while bubblewrap, in the same PID
 namespace, builds the mounts. Then it enters those, gives up its privileges, and only then reads
-from the host. `isolation/template.py` is the other half.
+from the host. `runtimes/namespaces/zygote.py` is the other half.
 """
 
 from __future__ import annotations

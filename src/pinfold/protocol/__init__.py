@@ -3,6 +3,7 @@
 # Raise it when a host can no longer use the execd, or the scripts in `share`, of the release
 # before. A server takes running sandboxes over only from a release with the same number.
 VERSION = 1
+STAGED_PATH = "/dev/.pinfold"  # Where a sandbox has execd's Python, and the scripts in `share`.
 
 
 class Refusal(Exception):

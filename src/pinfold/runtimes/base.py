@@ -10,10 +10,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from pinfold.isolation import scratch as scratches
-from pinfold.isolation import wire
-from pinfold.isolation.cgroups.group import Cgroup
-from pinfold.isolation.keeper_client import Keeper, enter, keeper
+from pinfold.host import wire
+from pinfold.host.cgroups.group import Cgroup
+from pinfold.host.keeper_client import KeeperClient, enter, keeper
+from pinfold.keeper import scratch as scratches
 from pinfold.kernel.atfork import no_fork
 from pinfold.kernel.pidfd import Pidfd
 from pinfold.spec.errors import PinfoldError, StateError, printable
@@ -21,9 +21,9 @@ from pinfold.spec.runtimes import RUNTIMES
 from pinfold.spec.sandbox import RuntimeName
 
 if TYPE_CHECKING:
-    from pinfold.isolation.cgroups.group import Usage
-    from pinfold.isolation.doctor import Finding
-    from pinfold.isolation.plan import Plan
+    from pinfold.host.cgroups.group import Usage
+    from pinfold.host.doctor import Finding
+    from pinfold.rootfs.plan import Plan
 
 _SIGCONT, _SIGSTOP = 18, 19
 
@@ -197,7 +197,7 @@ class Machine:
         wire.hang_up(self._lease)
 
 
-def take_over(holder: Keeper, key: str) -> tuple[Held, bytes]:
+def take_over(holder: KeeperClient, key: str) -> tuple[Held, bytes]:
     """A sandbox that an earlier process had kept, and its manifest."""
     lease = holder.ask(("take_over", key))
     (manifest, scratch, pid, cgroup), (fd, *pidfds) = wire.result(lease)

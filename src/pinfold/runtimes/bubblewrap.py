@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from pinfold.isolation.ids import MISSING_BUBBLEWRAP, find_program
-from pinfold.isolation.mount import (
-    RUNTIME_PATH,
+from pinfold.host.ids import MISSING_BUBBLEWRAP, find_program
+from pinfold.protocol import STAGED_PATH
+from pinfold.rootfs.mount import (
     Dev,
     Device,
     Empty,
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import TypedDict
 
-    from pinfold.isolation.plan import Plan
+    from pinfold.rootfs.plan import Plan
 
     class Order(TypedDict):
         """What a runtime that uses bubblewrap sends to the keeper, beside the plan."""
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 
 # The least that can be run in any root. It only looks at the file's header.
-NOTHING = [f"{RUNTIME_PATH}/lib/ld.so", "--verify", f"{RUNTIME_PATH}/bin/python"]
+NOTHING = [f"{STAGED_PATH}/lib/ld.so", "--verify", f"{STAGED_PATH}/bin/python"]
 
 
 def find() -> str:
@@ -52,7 +52,7 @@ def for_zygote(python: str) -> list[str]:
     """No root but the staged Python. It has every capability in the sandboxes' namespace."""
     args = ["--die-with-parent", "--as-pid-1", "--cap-add", "ALL"]
     args += ["--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-net"]
-    return [*args, "--proc", "/proc", "--ro-bind", python, RUNTIME_PATH, "--remount-ro", "/"]
+    return [*args, "--proc", "/proc", "--ro-bind", python, STAGED_PATH, "--remount-ro", "/"]
 
 
 def for_fork(pid_namespace: int, status: int, block: int) -> list[str]:
@@ -69,7 +69,7 @@ def confining(plan: Plan, capabilities: list[str], seccomp: int, info: int) -> l
     args += ["--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"]
     if not plan["host_network"]:
         args.append("--unshare-net")
-    if plan["one_id"]:
+    if plan["single_uid_map"]:
         uid, gid = plan["user"]
         args += ["--unshare-user", "--uid", str(uid), "--gid", str(gid)]
     args += ["--seccomp", str(seccomp), "--info-fd", str(info), "--cap-drop", "ALL"]

@@ -11,21 +11,21 @@ import _signal  # type: ignore[import-not-found]
 import errno
 import os
 
-from pinfold.isolation import scaffold
-from pinfold.isolation.assembly import assemble, attach
-from pinfold.isolation.ids import become_root
-from pinfold.isolation.mount import Bind, Mount, ReadOnly, SharedMemory, Writable, rebase, within
-from pinfold.isolation.scaffold import open_source
+from pinfold.host.ids import become_root
 from pinfold.kernel import mounts as kernel
 from pinfold.kernel import process
+from pinfold.rootfs import scaffold
+from pinfold.rootfs.assembly import assemble, attach
+from pinfold.rootfs.mount import Bind, Mount, ReadOnly, SharedMemory, Writable, rebase, within
+from pinfold.rootfs.scaffold import open_source
 from pinfold.runtimes import bubblewrap
 from pinfold.spec.errors import HostError, printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pinfold.isolation.ids import Ids
-    from pinfold.isolation.plan import Plan
-    from pinfold.isolation.supervisor import Launch
+    from pinfold.host.ids import Ids
+    from pinfold.keeper.supervisor import Launch
+    from pinfold.rootfs.plan import Plan
 
 _STAGE = "/tmp"
 _BENCH = "bench"  # For `assembly`: on the stage, or else in the scratch folder.
@@ -35,15 +35,15 @@ class Namespaces:
     """The user namespaces of one launch. They are made in the keeper, which keeps them."""
 
     def __init__(self, plan: Plan, ids: Ids) -> None:
-        self.shift = plan["shift"]
+        self.idmapped = plan["idmapped"]
         self.any_owner = plan["hosted"]  # Such as a bucket's mount, which has no owners.
         self.sandbox = None
         self.idmaps: dict[str, int] = {}
-        self.root_on_host = (ids.uids[0][1], ids.gids[0][1]) if self.shift else (0, 0)
-        if plan["staged"] and (self.shift or not ids.real_root):
-            self.sandbox = ids.for_sandbox(plan["swap"])
-        if self.shift:
-            user = (0, 0) if plan["one_id"] else plan["user"]
+        self.root_on_host = (ids.uids[0][1], ids.gids[0][1]) if self.idmapped else (0, 0)
+        if plan["staged"] and (self.idmapped or not ids.real_root):
+            self.sandbox = ids.for_sandbox(plan["id_swap"])
+        if self.idmapped:
+            user = (0, 0) if plan["single_uid_map"] else plan["user"]
             for path, owner in plan["owners"].items():
                 if not within(path, plan["scratch"]):  # What is there has the sandbox's ids.
                     self.idmaps[path] = ids.for_mount(owner, user)
@@ -130,7 +130,7 @@ def _plain_trees(plan: Plan) -> dict[str, str]:
 def _stage(plan: Plan, mounts: list[Mount], spaces: Namespaces) -> dict[str, str]:
     """Put every source under the stage and rewrite `mounts` to match. Gives each tree's path."""
     try:
-        if spaces.sandbox is not None and not spaces.shift:
+        if spaces.sandbox is not None and not spaces.idmapped:
             become_root(spaces.sandbox)
         kernel.unshare(kernel.CLONE_NEWNS)
         kernel.mount(None, "/", kernel.MS_REC | kernel.MS_PRIVATE)
@@ -164,7 +164,7 @@ def _stage(plan: Plan, mounts: list[Mount], spaces: Namespaces) -> dict[str, str
         else:
             review = [os.open(places[tree["review"]], os.O_PATH)] if tree["review"] else []
             trees[name] = _mount_overlay(name, review + lowers[name], scratch, bool(review))
-    if spaces.sandbox is not None and spaces.shift:
+    if spaces.sandbox is not None and spaces.idmapped:
         become_root(spaces.sandbox)
     return trees
 

@@ -13,7 +13,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 
 import sqlalchemy as sa
 
-from pinfold.isolation.home import state_dir, state_path
+from pinfold.host.state import state_dir, state_path
 from pinfold.network.enforcer import Enforcer
 from pinfold.network.verdict import OperatorRanges
 from pinfold.service.cluster import peers

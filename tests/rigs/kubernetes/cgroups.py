@@ -4,7 +4,7 @@ import os
 import shlex
 from pathlib import Path
 
-from pinfold.isolation.cgroups.mounts import Hierarchies
+from pinfold.host.cgroups.mounts import Hierarchies
 from tests.support import eventually
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from pinfold import InvalidError, Sandbox, StateError
-from pinfold.isolation.keeper_client import ids, keeper
+from pinfold.host.keeper_client import ids, keeper
 from tests.sandbox.rig import instance, output, refused, running
 from tests.support import eventually, need
 

@@ -15,8 +15,8 @@ from websockets.sync.client import connect
 
 from pinfold import Sandbox
 from pinfold.backends.local.origin import image_store
-from pinfold.isolation.home import state_dir
-from pinfold.isolation.keeper_client import ids, owner
+from pinfold.host.keeper_client import ids, owner
+from pinfold.host.state import state_dir
 from pinfold.trees.remove import remove_tree
 from tests.sandbox.notebook.rig import interpreter_image
 from tests.sandbox.notebook.test_cells import PNG, wheel

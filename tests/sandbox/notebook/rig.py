@@ -37,7 +37,7 @@ def _build(target):
 def _main(target):
     from pinfold.backends.local.origin import image_store
     from pinfold.build import builder
-    from pinfold.isolation.home import state_dir
+    from pinfold.host.state import state_dir
 
     store = image_store(state_dir())
     store.import_image(str(debian_rootfs()), "base")

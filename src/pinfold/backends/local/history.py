@@ -13,9 +13,10 @@ from pinfold.backends.local import origin
 from pinfold.backends.local.instance import Instance
 from pinfold.backends.local.origin import Record
 from pinfold.concurrency import cancellation
-from pinfold.isolation import layers, scratch
-from pinfold.isolation.keeper_client import ids, owner
-from pinfold.isolation.mount import rebase, within
+from pinfold.host.keeper_client import ids, owner
+from pinfold.keeper import scratch
+from pinfold.rootfs import layers
+from pinfold.rootfs.mount import rebase, within
 from pinfold.spec.errors import InvalidError, StateError
 from pinfold.spec.values import Change
 from pinfold.trees.index import Index

@@ -19,10 +19,10 @@ from pinfold.client.pool import AsyncPool
 from pinfold.client.processes import AsyncProcess
 from pinfold.client.sandbox import AsyncSandbox
 from pinfold.concurrency.waiting import offload
-from pinfold.isolation import keeper_client, lasting, wire
-from pinfold.isolation.home import state_dir
-from pinfold.isolation.plan import Extras
+from pinfold.host import keeper_client, lasting, wire
+from pinfold.host.state import state_dir
 from pinfold.kernel import process
+from pinfold.rootfs.plan import Extras
 from pinfold.spec.errors import PinfoldError, StateError, printable
 from pinfold.spec.sandbox import Spec
 
@@ -196,7 +196,7 @@ class HostedSandbox(AsyncSandbox):
         return policy
 
     @classmethod
-    def _take_over(cls, holder: keeper_client.Keeper, key: str) -> tuple[Self, bytes]:
+    def _take_over(cls, holder: keeper_client.KeeperClient, key: str) -> tuple[Self, bytes]:
         instance, hosting = Instance.take_over(holder, key)
         box, spec, note = object.__new__(cls), instance.spec, hosting.note
         box._adopt(spec)
@@ -229,7 +229,7 @@ async def recover() -> dict[str, tuple[HostedSandbox, bytes]]:
 
     found = {}
 
-    def take_from(holder: keeper_client.Keeper) -> None:
+    def take_from(holder: keeper_client.KeeperClient) -> None:
         with closing(holder.ask(("kept",))) as sock:
             keys = wire.result(sock)[0]
         for key in keys:

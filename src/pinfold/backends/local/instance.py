@@ -14,12 +14,13 @@ from pinfold.backends.local.connection import FORKED, Connection
 from pinfold.backends.local.origin import ONE_ID, Record, Start, acquire
 from pinfold.concurrency import cancellation
 from pinfold.concurrency.waiting import drive
-from pinfold.isolation import scratch as scratches
-from pinfold.isolation.guards import Guards
-from pinfold.isolation.home import state_dir
-from pinfold.isolation.keeper_client import Keeper, ids, owner
-from pinfold.isolation.plan import Extras, Origin, Planner
+from pinfold.host.keeper_client import KeeperClient, ids, owner
+from pinfold.host.state import state_dir
+from pinfold.keeper import scratch as scratches
 from pinfold.protocol import ops
+from pinfold.rootfs.guards import Guards
+from pinfold.rootfs.plan import Extras, Origin
+from pinfold.rootfs.planner import Planner
 from pinfold.runtimes.base import Machine, runtime_named, take_over
 from pinfold.spec.errors import (
     HostError,
@@ -115,7 +116,7 @@ class Instance:
             self._greet(planner.setup)
         except PinfoldError as error:
             if error.code in ("sandbox_lost", "launch_failed", *["no_staging"] * (not shift)):
-                from pinfold.isolation.doctor import explain_failure
+                from pinfold.host.doctor import explain_failure
 
                 raise explain_failure(str(error)) from None
             raise
@@ -258,7 +259,7 @@ class Instance:
             self.machine.keep(key, manifest, image)
 
     @classmethod
-    def take_over(cls, holder: Keeper, key: str) -> tuple[Instance, Hosting]:
+    def take_over(cls, holder: KeeperClient, key: str) -> tuple[Instance, Hosting]:
         """A sandbox that an earlier process had kept. One that cannot be used is removed."""
         from pinfold.backends.local.manifest import decode
 

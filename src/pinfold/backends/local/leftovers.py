@@ -17,11 +17,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from pinfold.host import wire
+from pinfold.host.ids import Ids
+from pinfold.host.state import state_dir
 from pinfold.images.layout import listdir
 from pinfold.images.store import ImageStore
-from pinfold.isolation import cleanup, layers, wire
-from pinfold.isolation.home import state_dir
-from pinfold.isolation.ids import Ids
+from pinfold.keeper import cleanup
+from pinfold.rootfs import layers
 from pinfold.spec.errors import PinfoldError, printable
 from pinfold.trees.remove import remove_tree
 

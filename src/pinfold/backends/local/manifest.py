@@ -13,7 +13,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from pinfold.backends.local.origin import Base
-from pinfold.isolation.plan import Layout
+from pinfold.rootfs.plan import Layout
 from pinfold.spec.errors import PinfoldError, StateError
 from pinfold.spec.network import Policy, Rule
 from pinfold.spec.sandbox import Spec, make_spec, shown

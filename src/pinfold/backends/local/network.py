@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pinfold.backends.local.instance import Instance, warn
-from pinfold.isolation.plan import Extras
 from pinfold.network.inbound import Inbound
+from pinfold.rootfs.plan import Extras
 from pinfold.spec.errors import StateError
 from pinfold.spec.network import Network, NetworkLog, Policy
 from pinfold.spec.sandbox import Spec

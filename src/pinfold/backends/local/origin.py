@@ -7,10 +7,10 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 from pinfold.backends.local import keeper_jobs as jobs
-from pinfold.isolation import layers
-from pinfold.isolation.keeper_client import ids, owner
-from pinfold.isolation.plan import Origin
+from pinfold.host.keeper_client import ids, owner
 from pinfold.protocol import Refusal, accounts
+from pinfold.rootfs import layers
+from pinfold.rootfs.plan import Origin
 from pinfold.spec.errors import HostError, ImageError, InvalidError, printable
 from pinfold.spec.sandbox import Spec
 
@@ -115,7 +115,9 @@ def _on_image(origin: Origin, spec: Spec, base: Base, lease: Lease, scratch: str
         base.copies.update({layer: _swapped(layer, swap, scratch) for layer in root})
         root = list(base.copies.values())
     workdir = os.path.normpath("/" + config.workdir.lstrip("/")).rstrip("/")
-    return origin._replace(root=root, account=account, env=config.env, workdir=workdir, swap=swap)
+    return origin._replace(
+        root=root, account=account, env=config.env, workdir=workdir, id_swap=swap
+    )
 
 
 def bare(image: str, workspace: str) -> Record:

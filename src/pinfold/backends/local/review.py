@@ -15,7 +15,7 @@ if sys.platform == "linux":  # Elsewhere, `pinfold.AsyncReview` can still be imp
     from pinfold.backends.local import keeper_jobs as jobs
     from pinfold.backends.local.history import History
     from pinfold.backends.local.instance import Instance, warn
-    from pinfold.isolation.keeper_client import owner
+    from pinfold.host.keeper_client import owner
     from pinfold.trees.diff import render_diff
 
 
@@ -97,7 +97,7 @@ class AsyncReview:
 
 def _disarm_git(instance: Instance) -> list[str]:
     """Take out of the changes what the host's git would run. Gives the paths to leave alone."""
-    from pinfold.isolation.git.disarm import held_back
+    from pinfold.rootfs.git.disarm import held_back
 
     layout, scratch = instance.layout, instance.scratch
     known, writable = layout.guarded.get("git_dirs", []), [layout.source, *layout.writable]

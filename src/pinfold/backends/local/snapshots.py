@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
-from pinfold.isolation.home import state_dir, write_whole
+from pinfold.host.state import state_dir, write_whole
 from pinfold.spec.errors import (
     FileError,
     HostError,
@@ -35,8 +35,8 @@ from pinfold.spec.sandbox import (
 if sys.platform == "linux":  # Elsewhere, `pinfold.Snapshot` can still be imported.
     from pinfold.backends.local import keeper_jobs as jobs
     from pinfold.backends.local import origin
-    from pinfold.isolation import scratch
-    from pinfold.isolation.keeper_client import owner
+    from pinfold.host.keeper_client import owner
+    from pinfold.keeper import scratch
 
 if TYPE_CHECKING:
     from pinfold.backends.local.history import History

@@ -26,7 +26,7 @@ _CONNECT_SECONDS = 30
 
 def _local(name: str) -> str | None:
     """What the server on this machine has left for its own user."""
-    from pinfold.isolation.home import state_path
+    from pinfold.host.state import state_path
 
     try:
         with open(f"{state_path()}/server/{name}", encoding="utf-8-sig") as file:

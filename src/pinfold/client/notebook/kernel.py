@@ -18,11 +18,10 @@ from pinfold.backends.channel import Channel, Stream
 from pinfold.client import processes
 from pinfold.client.notebook import messages
 from pinfold.concurrency.waiting import Expired
-from pinfold.isolation.mount import RUNTIME_PATH
-from pinfold.protocol import frames, ops
+from pinfold.protocol import STAGED_PATH, frames, ops
 from pinfold.spec.errors import HostError, InvalidError, PinfoldError, StateError, printable
 
-MAIN = f"{RUNTIME_PATH}/share/notebook/main.py"
+MAIN = f"{STAGED_PATH}/share/notebook/main.py"
 NO_SUCH_PYTHON = (86, 126, 127)  # The first is main.py's, for a Python that lacks a package.
 START_TIMEOUT = 120
 _KILLED = 128 + 9

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from pinfold.isolation.mount import RUNTIME_PATH, Dev, Mount, Proc, Tmpfs, from_row, in_order
+from pinfold.protocol import STAGED_PATH
+from pinfold.rootfs.mount import Dev, Mount, Proc, Tmpfs, from_row, in_order
 from pinfold.runtimes.launcher import Launcher
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pinfold.isolation.supervisor import Launch
+    from pinfold.keeper.supervisor import Launch
 
 GUEST_ROOT = "/sandbox"
 
@@ -25,7 +26,7 @@ def start(launch: Launch) -> int:
 
 def is_guests(path: str) -> bool:
     """Whether gVisor would show the host's mount at `path`, and not its own."""
-    return path == RUNTIME_PATH or path.split("/")[1] not in ("proc", "sys", "dev")
+    return path == STAGED_PATH or path.split("/")[1] not in ("proc", "sys", "dev")
 
 
 def _jail(own: list[Mount], guest: list[Mount]) -> list[Mount]:
@@ -37,6 +38,6 @@ def _jail(own: list[Mount], guest: list[Mount]) -> list[Mount]:
             jail.append(Tmpfs(0o755, dest))
         elif is_guests(mount.dest):
             jail.append(mount.at(dest))
-        if mount.dest == RUNTIME_PATH:
+        if mount.dest == STAGED_PATH:
             jail.append(mount)
     return jail

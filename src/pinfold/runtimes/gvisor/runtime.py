@@ -10,13 +10,14 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from pinfold.isolation import runtime as staged_python
-from pinfold.isolation.doctor import Finding
-from pinfold.isolation.host_config import OWN_FOLDER
-from pinfold.isolation.ids import find_program
-from pinfold.isolation.mount import RUNTIME_PATH, Bind, File, Subtree, System, from_row
-from pinfold.isolation.plan import Plan
+from pinfold.host import staged_python
+from pinfold.host.doctor import Finding
+from pinfold.host.ids import find_program
 from pinfold.kernel import atfork, process
+from pinfold.protocol import STAGED_PATH
+from pinfold.rootfs.host_config import OWN_FOLDER
+from pinfold.rootfs.mount import Bind, File, Subtree, System, from_row
+from pinfold.rootfs.plan import Plan
 from pinfold.runtimes import bubblewrap
 from pinfold.runtimes.base import Runtime
 from pinfold.runtimes.gvisor import launcher
@@ -119,7 +120,7 @@ class Gvisor(Runtime):
         }
         config = File(json.dumps(_config(plan, execd)), "/config.json")
         etc = OWN_FOLDER if plan["etc"] else "/etc"
-        preload = File(f"{RUNTIME_PATH}/statx.so\n", f"{etc}/ld.so.preload")
+        preload = File(f"{STAGED_PATH}/statx.so\n", f"{etc}/ld.so.preload")
         mounts = {
             "runtime_mounts": [System(runsc, "/runsc").row(), config.row()],
             "guest_mounts": [preload.row()] * (release < _MENDED and os.uname()[4] == "x86_64"),
@@ -134,7 +135,7 @@ RUNTIME = Gvisor
 
 
 def _check(plan: Plan) -> None:
-    if plan["one_id"] and plan["user"] != (0, 0):
+    if plan["single_uid_map"] and plan["user"] != (0, 0):
         raise InvalidError(
             f"under the gvisor runtime, user {plan['user'][0]}:{plan['user'][1]} needs "
             "subordinate ids, which `pinfold doctor` says how to get. Or give user 0."
@@ -182,9 +183,9 @@ def _config(plan: Plan, execd: list[str]) -> dict[str, Any]:
             {"destination": "/tmp", "type": "as-it-is"},
             {"destination": "/dev/shm", "type": "tmpfs", "options": shm},
             {
-                "destination": RUNTIME_PATH,
+                "destination": STAGED_PATH,
                 "type": "bind",
-                "source": GUEST_ROOT + RUNTIME_PATH,
+                "source": GUEST_ROOT + STAGED_PATH,
                 "options": ["rbind", "ro"],
             },
         ],

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 
-from pinfold.isolation.mount import from_row
+from pinfold.rootfs.mount import from_row
 from pinfold.runtimes import bubblewrap
 from pinfold.runtimes.launcher import Launcher
 from pinfold.runtimes.namespaces import zygote
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pinfold.isolation.supervisor import Launch
+    from pinfold.keeper.supervisor import Launch
 
 
 def start(launch: Launch) -> int:

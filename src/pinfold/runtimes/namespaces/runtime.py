@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from pinfold.isolation import runtime as staged_python
+from pinfold.host import staged_python
 from pinfold.runtimes import bubblewrap
 from pinfold.runtimes.base import Machine, Runtime
 from pinfold.spec.errors import InvalidError
 from pinfold.spec.limits import DEFAULT_PIDS
 
 if TYPE_CHECKING:
-    from pinfold.isolation.doctor import Finding
-    from pinfold.isolation.plan import Plan
+    from pinfold.host.doctor import Finding
+    from pinfold.rootfs.plan import Plan
 
 
 class Namespaces(Runtime):

@@ -10,17 +10,17 @@ import _socket
 import marshal
 import os
 
-from pinfold.isolation.ids import become_root
-from pinfold.isolation.mount import RUNTIME_PATH
+from pinfold.host.ids import become_root
 from pinfold.kernel import mounts
 from pinfold.kernel.libc import words
+from pinfold.protocol import STAGED_PATH
 from pinfold.runtimes import bubblewrap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from pinfold.isolation.supervisor import Launch
+    from pinfold.keeper.supervisor import Launch
 
 _MAX_ZYGOTES = 8
 # By user namespace and staged Python.
@@ -74,8 +74,8 @@ def _wishes(launch: Launch) -> dict[str, object]:
         "cpus": plan["cpus"],
         "files": launch.supervisor.files,
         "hostname": plan["hostname"],
-        "only_user": plan["user"] if plan["one_id"] else None,
-        "seccomp": f"{RUNTIME_PATH}/{launch.order['seccomp']}",
+        "only_user": plan["user"] if plan["single_uid_map"] else None,
+        "seccomp": f"{STAGED_PATH}/{launch.order['seccomp']}",
         "umask": launch.umask,
     }
 
@@ -98,7 +98,7 @@ def _start(key: tuple[int, str], launch: Launch) -> None:
 def _become_zygote(launch: Launch, userns: int, python: str, keeper: _socket.socket) -> None:
     os.setsid()
     os.dup2(keeper.fileno(), 0)
-    if launch.plan["shift"]:  # The shifted ids could not reach the state directory.
+    if launch.plan["idmapped"]:  # The shifted ids could not reach the state directory.
         mounts.unshare(mounts.CLONE_NEWNS)
         mounts.mount(None, "/", mounts.MS_REC | mounts.MS_PRIVATE)
         mounts.move_mount(mounts.open_tree(os.open(python, os.O_PATH)), "/tmp")

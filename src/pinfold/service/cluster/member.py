@@ -11,9 +11,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from pinfold.concurrency.waiting import offload
+from pinfold.host.state import write_whole
 from pinfold.images.layout import StoreLayout
-from pinfold.isolation.home import write_whole
-from pinfold.isolation.volumes import Volumes
+from pinfold.rootfs.volumes import Volumes
 from pinfold.service.cluster import placement, reports
 from pinfold.service.cluster.pools import SharedPools
 from pinfold.service.records.states import Status

@@ -11,7 +11,7 @@ from typing import Any
 from pinfold.backends.local.hosting import HostedSandbox
 from pinfold.backends.local.snapshots import Snapshot
 from pinfold.concurrency.waiting import offload
-from pinfold.isolation import volumes
+from pinfold.rootfs import volumes
 from pinfold.service.node import buckets, checks
 from pinfold.service.node.images import Images
 from pinfold.service.node.snapshot_transfer import SnapshotTransfer

@@ -19,9 +19,10 @@ from pinfold.backends.local import keeper_jobs as jobs
 from pinfold.backends.local import origin
 from pinfold.backends.local import snapshots as stored
 from pinfold.concurrency.waiting import offload
+from pinfold.host.keeper_client import ids, owner
 from pinfold.images import reference
-from pinfold.isolation import layers, scratch
-from pinfold.isolation.keeper_client import ids, owner
+from pinfold.keeper import scratch
+from pinfold.rootfs import layers
 from pinfold.service.records.model import RegistrySnapshot, SnapshotBacked
 from pinfold.spec.errors import HostError, ImageError, InvalidError
 

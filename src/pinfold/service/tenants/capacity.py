@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from functools import cache
 from typing import NamedTuple
 
-from pinfold.isolation.cgroups.mounts import UNIFIED, Hierarchies
+from pinfold.host.cgroups.mounts import UNIFIED, Hierarchies
 from pinfold.service.records.model import CreateRequest
 from pinfold.service.settings import ServerSettings
 from pinfold.spec.errors import InvalidError, StateError

@@ -1,0 +1,271 @@
+"""What this machine can do, and the narrowest fix for what it cannot."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pinfold.host import cgroups
+from pinfold.host.ids import MISSING_BUBBLEWRAP, Ids, find_program
+from pinfold.spec.errors import HostError, printable
+
+APPARMOR_PROFILE = Path(__file__).with_name("bwrap.apparmor")
+_OLDEST_KERNEL = (5, 11)
+_SWITCHES = {
+    "user.max_user_namespaces": "15000",
+    "kernel.unprivileged_userns_clone": "1",
+}
+_CONTAINER_FLAGS = {
+    "namespaces": "--security-opt seccomp=unconfined --security-opt apparmor=unconfined",
+    "proc": "--security-opt systempaths=unconfined",
+}
+
+
+class Finding(NamedTuple):
+    """A failure stops every sandbox. A warning stops only the features that it names."""
+
+    name: str
+    status: Literal["ok", "warning", "failure"]
+    detail: str
+    fix: str = ""
+
+
+class Facts(NamedTuple):
+    """All that the verdicts rest on. A trial is a complaint, or empty if it worked."""
+
+    kernel: str
+    root: bool
+    bwrap: str | None
+    version: str
+    namespace_trial: str
+    proc_trial: str
+    switches: dict[str, str]
+    apparmor_restricts: bool
+    container: str | None
+    keeper_trial: str = ""  # Made only where AppArmor restricts user namespaces.
+
+
+def _text(path: str) -> str:
+    try:
+        return Path(path).read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _try(*argv: str) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            argv,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=60,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return subprocess.CompletedProcess(argv, 1, "", str(error))
+
+
+def _trial(bwrap: str, *options: str) -> str:
+    done = _try(
+        bwrap,
+        "--unshare-all",
+        "--unshare-user",
+        "--ro-bind",
+        "/",
+        "/",
+        *options,
+        bwrap,
+        "--version",
+    )
+    return printable(done.stderr.strip() or "it failed") if done.returncode else ""
+
+
+def _apart(module: str, function: str) -> str:
+    """A trial in a program of its own, as AppArmor goes by the program."""
+    code = (
+        "import sys; sys.path.append(sys.argv[1]); "
+        f"from pinfold.{module} import {function}; sys.exit({function}() or 0)"
+    )
+    done = _try(sys.executable, "-ISBc", code, str(Path(__file__).parents[2]))
+    return printable(done.stderr.strip() or "it failed") if done.returncode else ""
+
+
+def _container() -> str | None:
+    if "KUBERNETES_SERVICE_HOST" in os.environ:
+        return "Kubernetes"
+    if os.path.exists("/.dockerenv"):
+        return "Docker"
+    if os.path.exists("/run/.containerenv"):
+        return "Podman"
+    return printable(os.environ.get("container") or _text("/run/systemd/container")) or None  # noqa: SIM112
+
+
+def gather() -> Facts:
+    bwrap = find_program("bwrap")
+    restricts = _text("/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1"
+    return Facts(
+        kernel=os.uname().release,
+        root=os.geteuid() == 0,
+        bwrap=bwrap,
+        version=_try(bwrap, "--version").stdout.strip() if bwrap else "",
+        namespace_trial=_trial(bwrap) if bwrap else "",
+        proc_trial=_trial(bwrap, "--proc", "/proc") if bwrap else "",
+        switches={name: _text("/proc/sys/" + name.replace(".", "/")) for name in _SWITCHES},
+        apparmor_restricts=restricts,
+        container=_container(),
+        keeper_trial=_apart("host.ids", "try_as_keeper") if restricts else "",
+    )
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def _kernel(facts: Facts) -> Finding:
+    if _numbers(facts.kernel) < _OLDEST_KERNEL:
+        return Finding("kernel", "failure", f"Linux {facts.kernel}", "Use Linux 5.11 or later.")
+    return Finding("kernel", "ok", f"Linux {facts.kernel}")
+
+
+def _bubblewrap(facts: Facts) -> Finding:
+    if facts.bwrap is None:
+        return Finding("bubblewrap", "failure", "not found", MISSING_BUBBLEWRAP)
+    detail = f"{printable(facts.version) or 'no known version'} at {facts.bwrap}"
+    if _numbers(facts.version) < (0, 6):
+        return Finding("bubblewrap", "failure", detail, "Install bubblewrap 0.6 or later.")
+    return Finding("bubblewrap", "ok", detail)
+
+
+def _switched_off(facts: Facts) -> list[str]:
+    return [name for name, value in facts.switches.items() if value == "0"]
+
+
+def _namespaces(facts: Facts) -> Finding:
+    name = "user namespaces"
+    if off := _switched_off(facts):  # Root's too, as its sandboxes start under unused ids.
+        settings = " ".join(f"{switch}={_SWITCHES[switch]}" for switch in off)
+        fix = f"sudo sysctl -w {settings}, and put the same in /etc/sysctl.d/ to keep it."
+        return Finding(name, "failure", f"switched off by {' and '.join(off)}", fix)
+    if facts.bwrap is None:
+        return Finding(name, "warning", "cannot be tried without bubblewrap")
+    if not facts.namespace_trial:
+        return Finding(name, "ok", "available")
+    if facts.container or (facts.apparmor_restricts and not facts.root):
+        return Finding(name, "failure", facts.namespace_trial)  # The next findings have the fix.
+    fix = (
+        "Run Pinfold outside any chroot, seccomp filter or other sandbox; "
+        "inside Pinfold, give --userns."
+    )
+    return Finding(name, "failure", facts.namespace_trial, fix)
+
+
+def _apparmor(facts: Facts) -> Finding:
+    if not facts.apparmor_restricts or facts.root or _switched_off(facts):
+        return Finding("AppArmor", "ok", "does not restrict your user namespaces")
+    if facts.namespace_trial and not facts.container:
+        fix = (
+            f"Allow them for bubblewrap: sudo cp {shlex.quote(str(APPARMOR_PROFILE))} "
+            "/etc/apparmor.d/pinfold-bwrap && sudo apparmor_parser -r /etc/apparmor.d/pinfold-bwrap"
+        )
+        return Finding("AppArmor", "failure", "forbids unprivileged user namespaces", fix)
+    if not facts.keeper_trial:
+        return Finding("AppArmor", "ok", "lets Pinfold make user namespaces")
+    return Finding(
+        "AppArmor",
+        "warning",
+        "keeps user namespaces from Python, which needs one for images, review, snapshots, "
+        f"memory limits, and to be safe with two sandboxes on one folder ({facts.keeper_trial})",
+        "Give Pinfold's Python a profile like bubblewrap's: see docs/troubleshooting.md.",
+    )
+
+
+def _in_container(facts: Facts) -> Finding:
+    blocked = "namespaces" if facts.namespace_trial else "proc" if facts.proc_trial else None
+    if blocked is None or (
+        blocked == "namespaces" and (not facts.container or _switched_off(facts))
+    ):
+        return Finding(
+            "container", "ok", f"inside {facts.container}" if facts.container else "none"
+        )
+    flags = _CONTAINER_FLAGS["proc"] if blocked == "proc" else " ".join(_CONTAINER_FLAGS.values())
+    if facts.container == "Podman":
+        flags = flags.replace("systempaths=unconfined", "unmask=ALL")
+    fix = f"Start the container with {flags}."
+    if facts.container == "Kubernetes":
+        fix = (
+            "Give the pod hostUsers: false, and its container procMount: Unmasked and Unconfined "
+            "seccomp and AppArmor profiles; or make the container privileged."
+        )
+    what = (
+        "hides parts of /proc, so a new one cannot be mounted"
+        if blocked == "proc"
+        else "forbids new namespaces"
+    )
+    return Finding("container", "failure", f"{facts.container or 'a container'} {what}", fix)
+
+
+_ESSENTIAL: tuple[Callable[[Facts], Finding], ...] = (
+    _kernel,
+    _bubblewrap,
+    _namespaces,
+    _apparmor,
+    _in_container,
+)
+
+
+def judge(facts: Facts) -> list[Finding]:
+    return [check(facts) for check in _ESSENTIAL]
+
+
+def _subordinate_ids() -> Finding:
+    ids = Ids()
+    if ids.count > 1:
+        return Finding("subordinate ids", "ok", f"{ids.count} ids, from {ids.uids[-1][1]}")
+    detail = "none, so chown, useradd and package managers fail inside images"
+    if find_program("newuidmap") is None:
+        return Finding("subordinate ids", "warning", detail, "sudo apt install uidmap")
+    rows = [row.split(":") for kind in ("uid", "gid") for row in _text(f"/etc/sub{kind}").split()]
+    ends = [int(r[1]) + int(r[2]) for r in rows if len(r) == 3 and (r[1] + r[2]).isdecimal()]
+    free = f"{max([100000, *ends])}-{max([100000, *ends]) + 65535}"
+    fix = f'sudo usermod --add-subuids {free} --add-subgids {free} "$USER"'
+    return Finding("subordinate ids", "warning", detail, fix)
+
+
+def _cgroups() -> Finding:
+    found = cgroups.diagnose()
+    if not found.missing:
+        return Finding("cgroups", "ok", f"v{found.version}, with {', '.join(found.controllers)}")
+    detail = f"no {', '.join(found.missing)}, so the limits that need them are refused"
+    return Finding("cgroups", "warning", detail, " ".join(dict.fromkeys(found.missing.values())))
+
+
+def _firewall() -> Finding:
+    if not (complaint := _apart("kernel.nftables", "trial")):
+        return Finding("nftables", "ok", "can redirect connections")
+    detail = f"{complaint}, so an allowlist may serve only clients that obey proxy variables"
+    lacking = complaint.startswith("cannot redirect")
+    fix = "sudo modprobe -a nf_tables nft_chain_nat nft_redir" if lacking else ""
+    return Finding("nftables", "warning", detail, fix)
+
+
+def examine() -> list[Finding]:
+    return [*judge(gather()), _subordinate_ids(), _cgroups(), _firewall()]
+
+
+def explain_failure(complaint: str, what: str = "the sandbox did not start") -> HostError:
+    """The error for a launch that failed, in the words of `pinfold doctor`."""
+    lines = [f"{what}: {complaint}"]
+    for finding in judge(gather()):
+        if finding.status == "failure" or (finding.status == "warning" and finding.fix):
+            lines += [
+                f"  {finding.name}: {finding.detail}",
+                *[f"    {finding.fix}"] * bool(finding.fix),
+            ]
+    return HostError("\n".join(lines), "launch_failed")

@@ -1,1 +1,0 @@
-"""Builds sandboxes: mount plans, bubblewrap, seccomp, ids, cgroups and the keeper."""

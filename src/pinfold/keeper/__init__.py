@@ -1,0 +1,1 @@
+"""The keeper's process, which `host.keeper_client` starts. `server` describes it."""

@@ -1,0 +1,1 @@
+"""A sandbox's files: what is mounted where, and what guards the user's own."""

@@ -1,0 +1,212 @@
+"""Mounts inside a shared folder, made by descriptor before bubblewrap runs.
+
+bubblewrap mounts by path. A sandbox that is already running on the same folder could swap a link
+into such a path at the right moment, and so mount anything of the user's in the new sandbox. So
+each shared folder is put together here with all that is mounted in it, through no link, and
+bubblewrap binds the whole from a path that is only ours.
+
+A folder with nothing mounted in it needs none of this: nobody can move its destination, and execd
+checks what has arrived there.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from pinfold.kernel import mounts as kernel
+from pinfold.kernel.privileges import become_only_user
+from pinfold.rootfs.mount import (
+    Anchor,
+    Bind,
+    Empty,
+    File,
+    Mount,
+    Subtree,
+    System,
+    Writable,
+    rebase,
+    within,
+)
+from pinfold.rootfs.scaffold import open_source, open_within, refusal
+from pinfold.spec.errors import HostError, printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pinfold.rootfs.plan import Plan
+
+# What a machine always answers. Any other failure may be a sandbox's doing, and stops the start.
+_FORBIDDEN = (errno.EPERM, errno.EACCES, errno.ENOSYS)
+
+
+def assemble(mounts: list[Mount], trees: dict[str, str], plan: Plan, bench: str) -> list[Mount]:
+    """The mounts that are left for bubblewrap. The work is done on a tmpfs at `bench`."""
+    groups = _groups(mounts, plan)
+    exposed = [group for group in groups if _is_exposed(group, trees, plan)]
+    if not exposed:
+        return mounts
+    try:
+        if not _take_namespace(plan, exposed[0][0]):
+            return mounts
+        for folder in (bench, f"{bench}/parts"):
+            os.makedirs(folder, exist_ok=True)
+            kernel.mount("tmpfs", folder, kernel.MS_NOSUID | kernel.MS_NODEV, "mode=755")
+        # A source may hold the state directory, and must not bring the bench along. Nothing can
+        # be bound from the outer tmpfs then, which is why there are two.
+        kernel.mount(None, bench, kernel.MS_UNBINDABLE)
+    except OSError as error:
+        reason = f"cannot make a mount namespace: {error.strerror}"
+        raise HostError(reason, "launch_failed") from None
+    for number, group in enumerate(exposed):
+        place = f"{bench}/parts/{number}"
+        _put_together(group, place)
+        group[:] = [Writable(place, group[0].dest)]  # What is read-only in it stays so.
+    kernel.mount(None, bench, kernel.MS_PRIVATE)
+    return [mount for group in groups for mount in group]
+
+
+def _groups(mounts: list[Mount], plan: Plan) -> list[list[Mount]]:
+    """Each outermost mount that may show the host's files, with those inside it. Others alone."""
+    groups: list[list[Mount]] = []
+    outer = None
+    for mount in mounts:
+        if outer and within(mount.dest, outer):
+            groups[-1].append(mount)
+            continue
+        groups.append([mount])
+        reviewed = isinstance(mount, Subtree) and plan["trees"][mount.tree]["review"]
+        outer = mount.dest if reviewed or isinstance(mount, System | Bind) else None
+    return groups
+
+
+def _is_exposed(group: list[Mount], trees: dict[str, str], plan: Plan) -> bool:
+    """Whether bubblewrap would take a path through a folder that another sandbox may write."""
+    outer, *inner = group
+    if isinstance(outer, System):  # A project may be in /usr/src.
+        return any(isinstance(mount, Subtree | Bind) for mount in inner)
+    if isinstance(outer, Subtree) and plan["trees"][outer.tree]["review"]:
+        # The user's folder shows through the overlay, and an alias may name a part of it.
+        return bool(inner) or outer.source.rstrip("/") != trees[outer.tree]
+    # With the whole host inside, there is nothing more to reach.
+    return bool(inner) and outer.dest != "/"
+
+
+def _take_namespace(plan: Plan, first: Mount) -> bool:
+    """Get a mount namespace that we may change. False if the machine leaves it to bubblewrap."""
+    if plan["idmapped"]:  # The stage's is the host root's, which we no longer are.
+        kernel.unshare(kernel.CLONE_NEWNS)
+    number = _failure_in_a_child() if not plan["staged"] else kernel.try_mount_setattr()
+    if number == 0 and not plan["staged"]:
+        _unshare()
+    elif number not in (0, *_FORBIDDEN):
+        raise OSError(number, os.strerror(number))
+    elif number and plan["hosted"]:
+        raise HostError(
+            f"a server mounts inside {printable(first.dest)} only with Linux 5.12 or later, and "
+            f"if its Python may make user namespaces ({os.strerror(number)})",
+            "bad_mount",
+        )
+    return number == 0
+
+
+def _unshare() -> None:
+    try:
+        kernel.unshare(kernel.CLONE_NEWNS)
+    except PermissionError:
+        # With the same ids, so that bubblewrap starts as it would have, with no capability.
+        become_only_user(os.geteuid(), os.getegid())
+        kernel.unshare(kernel.CLONE_NEWNS)
+    kernel.mount(None, "/", kernel.MS_REC | kernel.MS_SLAVE)
+
+
+def _failure_in_a_child() -> int:
+    """Ubuntu's AppArmor grants the user namespace, and then denies all use of it, for good."""
+    if (pid := os.fork()) == 0:
+        number = errno.EIO
+        try:
+            _unshare()
+            number = kernel.try_mount_setattr()
+        except OSError as error:
+            number = error.errno or number
+        finally:
+            os._exit(number)
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    return code if code >= 0 else errno.EINTR
+
+
+def _put_together(group: list[Mount], place: str) -> None:
+    outer = mount = group[0]
+    try:
+        whole = _detached(outer, f"{place}.0")
+        attach(whole, place)
+        anchors, cover = _hidden_anchors(group)
+        for number, mount in enumerate(group[1:], 1):
+            if mount is cover:
+                twin = _detached(outer, "")
+                _mount_within(whole, outer, mount, os.dup(twin))
+                for anchor in anchors:
+                    _mount_within(twin, outer, anchor, _detached(anchor, ""))
+                os.close(twin)
+            if mount not in anchors:
+                _mount_within(whole, outer, mount, _detached(mount, f"{place}.{number}"))
+        os.close(whole)
+    except OSError as error:
+        raise refusal(mount, error) from None
+
+
+def _mount_within(whole: int, outer: Mount, mount: Mount, part: int) -> None:
+    point = open_within(whole, rebase(mount.dest, outer.dest, ""))
+    kernel.move_mount_onto(part, point)
+    os.close(point)
+    os.close(part)
+
+
+def _hidden_anchors(group: list[Mount]) -> tuple[list[Mount], Mount | None]:
+    """The anchors that can be put out of sight, and the mount that will cover them.
+
+    A folder cannot be renamed while it is a mount point anywhere in the namespace. So its anchor
+    can be in a covered twin of the shared folder, where it gives no EXDEV to `git mv`.
+    """
+    outer, *inner = group
+    anchors: list[Mount] = [
+        mount
+        for mount in inner
+        if isinstance(mount, Anchor)
+        and isinstance(outer, Writable)
+        and mount.source == rebase(mount.dest, outer.dest, outer.source)
+    ]
+    covers = (m for m in inner if type(m) is Writable and os.path.isdir(m.source))
+    cover = next(covers, None) if anchors else None
+    return anchors if cover else [], cover
+
+
+def _detached(mount: Mount, spare: str) -> int:
+    """`mount`, attached nowhere. If it has no source on the host, one is made at `spare`."""
+    if isinstance(mount, Subtree | Bind):
+        source = open_source(mount.source)
+    elif isinstance(mount, System):
+        source = os.open(mount.source, os.O_PATH)
+    elif isinstance(mount, Empty):
+        os.mkdir(spare, 0o755)
+        source = os.open(spare, os.O_PATH)
+    elif isinstance(mount, File):
+        with open(spare, "xb") as file:
+            file.write(os.fsencode(mount.content))
+        source = os.open(spare, os.O_PATH)
+    else:
+        raise OSError(errno.EPERM, "it is inside a shared folder")
+    tree = kernel.open_tree(source)
+    os.close(source)
+    # bubblewrap would remount, by path, any mount that it found without nosuid and nodev.
+    kernel.restrict(tree, read_only=not isinstance(mount, Writable | Subtree))
+    return tree
+
+
+def attach(tree: int, place: str) -> str:
+    """Put a detached mount at a new path."""
+    if os.path.isdir(f"/proc/self/fd/{tree}"):
+        os.mkdir(place)
+    else:
+        os.mknod(place)
+    kernel.move_mount(tree, place)
+    return place

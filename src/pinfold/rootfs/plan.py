@@ -1,0 +1,89 @@
+"""The values that `planner` takes and gives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+
+if TYPE_CHECKING:
+    from pinfold.rootfs.mount import Row
+
+
+class Tree(TypedDict):
+    """A folder of the sandbox's own, in its scratch folder, over `layers` or a reviewed folder."""
+
+    layers: list[str]
+    review: str | None
+    owner: tuple[int, int]
+
+
+class Plan(TypedDict):
+    """A sandbox as any runtime is to build it."""
+
+    name: str
+    scratch: str
+    python: str  # The staged Python, which is mounted at STAGED_PATH.
+    etc: str | None  # Without an image: the copy of the host's /etc.
+    userns: bool  # Commands may make namespaces of their own.
+    guard: bool  # No setuid file may be left in a folder of the host.
+    hostname: str
+    host_network: bool
+    hosted: bool
+    image: bool
+    user: tuple[int, int]
+    single_uid_map: bool  # It has a user namespace in which only `user` exists.
+    staged: bool  # See runtimes/launcher.py.
+    idmapped: bool  # The caller is root, and the sandbox runs on unused ids.
+    id_swap: tuple[int, int]  # The ids inside that are an ordinary caller's own.
+    owners: dict[str, tuple[int, int]]  # Of the host paths to bind, less those within another.
+    capabilities: list[str]
+    mounts: list[Row]
+    trees: dict[str, Tree]
+    folders: list[tuple[str, int, tuple[int, int]]]  # To make in the root tree: path, mode, owner.
+    limits: tuple[int | None, float | None, int | None]  # Memory, CPUs and processes.
+    cpus: list[int]
+    undo: dict[str, Any]
+
+
+class Origin(NamedTuple):
+    """What a sandbox starts from: nothing, an image, or a snapshot of either."""
+
+    root: Sequence[str] = ()
+    workspace_layers: Sequence[str] = ()
+    workspace: str | None = None  # Where a snapshot's workspace was, inside.
+    home: str | None = None
+    account: tuple[int, int, list[int], str] | None = None  # Set exactly when there is an image.
+    env: Mapping[str, str] = {}
+    workdir: str = ""
+    id_swap: tuple[int, int] = (0, 0)
+
+
+class Extras(NamedTuple):
+    """What an edge or the network adds."""
+
+    programs: Sequence[str] = ()
+    env: Mapping[str, str] = {}
+    files: Mapping[str, bytes] = {}
+    host_network: bool = False
+    binds: Sequence[tuple[str, str, bool]] = ()  # A real host path, its place, and if writable.
+    hosted: bool = False  # It is a server's, and runs strangers' code.
+    home: str | None = None  # On the host's root, one new folder as both home and workspace.
+
+
+class Layout(NamedTuple):
+    """Where things are in a sandbox, for as long as it runs. docs/state.md describes each."""
+
+    workspace: str
+    source: str | None
+    home: str
+    cwd: str
+    env: dict[str, str]
+    account: tuple[int, int, list[int], str]
+    owner: tuple[int, int]
+    id_swap: tuple[int, int]
+    image: bool
+    staged: bool
+    trees: dict[str, Tree]
+    writable: list[str]
+    protected: list[str]
+    guarded: dict[str, Any]

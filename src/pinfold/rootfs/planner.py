@@ -1,0 +1,345 @@
+"""From a spec to everything that the keeper and execd need in order to start a sandbox."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import sys
+import time
+from typing import Any
+
+from pinfold.host import staged_python
+from pinfold.host.ids import Ids
+from pinfold.protocol import STAGED_PATH
+from pinfold.rootfs import host_config, host_config_cache, host_root
+from pinfold.rootfs.host_root import HOSTNAME
+from pinfold.rootfs.mount import (
+    Bind,
+    Dev,
+    Empty,
+    File,
+    Mount,
+    Proc,
+    ReadOnly,
+    SharedMemory,
+    Subtree,
+    Symlink,
+    System,
+    Tmpfs,
+    Writable,
+    covering,
+    in_order,
+    in_root_tree,
+    within,
+)
+from pinfold.rootfs.plan import Extras, Layout, Origin, Plan, Tree
+from pinfold.rootfs.scaffold import nearest, open_source
+from pinfold.rootfs.shares import WORKSPACE, Shares, real_workspace
+from pinfold.rootfs.tools import SYSTEM_PATH, Tools
+from pinfold.spec.errors import InvalidError, printable
+from pinfold.spec.runtimes import can
+from pinfold.spec.sandbox import Spec
+
+_HOSTS = f"127.0.0.1\tlocalhost {HOSTNAME}\n::1\tlocalhost ip6-localhost ip6-loopback\n"
+# Docker's, less those for raw sockets, device nodes and the audit log.
+_IMAGE_CAPABILITIES = (
+    "CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETGID SETUID SETPCAP NET_BIND_SERVICE SYS_CHROOT"
+)
+_turns = itertools.count(os.getpid())
+
+
+class Planner:
+    """`plan` is for the keeper, `setup` for execd, and `layout` for the caller."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        origin: Origin,
+        extras: Extras,
+        ids: Ids,
+        state: str,
+        scratch: str,
+        idmapped: bool,
+    ) -> None:
+        self._spec, self._origin, self._ids, self._idmapped = spec, origin, ids, idmapped
+        self._user = host_root.account() if can(spec.runtime, "any_account") else ("root", 0, 0)
+        self._image = origin.account is not None
+        self._state = state
+        self._single_uid_map = not self._image or ids.count == 1
+        self.source = real_workspace(spec.workspace) if spec.workspace else None
+        self.home = origin.home or extras.home or host_root.home_path()
+        self.account = origin.account or (*self._user[1:], [], self.home)
+        # Who owns the sandbox's own files, in the namespace that the launcher works in.
+        self.owner = (0, 0) if self._single_uid_map else self.account[:2]
+        self.trees = {"root": Tree(layers=list(origin.root), review=None, owner=(0, 0))}
+        self._folders: list[tuple[str, int, tuple[int, int]]] = []
+        place = self._place_workspace(extras)
+        self.workspace = place.dest
+        steers = self.source or (self.workspace if "workspace" in self.trees else None)
+        on_host = (ids.uids[0][1] + self.owner[0], ids.gids[0][1] + self.owner[1])
+        self._shares = Shares(spec, steers, place, state, scratch, on_host if idmapped else None)
+        self.notices = self._shares.notices
+        self.env = {"PATH": SYSTEM_PATH, "HOME": self._shares.home or self.account[3]}
+        self._shares.mounts += [self._volume(*bind) for bind in extras.binds]
+        shared = [m for m in self._shares.mounts if not in_root_tree(m)]
+        self._etc: str | None = None
+        if spec.filesystem == "host":
+            mounts = self._whole_host(extras)
+        else:
+            mounts = self._image_root() if self._image else self._host_root(extras, steers, shared)
+        self._python = staged_python.folder(self._state)
+        self._cpus = _choose_cpus(spec.limits.cpus)
+        mounts += self._kernel_mounts() + self._network_files(extras)
+        self.env |= {**origin.env, **spec.env, **extras.env}  # A placeholder wins over its secret.
+        if spec.gpus:
+            mounts += self._gpus()
+        mounts += self._shares.mounts
+        if self._etc:
+            mounts = host_config.with_etc(mounts, self._etc)
+        self.mounts = _without_hidden_links(in_order(mounts))
+        self.plan = self._plan(scratch, extras)
+        self.setup = self._setup()
+        self.layout = Layout(
+            workspace=self.workspace,
+            source=self.source,
+            home=self.home,
+            cwd=self.setup["cwd"],
+            env=self.env,
+            account=self.account,
+            owner=self.owner,
+            id_swap=origin.id_swap,
+            image=self._image,
+            staged=self.plan["staged"],
+            trees=self.trees,
+            writable=self.host_folders(),
+            protected=self._shares.protected,
+            guarded=self._shares.guarded,
+        )
+
+    def _place_workspace(self, extras: Extras) -> Mount:
+        spec, origin = self._spec, self._origin
+        if self.source:
+            dest = WORKSPACE if self._image else self.source
+            if not spec.review:
+                return Writable(self.source, dest)
+            self.trees["workspace"] = Tree(layers=[], review=self.source, owner=self.owner)
+            return Subtree("workspace", "", dest)
+        if origin.workspace_layers and origin.workspace:
+            layers = list(origin.workspace_layers)
+            self.trees["workspace"] = Tree(layers=layers, review=None, owner=self.owner)
+            return Subtree("workspace", "", origin.workspace)
+        if spec.filesystem == "host":
+            raise InvalidError('filesystem="host" needs a workspace')
+        # Relative paths should mean the same to commands as to the file methods.
+        dest = origin.workspace or origin.workdir or extras.home or WORKSPACE
+        self._folders.append((dest, 0o755, self.owner))
+        return Subtree("root", dest[1:], dest)
+
+    def _volume(self, source: str, dest: str, writable: bool) -> Mount:
+        place = "/" + os.path.normpath(dest).lstrip("/")
+        if (
+            not dest.startswith("/")
+            or place == "/"
+            or place.split("/")[1] in ("proc", "sys", "dev")
+        ):
+            raise InvalidError(f"nothing can be mounted at {printable(dest)}", "bad_mount")
+        if within(self._state, source):
+            raise InvalidError(f"{printable(source)} holds Pinfold's own state", "bad_mount")
+        return (Writable if writable else ReadOnly)(source, place)
+
+    def _image_root(self) -> list[Mount]:
+        self.env["HOSTNAME"] = HOSTNAME
+        self._folders.append(("/tmp", 0o1777, (0, 0)))
+        if self._origin.workdir:
+            self._folders.append((self._origin.workdir, 0o755, self.owner))
+        # A temporary workspace is a folder like any other there.
+        shares = self._shares.mounts
+        shares[:] = [m for m in shares if not in_root_tree(m) or m.dest != self.workspace]
+        own = [Subtree("root", "", "/"), File(HOSTNAME + "\n", "/etc/hostname")]
+        return own + self._shares.git_mounts(self._origin.root)
+
+    def _host_root(self, extras: Extras, workspace: str | None, shared: list[Mount]) -> list[Mount]:
+        self.env["LANG"] = "C.UTF-8"
+        if self.account[0] == 0:  # GNU tar would try to restore owners, and fail.
+            self.env["TAR_OPTIONS"] = "--no-same-owner"
+        mounts: list[Mount] = []
+        for path, mode in (("/tmp", 0o1777), ("/var/tmp", 0o1777), (self.home, 0o700)):
+            if path == self.home == self.workspace and not self.source:
+                continue
+            mounts.append(Subtree("root", path[1:], path))
+            self._folders.append((path, mode, (0, 0)))
+        config = host_config_cache.current(self._state)
+        if self._spec.tools or extras.hosted:
+            # A server shows only its own Python, which has the notebook's kernel.
+            environ = os.environ if self._spec.tools else {"PATH": os.path.dirname(sys.executable)}
+            installed = [] if extras.hosted else config.installations
+            tools = Tools(environ, workspace, [sys.executable, *extras.programs], installed)
+            self.env |= tools.env
+            mounts += [m for m in tools.mounts if not within(self._state, m.dest)]
+        folders = [m for m in shared if not isinstance(m, Symlink)]
+        self._etc = None if covering(folders, "/etc") else config.folder
+        mounts = [m for m in mounts if covering(folders, m.dest) is None]
+        mounts += self._shares.git_mounts()
+        own = host_root.system_mounts(config.data)
+        own += host_root.account_files(self.env["HOME"], *self._user)
+        return mounts + [m for m in own if covering(folders, m.dest) is None]
+
+    def _whole_host(self, extras: Extras) -> list[Mount]:
+        self.env |= {"PATH": os.environ.get("PATH", SYSTEM_PATH), "LANG": "C.UTF-8"}
+        # The sockets in /run lead to resolvers, session buses and Docker, and so to the network.
+        return [
+            Writable("/", "/"),
+            Empty(self._state),
+            *([] if extras.host_network else [Tmpfs(0o755, "/run")]),
+        ]
+
+    def _kernel_mounts(self) -> list[Mount]:
+        memory = self._spec.limits.memory
+        mounts = [
+            Proc("/proc"),
+            Dev("/dev"),
+            # Killing a process frees nothing here, so it must not be able to take all the memory.
+            SharedMemory(memory // 2, "/dev/shm") if memory else Tmpfs(0o1777, "/dev/shm"),
+            ReadOnly(self._python, STAGED_PATH),
+        ]
+        if self._ids.real_root and not self._idmapped:
+            # uid 0 needs no capability to write these, and core_pattern names a program to run.
+            paths = [f"/proc/{name}" for name in ("sys", "fs", "acpi", "scsi", "asound", "driver")]
+            mounts += [System(path, path) for path in paths if os.path.isdir(path)]
+        cpu = "/sys/devices/system/cpu"
+        if os.path.isdir(cpu) and self._spec.filesystem != "host":
+            mounts.append(System(cpu, cpu))
+        if self._cpus:
+            if os.path.isdir(cpu):
+                online = ",".join(map(str, self._cpus)) + "\n"
+                mounts.append(File(online, f"{cpu}/online"))
+            mounts.append(File(_cpu_info(self._cpus), "/proc/cpuinfo"))
+        return mounts
+
+    def _network_files(self, extras: Extras) -> list[Mount]:
+        files = {path: os.fsdecode(content) for path, content in extras.files.items()}
+        if self._spec.filesystem == "host":
+            # Nothing may be made on the host to mount on.
+            files = {os.path.realpath(path): content for path, content in files.items()}
+            files = {p: text for p, text in files.items() if within(p, "/run") or os.path.exists(p)}
+        elif extras.host_network:
+            files = {
+                path: host_root.text_of(path) or "" for path in ("/etc/hosts", "/etc/resolv.conf")
+            }
+            files["/etc/hosts"] += "\n" + _HOSTS
+        else:
+            files = {"/etc/hosts": _HOSTS} | files
+        return [File(content, path) for path, content in files.items()]
+
+    def _gpus(self) -> list[Mount]:
+        from pinfold.rootfs import gpus
+
+        assert self._spec.gpus
+        found = gpus.plan_gpus(
+            self._spec.gpus, gpus.take_inventory(), image=self._image, env=self.env
+        )
+        self.env |= found.env
+        return found.mounts
+
+    def host_folders(self) -> list[str]:
+        """The user's own paths that the sandbox can write, less those within another."""
+        paths = {m.source for m in self.mounts if isinstance(m, Writable)}
+        return sorted(a for a in paths if not any(a != b and within(a, b) for b in paths))
+
+    def _owners(self) -> dict[str, tuple[int, int]]:
+        tops = self.host_folders() + [t["review"] for t in self.trees.values() if t["review"]]
+        lone = [m.source for m in self.mounts if isinstance(m, ReadOnly)]
+        paths = tops + [path for path in lone if not any(within(path, top) for top in tops)]
+        stats = {path: _status(path) for path in sorted(paths, key=len, reverse=True)}
+        return {path: (info.st_uid, info.st_gid) for path, info in stats.items()}
+
+    def _plan(self, scratch: str, extras: Extras) -> Plan:
+        spec, owners = self._spec, self._owners()
+        self._guard = self._ids.real_root and bool(self.host_folders())
+        capabilities = _IMAGE_CAPABILITIES.split() + ([] if self._guard else ["SETFCAP"])
+        privileged = self._image and (not self._single_uid_map or self.account[0] == 0)
+        overlays = any(tree["layers"] or tree["review"] for tree in self.trees.values())
+        # A volume keeps its owners, for the next sandbox that uses it.
+        keeps_owners = self._single_uid_map or extras.hosted
+        theirs = [p for p in self.host_folders() if not within(p, f"{self._state}/volumes")]
+        reclaim = [] if keeps_owners else [(path, *owners[path]) for path in theirs]
+        return Plan(
+            name=os.path.basename(scratch),
+            scratch=scratch,
+            python=self._python,
+            etc=self._etc,
+            userns=spec.userns,
+            guard=self._guard,
+            hostname=HOSTNAME,
+            host_network=extras.host_network,
+            hosted=extras.hosted,
+            image=self._image,
+            user=self.account[:2],
+            single_uid_map=self._single_uid_map,
+            staged=self._idmapped or overlays or bool(spec.limits.memory),
+            idmapped=self._idmapped,
+            id_swap=self._origin.id_swap,
+            owners=owners,
+            capabilities=[f"CAP_{name}" for name in capabilities] if privileged else [],
+            mounts=[mount.row() for mount in self.mounts],
+            trees=self.trees,
+            folders=self._folders,
+            limits=(spec.limits.memory, spec.limits.cpus, spec.limits.pids),
+            cpus=self._cpus,
+            undo={**self._shares.undo, "reclaim": reclaim, "since": time.time_ns() - 2 * 10**9},
+        )
+
+    def _setup(self) -> dict[str, Any]:
+        spec = self._spec
+        # A launcher may bind by path, which another sandbox on the same folder could change.
+        bound = [(m.dest, _status(m.source)) for m in self.mounts if isinstance(m, Bind)]
+        return {
+            "image": self._image,
+            "workspace": self.workspace,
+            "cwd": os.path.join(self.workspace, spec.cwd or self._origin.workdir or ""),
+            "env": self.env,
+            "home_declared": "HOME" in spec.env or "HOME" in self._origin.env or bool(spec.home),
+            "account": self.account,
+            "switches_users": not self._single_uid_map,
+            "guard": self._guard,
+            "shared": [mount.dest for mount in self.mounts if isinstance(mount, Writable)],
+            "largest_file": spec.limits.disk,
+            "expected": [(dest, f"{info.st_dev}:{info.st_ino}") for dest, info in bound],
+        }
+
+
+def _status(source: str) -> os.stat_result:
+    fd = open_source(source)
+    try:
+        return os.fstat(fd)
+    finally:
+        os.close(fd)
+
+
+def _without_hidden_links(mounts: list[Mount]) -> list[Mount]:
+    """Drop the links that a bound folder brings along, or that would redirect another mount."""
+    real = {m.dest: m for m in mounts if not isinstance(m, Symlink)}
+    above = {dest[:at] for dest in real for at, char in enumerate(dest) if char == "/"}
+
+    def needed(link: Mount) -> bool:
+        under = nearest(real, link.dest)
+        free = under is None or in_root_tree(under)
+        return free and link.dest not in above
+
+    return [m for m in mounts if not isinstance(m, Symlink) or needed(m)]
+
+
+def _choose_cpus(limit: float | None) -> list[int]:
+    """As many CPUs as the limit is worth, so that nproc agrees. Sandboxes take turns at them."""
+    allowed = sorted(os.sched_getaffinity(0))
+    if limit is None or math.ceil(limit) >= len(allowed):
+        return []
+    return sorted(allowed[next(_turns) % len(allowed)] for _ in range(math.ceil(limit)))
+
+
+def _cpu_info(cpus: list[int]) -> str:
+    with open("/proc/cpuinfo", errors="surrogateescape") as file:
+        blocks = file.read().split("\n\n")
+    wanted = {f"processor:{cpu}" for cpu in cpus}
+    return "".join(b + "\n\n" for b in blocks if "".join(b.partition("\n")[0].split()) in wanted)

@@ -1,0 +1,42 @@
+"""What must be undone when a sandbox ends. It is written down first, for any later keeper."""
+
+from __future__ import annotations
+
+import marshal
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from pinfold.rootfs.plan import Plan
+
+_RECORD = "/undo.1"  # The suffix is the format's version.
+
+
+def record(plan: Plan, cgroup: object) -> None:
+    with open(plan["scratch"] + _RECORD, "wb") as file:
+        marshal.dump({"cgroup": cgroup, "staged": plan["staged"], **plan["undo"]}, file, 4)
+
+
+def read(scratch: str) -> dict[str, Any] | None:
+    try:
+        with open(scratch + _RECORD, "rb") as file:
+            undo: dict[str, Any] = marshal.load(file)
+    except (OSError, EOFError, ValueError):
+        return None
+    return undo
+
+
+def placeholders_in_use(run: str, except_for: str = "") -> set[str]:
+    """The empty folders that live sandboxes made in checkouts, to mount on."""
+    found = set()
+    for keeper in os.listdir(run):
+        try:
+            boxes = [f"{run}/{keeper}/{name}" for name in os.listdir(f"{run}/{keeper}")]
+        except OSError:
+            continue
+        for scratch in boxes:
+            if scratch != except_for and (undo := read(scratch)):
+                found.update(undo["placeholders"])
+    return found

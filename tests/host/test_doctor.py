@@ -1,0 +1,122 @@
+import json
+import subprocess
+
+import pytest
+
+from pinfold.host.doctor import APPARMOR_PROFILE, Facts, judge
+from tests.cli.rig import PINFOLD
+from tests.support import need, need_program
+
+HEALTHY = Facts(
+    kernel="6.8.0-45-generic",
+    root=False,
+    bwrap="/usr/bin/bwrap",
+    version="bubblewrap 0.10.0",
+    namespace_trial="",
+    proc_trial="",
+    switches={"user.max_user_namespaces": "63000", "kernel.unprivileged_userns_clone": ""},
+    apparmor_restricts=False,
+    container=None,
+)
+BLOCKED = {"namespace_trial": "bwrap: not permitted", "proc_trial": "bwrap: not permitted"}
+NO_PROC = {"proc_trial": "bwrap: Can't mount proc"}
+
+
+@pytest.mark.parametrize(
+    "facts",
+    [
+        {},
+        {"container": "Docker"},
+        {"apparmor_restricts": True},
+        {"apparmor_restricts": True, "root": True},
+    ],
+)
+def test_a_machine_that_works_gets_no_advice(facts):
+    assert {(f.status, f.fix) for f in judge(HEALTHY._replace(**facts))} == {("ok", "")}
+
+
+@pytest.mark.parametrize(
+    ("facts", "name", "fix"),
+    [
+        ({"kernel": "5.4.0"}, "kernel", "5.11"),
+        ({"bwrap": None}, "bubblewrap", "apt install bubblewrap"),
+        ({"version": "bubblewrap 0.4.1"}, "bubblewrap", "0.6 or later"),
+        (
+            BLOCKED | {"switches": {"kernel.unprivileged_userns_clone": "0"}},
+            "user namespaces",
+            "sysctl -w kernel.unprivileged_userns_clone=1",
+        ),
+        (
+            BLOCKED | {"switches": {"user.max_user_namespaces": "0"}, "container": "Docker"},
+            "user namespaces",
+            "sysctl -w user.max_user_namespaces=",
+        ),
+        (
+            {"switches": {"kernel.unprivileged_userns_clone": "0"}, "root": True},
+            "user namespaces",
+            "sysctl -w kernel.unprivileged_userns_clone=1",
+        ),
+        (
+            BLOCKED | {"switches": {"user.max_user_namespaces": "0"}, "apparmor_restricts": True},
+            "user namespaces",
+            "sysctl -w user.max_user_namespaces=",
+        ),
+        (BLOCKED, "user namespaces", "--userns"),
+        (BLOCKED | {"apparmor_restricts": True}, "AppArmor", f"sudo cp {APPARMOR_PROFILE} "),
+        (BLOCKED | {"container": "Docker"}, "container", "seccomp=unconfined"),
+        (
+            NO_PROC | {"container": "Docker"},
+            "container",
+            "with --security-opt systempaths=unconfined.",
+        ),
+        (NO_PROC | {"container": "Podman"}, "container", "with --security-opt unmask=ALL."),
+        (NO_PROC | {"container": "Kubernetes"}, "container", "procMount: Unmasked"),
+    ],
+)
+def test_each_fault_gets_one_narrow_fix(facts, name, fix):
+    (finding,) = [f for f in judge(HEALTHY._replace(**facts)) if f.fix]
+    assert (finding.name, finding.status) == (name, "failure")
+    assert fix in finding.fix
+
+
+def test_apparmor_is_only_a_warning_once_bubblewrap_has_its_profile():
+    facts = HEALTHY._replace(apparmor_restricts=True, keeper_trial="Permission denied")
+    (finding,) = [f for f in judge(facts) if f.fix]
+    assert (finding.name, finding.status) == ("AppArmor", "warning")
+    assert "userns," in APPARMOR_PROFILE.read_text()
+
+
+def test_this_machine_passes(user):
+    found = {f["name"]: f["status"] for f in json.loads(user.pinfold("doctor", "--json").stdout)}
+    assert found.keys() >= {
+        "bubblewrap",
+        "user namespaces",
+        "AppArmor",
+        "subordinate ids",
+        "cgroups",
+        "container",
+    }
+    assert found["sandbox"] != "failure"
+
+
+# Each is done in namespaces of the test's own, and so changes nothing on the machine.
+FAULTS = {
+    "user namespaces": "echo 0 >/proc/sys/user/max_user_namespaces",
+    "bubblewrap": "for f in $(type -ap bwrap); do mount --bind /dev/null $f; done",
+    "container": "mount --bind /dev/null /proc/uptime",
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_failed_launch_gives_the_fix_that_doctor_gives(user, name):
+    private = [need_program("unshare"), "--user", "--map-root-user", "--mount"]
+    need(subprocess.run([*private, "true"]).returncode == 0, "unshare may not make namespaces")
+    broken = [*private, "bash", "-ec", FAULTS[name] + '; exec "$@"', "-", *PINFOLD]
+    env = {"PINFOLD_HOME": user.tmp / "state"}
+    findings = json.loads(user.call(*broken, "doctor", "--json", status=1, env=env).stdout)
+    (finding,) = [f for f in findings if f["name"] == name]
+    assert finding["status"] == "failure"
+    said = user.call(*broken, "run", "true", status=125, env=env).stderr
+    assert finding["fix"]
+    assert finding["fix"] in said
+    assert "Traceback" not in said
