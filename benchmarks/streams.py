@@ -106,7 +106,7 @@ def main():
         tempfile.TemporaryDirectory(dir="/var/tmp") as folder,
         Sandbox(**LIMITS) as box,
         added_memory(os.getpid()) as caller,
-        added_memory(box._twin._current.get().machine.pid) as execd,
+        added_memory(box._twin._handle.instance.machine.pid) as execd,
     ):
         output(box)
         files(box, Path(folder))

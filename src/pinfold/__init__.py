@@ -11,14 +11,20 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pinfold.backends.local.review import AsyncReview
     from pinfold.backends.local.snapshots import Snapshot
-    from pinfold.backends.remote.handle import AsyncRemoteSandbox, RemoteSandbox, RemoteSnapshot
+    from pinfold.backends.remote.handle import RemoteSnapshot
     from pinfold.client.blocking import Files, Process, Review, Sandbox, Watch
     from pinfold.client.files import AsyncFiles, AsyncWatch
     from pinfold.client.notebook.values import CellError, CellText, CodeContext, Display, Execution
     from pinfold.client.pool import AsyncPool, Pool
     from pinfold.client.processes import AsyncProcess
     from pinfold.client.sandbox import AsyncSandbox
-    from pinfold.client.server import AsyncServer, SandboxInfo, Server, connect
+    from pinfold.client.server import (
+        AsyncRemoteSandbox,
+        AsyncServer,
+        RemoteSandbox,
+        Server,
+        connect,
+    )
     from pinfold.spec.errors import (
         FileError,
         HostError,
@@ -31,7 +37,16 @@ if TYPE_CHECKING:
     )
     from pinfold.spec.network import NetworkEvent, NetworkLog, Policy, Rule
     from pinfold.spec.secrets import Auth, Binding, Credential, Substitution, Vault
-    from pinfold.spec.values import Change, FileInfo, Listing, Output, ProcessInfo, Result, Usage
+    from pinfold.spec.values import (
+        Change,
+        FileInfo,
+        Listing,
+        Output,
+        ProcessInfo,
+        Result,
+        SandboxInfo,
+        Usage,
+    )
 
 __version__ = "0.1.0"
 
@@ -88,8 +103,8 @@ __all__ = [
 ]
 
 _MODULES = {
-    "client.server": "AsyncServer SandboxInfo Server connect",
-    "backends.remote.handle": "AsyncRemoteSandbox RemoteSandbox RemoteSnapshot",
+    "client.server": "AsyncRemoteSandbox AsyncServer RemoteSandbox Server connect",
+    "backends.remote.handle": "RemoteSnapshot",
     "client.blocking": "Files Process Review Sandbox Watch",
     "client.sandbox": "AsyncSandbox",
     "client.files": "AsyncFiles AsyncWatch",
@@ -98,7 +113,7 @@ _MODULES = {
     "client.processes": "AsyncProcess",
     "backends.local.review": "AsyncReview",
     "backends.local.snapshots": "Snapshot",
-    "spec.values": "Change FileInfo Listing Output ProcessInfo Result Usage",
+    "spec.values": "Change FileInfo Listing Output ProcessInfo Result SandboxInfo Usage",
     "spec.errors": """FileError HostError ImageError InvalidError PatchError PinfoldError
         PinfoldWarning StateError""",
     "spec.network": "NetworkEvent NetworkLog Policy Rule",

@@ -63,7 +63,7 @@ def test_after_a_reboot_sandboxes_have_failed_and_stored_things_are_whole(tmp_pa
         snapshot = server.http.post(f"/v1/sandboxes/{id}/snapshots").json()["id"]
         assert server.kill(signal.SIGTERM) == 0
         # As a shutdown does, this ends the keeper without a word to the records.
-        end_keeper = "from pinfold.backends.local import hosting as hosted; assert hosted.stop()"
+        end_keeper = "from pinfold.backends.local import hosting; assert hosting.stop()"
         subprocess.run([sys.executable, "-c", end_keeper], env=server.env, check=True)
         server.start()
         assert (server.status(id)["state"], server.status(id)["reason"]) == (

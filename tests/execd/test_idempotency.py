@@ -16,7 +16,7 @@ def test_a_repeat_of_a_running_command_waits_for_it(box):
     output(box, "mkfifo gate")
     with ThreadPoolExecutor() as pool:
         calls = [pool.submit(box.run, script, id=1) for _ in range(3)]
-        eventually(lambda: len(box._twin._current.get().connection.streams) == 3)
+        eventually(lambda: len(box._twin._handle.instance.connection.streams) == 3)
         output(box, "echo late >gate")
     assert [call.result().stdout for call in calls] == ["early\nlate\n"] * 3
     assert box.files.read("log") == b"x\n"

@@ -30,7 +30,7 @@ box = Sandbox(sys.argv[1], tools=False)
 box.run("git init -q new && git -C new config core.fsmonitor x")
 fork = box.fork()
 box.pause()
-print(keeper().pid, *box._twin._current.get().machine.cgroup.folders.values(), flush=True)
+print(keeper().pid, *box._twin._handle.instance.machine.cgroup.folders.values(), flush=True)
 for pid in (keeper().pid, os.getpid()):
     os.kill(pid, signal.SIGKILL)
 """
@@ -94,7 +94,7 @@ def test_a_snapshot_can_be_deleted_with_no_room_on_the_disk(box, monkeypatch):
 
     snapshot = box.snapshot()
     with monkeypatch.context() as patched:
-        patched.setattr("pinfold.sandbox.scratch.new", full)
+        patched.setattr("pinfold.keeper.scratch.new", full)
         snapshot.delete()
     assert snapshot not in Snapshot.all()
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 # The code that guides each group of targets. Instrumenting more would only slow the start.
 _GUIDES = {
-    "fields answers": "protocol.frames sandbox.channel sandbox.files sandbox.processes",
+    "fields answers": "protocol.frames backends.channel client.files client.processes",
     "diffs diffs_of_texts": "execd.patch",
     "layers layer_stacks": "images.tar images.unpack images.merged",
     "manifests": "images.manifest images.reference",

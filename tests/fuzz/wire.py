@@ -2,10 +2,11 @@
 
 import contextlib
 import threading
+from types import SimpleNamespace
 
 from pinfold import PinfoldError, StateError
 from pinfold.backends.channel import Stream
-from pinfold.client.session import Session
+from pinfold.client.sandbox import sandbox_over
 from pinfold.concurrency.waiting import drive
 from pinfold.protocol import frames
 
@@ -82,8 +83,8 @@ _CALLS = [
 
 def answers(data):
     """Whatever execd answers, a call ends, with a value or an error of ours that is plain text."""
-    box = Session()
-    box._current.use(_Answering(data[1:].split(_NEXT)))
+    channel = _Answering(data[1:].split(_NEXT))
+    box = sandbox_over(SimpleNamespace(channel=lambda: channel))
     try:
         drive(_CALLS[sum(data[:1]) % len(_CALLS)][0](box))
     except PinfoldError as error:

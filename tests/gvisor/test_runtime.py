@@ -97,15 +97,15 @@ def test_a_pool_keeps_the_runtime(slow, monkeypatch):
 
 RESTARTED = """
 import asyncio, os, sys
-from pinfold.backends.local import hosting as hosted
+from tests.rigs.hosted import *
 
 async def main():
-    hosted.begin()
+    hosting.begin()
     if sys.argv[1] == "first":
-        box = await hosted.HostedSandbox(runtime="gvisor")
-        await box.keep("key")
+        box = await hosted(runtime="gvisor")
+        keep(box, "key")
         os._exit(0)
-    box, _ = (await hosted.recover())["key"]
+    box, _ = recover()["key"]
     for each in (await box.fork(), box):
         print((await each.run(["uname", "-r"])).stdout)
         await each.close()

@@ -51,7 +51,7 @@ def test_a_job_that_dies_is_an_error_and_the_keeper_goes_on():
 
 def test_sandboxes_die_with_a_killed_keeper_and_the_next_keeper_sweeps_up(home):
     box = Sandbox()
-    instance, first = box._twin._current.get(), keeper()
+    instance, first = box._twin._handle.instance, keeper()
     box.start("sleep 600").detach()
     os.kill(first.pid, signal.SIGKILL)
     eventually(lambda: gone(instance.machine.pid))
@@ -89,7 +89,7 @@ if os.fork() == 0:
     os.close(1)
     sys.stdin.read()
     os._exit(0)
-print(box._twin._current.get().machine.pid, flush=True)
+print(box._twin._handle.instance.machine.pid, flush=True)
 os._exit(0)
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -99,7 +99,7 @@ os._exit(0)
 
 
 def test_no_id_of_a_sandbox_is_the_hosts_root(box):
-    status = Path(f"/proc/{box._twin._current.get().machine.pid}/status").read_text()
+    status = Path(f"/proc/{box._twin._handle.instance.machine.pid}/status").read_text()
     ids = [line.split()[1:] for line in status.splitlines() if line.startswith(("Uid:", "Gid:"))]
     assert "0" not in ids[0] + ids[1]
     assert int(ids[0][0]) == keeper_client.ids().uids[0][1]

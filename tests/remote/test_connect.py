@@ -91,7 +91,7 @@ def test_a_client_learns_the_time_frozen_for_captures_which_its_waits_leave_out(
 
 def test_the_hosts_own_requests_are_not_passed_on(box):
     for op in (op for op in ops.BY_NAME.values() if op.private):
-        told = box._twin._current.channel().tell(op({}))
+        told = box._twin._handle.channel().tell(op({}))
         assert code_of(InvalidError, drive, told.result()) == "unknown_op"
     assert box.run("true").ok
 

@@ -148,9 +148,9 @@ os.execv(sys.argv[1], sys.argv[1:])
 """
 HOSTED = """
 import asyncio, sys
-from pinfold.backends.local.hosting import HostedSandbox
+from tests.rigs.hosted import *
 async def main():
-    await HostedSandbox(binds=[(sys.argv[1], "/v", True), (sys.argv[1], "/v/part", False)])
+    await hosted(binds=[(sys.argv[1], "/v", True), (sys.argv[1], "/v/part", False)])
 asyncio.run(main())
 """
 

@@ -51,7 +51,7 @@ def test_an_images_preload_list_does_not_reach_execd(debian):
         box.rootfs.write("/etc/ld.so.preload", library)
         with box.fork() as fork:
             assert "libpcre2" in fork.run("cat /proc/self/maps").stdout
-            pid = fork._twin._current.get().machine.pid
+            pid = fork._twin._handle.instance.machine.pid
             with open(f"/proc/{pid}/maps") as maps:
                 mapped = maps.read()
     assert "libc" in mapped

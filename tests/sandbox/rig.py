@@ -46,11 +46,11 @@ def running(box):
 
 
 def instance(box):
-    return box._twin._current.get()
+    return box._twin._handle.instance
 
 
 def channel(box):
-    return box._twin._current.channel()
+    return box._twin._handle.channel()
 
 
 def raw(box, op, fields, action=0):

@@ -70,7 +70,7 @@ def test_a_cancelled_start_leaves_no_sandbox():
     with refused("sandbox_not_started"):
         asyncio.run(box.run("true"))
     asyncio.run(main())
-    eventually(lambda: box._closed and set(os.listdir(keeper().folder)) <= before)
+    eventually(lambda: box._handle.state == "gone" and set(os.listdir(keeper().folder)) <= before)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

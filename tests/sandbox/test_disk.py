@@ -7,15 +7,15 @@ import pytest
 
 from pinfold import Sandbox
 from pinfold.backends.local import disk
-from pinfold.backends.local.hosting import HostedSandbox
 from pinfold.client.blocking import wrap_sandbox
 from pinfold.concurrency.waiting import drive
+from tests.rigs import hosted as server
 from tests.sandbox.rig import instance
 from tests.support import eventually, need
 
 
 def hosted(**settings):
-    return wrap_sandbox(drive(HostedSandbox(**settings).__aenter__()))
+    return wrap_sandbox(drive(server.hosted(**settings).__aenter__()))
 
 
 def fill(box):

@@ -13,17 +13,17 @@ from tests.support import eventually
 SERVER = """
 import asyncio, os, signal
 from pinfold import PinfoldError, Rule
-from pinfold.backends.local import hosting as hosted
-from pinfold.backends.local.hosting import HostedSandbox
+from pinfold.backends.local import hosting
+from tests.rigs.hosted import *
 
 async def main():
 {body}
     os.kill(os.getpid(), signal.SIGKILL)
 
-hosted.begin()
+hosting.begin()
 asyncio.run(main())
 """
-STOP = "from pinfold.backends.local import hosting as hosted; print(hosted.stop())"
+STOP = "from pinfold.backends.local import hosting; print(hosting.stop())"
 
 
 @pytest.fixture
@@ -51,18 +51,18 @@ def test_a_kept_sandbox_carries_on_under_the_next_server(state):
     serve(
         state,
         """
-        box = await HostedSandbox(tools=False, disk="1g")
-        await box.keep("one", b"note")
+        box = await hosted(tools=False, disk="1g")
+        keep(box, "one", b"note")
         await box.run("echo once >> count; echo said", id=1)
         reader = await box.start("read line; echo got $line", stdin=True, id=2)
         flood = await box.start("yes", id=3)
-        unkept = await HostedSandbox(tools=False)
+        unkept = await hosted(tools=False)
         """,
     )
     said = serve(
         state,
         """
-        [(key, (box, note))] = (await hosted.recover()).items()
+        [(key, (box, note))] = recover().items()
         print(key, note, (await box.run("echo once >> count; echo said", id=1)).stdout.strip())
         print(await box.files.read("count"))
         reader = await box.attach(2)
@@ -80,8 +80,8 @@ def test_pause_policy_and_secrets_survive_without_touching_the_disk(state):
     serve(
         state,
         """
-        box = await HostedSandbox(allow=["a.test"], secrets=["TOKEN@a.test"])
-        await box.keep("one")
+        box = await hosted(allow=["a.test"], secrets=["TOKEN@a.test"])
+        keep(box, "one")
         await box.patch_network_policy([Rule("allow", "b.test")])
         await box.pause()
         """,
@@ -92,16 +92,19 @@ def test_pause_policy_and_secrets_survive_without_touching_the_disk(state):
     said = serve(
         state,
         """
-        box, _ = (await hosted.recover())["one"]
-        [credential] = box.gateway.vault.credentials
-        print(box.paused, *(await box.network_policy()).rules, credential.value)
+        box, _ = recover()["one"]
+        [credential] = handle_of(box).gateway.vault.credentials
+        print(handle_of(box).state, *(await box.network_policy()).rules, credential.value)
         await box.resume()
         await box.run(["getent", "hosts", "denied.test"])
         print({(event.host, event.allowed) for event in await box.network_log()})
         await box.close()
         """,
     )
-    assert said == ["True allow b.test allow a.test canary-token-value", "{('denied.test', False)}"]
+    assert said == [
+        "paused allow b.test allow a.test canary-token-value",
+        "{('denied.test', False)}",
+    ]
     eventually(lambda: not list(state.glob("run/*")))
 
 
@@ -118,7 +121,7 @@ def test_a_manifest_that_is_damaged_or_too_new_costs_only_its_own_sandbox(state)
             ("sound", b"", b""),
         ):
             manifest.encode = lambda value: encode(value).replace(old, new)
-            await (await HostedSandbox(tools=False)).keep(key)
+            keep(await hosted(tools=False), key)
         """,
     )
     said = serve(
@@ -126,7 +129,7 @@ def test_a_manifest_that_is_damaged_or_too_new_costs_only_its_own_sandbox(state)
         """
         import warnings
         with warnings.catch_warnings(record=True) as caught:
-            kept = await hosted.recover()
+            kept = recover()
         print(*kept, (await kept["sound"][0].run("true")).ok)
         print(*sorted(str(warning.message) for warning in caught), sep="\\n")
         """,
@@ -139,7 +142,7 @@ def test_a_manifest_that_is_damaged_or_too_new_costs_only_its_own_sandbox(state)
 
 
 def test_the_staged_python_of_a_kept_sandbox_stays_locked_without_a_server(state):
-    serve(state, "await (await HostedSandbox(tools=False)).keep('one')")
+    serve(state, "keep(await hosted(tools=False), 'one')")
     [staged] = state.glob("runtime/*")
     fd = os.open(staged, os.O_RDONLY)
     with pytest.raises(BlockingIOError):
@@ -154,7 +157,7 @@ def test_a_second_server_is_refused(state):
         state,
         """
         try:
-            hosted.begin()
+            hosting.begin()
         except PinfoldError as error:
             print(error.code)
         """,
@@ -169,10 +172,10 @@ def test_volumes_are_mounted_as_asked_and_never_over_the_kernels_folders(state, 
         state,
         f"""
         volume = {str(volume)!r}
-        box = await HostedSandbox(binds=[(volume, "/rw", True), (volume, "/ro", False)])
+        box = await hosted(binds=[(volume, "/rw", True), (volume, "/ro", False)])
         print((await box.run("touch /rw/a; touch /ro/b; ls", cwd="/ro")).stdout.split())
         try:
-            await HostedSandbox(binds=[(volume, "/x/../dev/.pinfold", True)])
+            await hosted(binds=[(volume, "/x/../dev/.pinfold", True)])
         except PinfoldError as error:
             print(error.code)
         """,

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 from pinfold import Change, ImageError, InvalidError, Sandbox
-from pinfold.backends.local.hosting import HostedSandbox
 from pinfold.backends.local.origin import image_store
 from pinfold.host.keeper_client import ids
 from pinfold.host.state import state_dir
 from pinfold.images.manifest import Blob, compose, host_architecture
+from tests.rigs.hosted import hosted
 from tests.rigs.images import busybox_rootfs, debian_rootfs
 from tests.rigs.registry import real_registry
 from tests.sandbox.rig import refused
@@ -74,7 +74,7 @@ def test_an_image_needs_no_libc_and_root_is_not_the_hosts(busybox):
         box.run("echo >>/etc/hosts")
         assert box.changes() == [Change("/etc/hosts", "changed"), Change("/etc/new", "added")]
         for kind in ("uid", "gid"):
-            with open(f"/proc/{box._twin._current.get().machine.pid}/{kind}_map") as extents:
+            with open(f"/proc/{box._twin._handle.instance.machine.pid}/{kind}_map") as extents:
                 assert min(int(line.split()[1]) for line in extents) > 0
 
 
@@ -114,7 +114,7 @@ def test_a_link_cannot_move_a_mount_into_or_around_another(derive, tmp_path, pla
     volumes = [(str(tmp_path / "data"), "/data", True)]
 
     async def start():
-        await (await HostedSandbox(workspace=tmp_path / "work", image=image, binds=volumes)).close()
+        await (await hosted(workspace=tmp_path / "work", image=image, binds=volumes)).close()
 
     with refused("bad_mount", InvalidError, "the image links"):
         asyncio.run(start())

@@ -138,7 +138,7 @@ def test_a_forked_child_can_do_nothing_to_its_parents_sandbox(tmp_path):
 
 def test_a_dropped_sandbox_ends_though_a_worker_has_copies_of_its_sockets():
     box = Sandbox()
-    scratch = box._twin._current.get().scratch
+    scratch = box._twin._handle.instance.scratch
     (worker := FORK.Process(target=signal.pause, daemon=True)).start()
     try:
         del box

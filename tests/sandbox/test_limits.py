@@ -51,7 +51,7 @@ def test_a_deletion_elsewhere_on_the_disk_does_not_hide_a_hog(busybox, tmp_path)
 
 
 def test_a_process_limit_applies_unasked(cgroups, box):
-    counter = box._twin._current.get().machine.cgroup.counter_files()["too_many_processes"]
+    counter = box._twin._handle.instance.machine.cgroup.counter_files()["too_many_processes"]
     with open(os.path.join(os.path.dirname(counter), "pids.max")) as file:
         assert file.read() == "4096\n"
 

@@ -78,16 +78,16 @@ def test_sandboxes_outlive_an_upgrade_that_renames_modules_classes_and_the_plans
         f"""
         from {image_store.__module__} import image_store
         image_store(os.environ["PINFOLD_HOME"]).import_image({str(busybox_rootfs())!r}, "tiny")
-        box = await HostedSandbox(
+        box = await hosted(
             image="tiny", disk="1g", allow=["a.test"], secrets=["TOKEN@a.test"],
             binds=[({str(shared)!r}, "/shared", True)],
         )
-        await box.keep("image", b"note")
+        keep(box, "image", b"note")
         await box.run("echo before >file")
         await box.start("read line; echo got $line", stdin=True, id=2)
-        paused = await HostedSandbox()
+        paused = await hosted()
         await paused.run("touch made")
-        await paused.keep("paused")
+        keep(paused, "paused")
         await paused.pause()
         await box.usage()
 
@@ -104,15 +104,16 @@ def test_sandboxes_outlive_an_upgrade_that_renames_modules_classes_and_the_plans
     said = machine.serve(
         """
         import pinfold
-        kept = await hosted.recover()
+        kept = recover()
         (box, note), (paused, _) = kept["image"], kept["paused"]
-        print(pinfold.__version__, note, paused.paused, box.gateway.vault.credentials[0].value)
+        [secret] = handle_of(box).gateway.vault.credentials
+        print(pinfold.__version__, note, handle_of(paused).state, secret.value)
         await (reader := await box.attach(2)).write("this\\n")
         print((await reader.wait()).stdout.strip())
         await box.run(["nslookup", "denied.test"])
         print({(event.host, event.allowed) for event in await box.network_log()})
         fork = await box.fork()
-        await fork.keep("fork")
+        keep(fork, "fork")
         print(await fork.files.read("file"), (await fork.run("touch /shared/new")).ok)
         await box.close()
         await paused.resume()
@@ -120,7 +121,7 @@ def test_sandboxes_outlive_an_upgrade_that_renames_modules_classes_and_the_plans
         """
     )
     assert said == [
-        "99 b'note' True canary-token-value",
+        "99 b'note' paused canary-token-value",
         "got this",
         "{('denied.test', False)}",
         "b'before\\n' True",
@@ -133,7 +134,7 @@ def test_sandboxes_outlive_an_upgrade_that_renames_modules_classes_and_the_plans
     # A restart finds the sandboxes of both. A rollback moves the last from the one that is retired.
     said = machine.serve(
         """
-        kept = await hosted.recover()
+        kept = recover()
         box, _ = kept["paused"]
         await box.rollback(await box.snapshot())
         print(*sorted(kept), (await box.run("ls")).stdout.strip())
@@ -151,7 +152,7 @@ def test_another_protocol_is_refused_harmlessly_and_stopping_ends_every_keeper(m
         return lambda: path.write_text(before)
 
     machine.install()
-    machine.serve("await (await HostedSandbox()).keep('old')")
+    machine.serve("keep(await hosted(), 'old')")
     for module in ("protocol/__init__.py", "host/wire.py"):
         undo = rewrite(module, r"(?m)^VERSION = \d+", "VERSION = 99")
         said = machine.serve("pass", refused=True)
@@ -159,8 +160,8 @@ def test_another_protocol_is_refused_harmlessly_and_stopping_ends_every_keeper(m
         undo()
     said = machine.serve(
         """
-        box, _ = (await hosted.recover())["old"]
-        await (await box.fork()).keep("new")
+        box, _ = recover()["old"]
+        keep(await box.fork(), "new")
         print((await box.run("true")).ok)
         """
     )
@@ -188,10 +189,8 @@ def test_the_keeper_of_the_first_release_is_refused_by_name_and_can_be_stopped(m
     with subprocess.Popen(command, cwd=machine.state, stdout=subprocess.PIPE) as keeper:
         try:
             keeper.stdout.readline()
-            catch = "try: hosted.begin()\nexcept Exception as error: print(error.code, error)"
-            said = machine.python(
-                f"from pinfold.backends.local import hosting as hosted\n{catch}"
-            ).stdout
+            catch = "try: hosting.begin()\nexcept Exception as error: print(error.code, error)"
+            said = machine.python(f"from pinfold.backends.local import hosting\n{catch}").stdout
             assert re.match("keeper_outdated .* by Pinfold 0.1.0, and .*serve --stop", said)
             assert machine.python(STOP).stdout == "True\n"
             assert keeper.wait(60) == -15

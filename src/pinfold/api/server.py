@@ -20,7 +20,7 @@ from contextlib import ExitStack, closing, suppress
 import uvloop
 
 from pinfold.api import logs, roles
-from pinfold.backends.local import hosting as hosted
+from pinfold.backends.local import hosting
 from pinfold.host.state import write_whole
 from pinfold.kernel.process import pidfd_open, pidfd_send_signal
 from pinfold.runtimes.base import runtime_named
@@ -49,7 +49,7 @@ def serve(settings: ServerSettings, say: Callable[[str], None]) -> None:
             listeners.append(stack.enter_context(_listen(settings.host, settings.peer_port)))
         if settings.role != "api":
             runtime_named(check_runtime(settings.runtime)).require()
-            hosted.begin()
+            hosting.begin()
             lock = stack.enter_context(open(f"{server_folder()}/lock", "w"))
             fcntl.lockf(lock, fcntl.LOCK_EX)  # The kernel tells `stop` who holds this kind.
         # After the keeper has started, so that sandboxes do not inherit it.
@@ -125,7 +125,7 @@ def _check_tls(settings: ServerSettings) -> None:
 def stop() -> bool:
     """End the server, the keeper and every sandbox. False if none of them was running."""
     served = _end_server()
-    kept = hosted.stop()
+    kept = hosting.stop()
     _unpublish()
     asyncio.run(record_stop())
     return served or kept

@@ -7,12 +7,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pinfold.backends.local import origin
+from pinfold.backends.local.backend import LocalBackend
 from pinfold.backends.local.snapshots import Unstored
 from pinfold.build.dockerfile import Step
 from pinfold.build.settings import StageConfig
-from pinfold.client.blocking import Process, Sandbox
+from pinfold.client.blocking import Process, Sandbox, wrap_sandbox
+from pinfold.client.sandbox import sandbox_over
+from pinfold.concurrency.waiting import drive
 from pinfold.host.state import state_dir
 from pinfold.spec.errors import ImageError, printable
+from pinfold.spec.sandbox import make_spec
 from pinfold.spec.settings import NETWORK, having
 
 _SCRIPT = "/dev/shm/.heredoc"  # Not in the root, so not in the layer.
@@ -34,8 +38,9 @@ def run(
         options = {name: value for name, value in options.items() if name not in online}
     env = {**options.get("env", {}), **settings.variables}
     # With the root as the workspace, there is no /workspace unless the Dockerfile makes one.
-    start: Any = Unstored(origin.bare(image, workspace="/"))
-    with Sandbox(snapshot=start, user=settings.user, **{**options, "env": env}) as box:
+    spec = make_spec(**{**options, "env": env, "user": settings.user})
+    handle = LocalBackend().create(spec, Unstored(origin.bare(image, workspace="/")))
+    with wrap_sandbox(drive(sandbox_over(handle).__aenter__())) as box:
         process = box.start(_command(step, settings, box), cwd=settings.workdir)
         tail: deque[str] = deque(maxlen=_TAIL)
         _relay(process, say or tail.append)
@@ -44,7 +49,7 @@ def run(
             cause = "" if result.cause == "exited" else f" ({result.cause})"
             message = f"{printable(step.text, 200)} ended with exit code {result.exit_code}{cause}"
             raise ImageError("\n  ".join([message, *tail]), "build_failed")
-        record = box._twin._current.history().capture(holder, durable=False)
+        record = handle.history().capture(holder, durable=False)
     return origin.stack(record, state_dir(), "root")
 
 

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from pinfold.backends.channel import Stream
-from pinfold.backends.local.channel import LocalChannel
-from pinfold.backends.local.instance import Instance
+from pinfold.backends.local.handle import LocalHandle
 from pinfold.cli.messages import say
 from pinfold.cli.streams import Streams
 from pinfold.client import processes
@@ -30,8 +29,8 @@ _VINTR, _VSUSP = 0, 10
 
 
 class Foreground:
-    def __init__(self, instance: Instance) -> None:
-        self._instance, self._channel = instance, LocalChannel(instance)
+    def __init__(self, handle: LocalHandle) -> None:
+        self._spec, self._channel = handle.spec, handle.channel()
         self._action = self._channel.new_action()
         self._name: ops.OfProcess = {"process": self._action.to_bytes(8)}
         self._streams: Streams | None = None
@@ -46,7 +45,7 @@ class Foreground:
 
     def run(self, command: list[str], timeout: float | None) -> Result:
         fields = processes.command_fields(command, None, None, timeout, None)
-        reopen = not can(self._instance.spec.runtime, "blocking_streams")
+        reopen = not can(self._spec.runtime, "blocking_streams")
         streams = self._streams = Streams(reopen)
         fields["stdio"] = streams.stdio
         if ttys := [fd for fd, kind in enumerate(streams.stdio) if kind == "terminal"]:
@@ -54,7 +53,7 @@ class Foreground:
 
             self._terminal = HostTerminal(ttys, interactive=not streams.pipes)
             fields["terminal"] = self._terminal.request()
-            if "TERM" in os.environ and "TERM" not in self._instance.spec.env:
+            if "TERM" in os.environ and "TERM" not in self._spec.env:
                 fields["env"] = {"TERM": os.environ["TERM"]}
         handlers = self._handlers()
         early: list[int] = []  # Kept until the command exists, so that none is lost or ends us.

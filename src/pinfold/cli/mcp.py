@@ -18,7 +18,7 @@ from pinfold.spec.extras import needing
 from pinfold.spec.settings import FLAGS
 
 if TYPE_CHECKING:
-    from pinfold.cli.mcp_places import Opened
+    from pinfold.cli.mcp_sandbox import Opened
 
 # How long an image may hold up the first answer. Clients give a server 10 s or more to start.
 _PULL_PATIENCE = 2
@@ -67,17 +67,17 @@ def mcp(server: bool, url: str | None, sandbox: str | None, **flags: Any) -> Non
     lifeline = _leave_a_stand_in() if sys.platform == "linux" else None
     import asyncio
 
-    from pinfold.cli import mcp_places
+    from pinfold.cli.mcp_sandbox import here, on_server
     from pinfold.cli.settings import with_config
 
     settings = with_config(given(flags))
     if "entrypoint" in settings:
         raise InvalidError("entrypoint has no use here, as the agent gives each command")
-    place = mcp_places.Remote(settings, url, sandbox) if remote else mcp_places.Local(settings)
+    opened = on_server(settings, url, sandbox) if remote else here(settings)
     if sys.stdin and sys.stdin.isatty():
         say("waiting for an MCP client on standard input; Ctrl-D ends it")
     patience = _PULL_PATIENCE if "image" in settings else None
-    status = asyncio.new_event_loop().run_until_complete(_live(place, patience, lifeline))
+    status = asyncio.new_event_loop().run_until_complete(_live(opened, patience, lifeline))
     if sys.platform == "linux":
         from pinfold.host.keeper_client import dismiss
 
@@ -106,9 +106,11 @@ def _leave_a_stand_in() -> int:
     os._exit(end.si_status if end.si_code == os.CLD_EXITED else 128 + end.si_status)
 
 
-async def _live(place: Opened, patience: float | None, lifeline: int | None) -> int:
+async def _live(opened: Opened, patience: float | None, lifeline: int | None) -> int:
     """Serve until the client or a signal says to stop, and then clear everything away."""
     import asyncio
+
+    from pinfold.concurrency.waiting import offload
 
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in _ENDINGS:
@@ -120,15 +122,15 @@ async def _live(place: Opened, patience: float | None, lifeline: int | None) -> 
         loop.add_reader(lifeline, stop.set)
         stopped.add_done_callback(lambda _: loop.remove_reader(lifeline))
         stopped.add_done_callback(lambda _: signal.alarm(_LAST_SECONDS))
-    starting = place.start()
+    starting = opened.start()
     try:
         try:
             either = [starting, stopped]
             await asyncio.wait(either, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
             if not (stopped.done() or (starting.done() and starting.exception())):
-                await _serve(place, stopped)
+                await _serve(opened, stopped)
         finally:
-            await place.close()
+            await offload(opened.finish)
         if starting.done():
             starting.result()
     except (PinfoldError, OSError) as error:
@@ -136,12 +138,12 @@ async def _live(place: Opened, patience: float | None, lifeline: int | None) -> 
     return 0
 
 
-async def _serve(place: Opened, stopped: Any) -> None:
+async def _serve(opened: Opened, stopped: Any) -> None:
     import asyncio
 
     from pinfold.api.mcp.server import ToolServer
 
-    tools = ToolServer(place)
+    tools = ToolServer(opened.starting, opened.terms)
     serving = asyncio.create_task(tools.serve())
     await asyncio.wait([serving, stopped], return_when=asyncio.FIRST_COMPLETED)
     await tools.settle()

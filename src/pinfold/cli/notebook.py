@@ -35,25 +35,22 @@ def _sandbox(settings: dict[str, Any]) -> Iterator[Sandbox]:
     from pinfold.cli import run
     from pinfold.cli.review import diff_path, review
     from pinfold.client.blocking import wrap_sandbox
-    from pinfold.client.sandbox import AsyncSandbox
-    from pinfold.spec.values import Result
 
     arguments, ports = read.sandbox_arguments(settings), read.published(settings)
-    twin = AsyncSandbox(**arguments)
+    handle = run.create(arguments)
     if "save-diff" in settings:
         diff_path(settings)
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
-    run._start(twin, settings, [])
-    with wrap_sandbox(twin) as box:
+    with wrap_sandbox(run.start(handle)) as box:
         for port, host_port in ports:
             if (chosen := box.publish(port, host_port)) != host_port:
                 say(f"port {port} is published at 127.0.0.1:{chosen}")
         yield box
         if arguments["review"]:
-            review(box.review()._twin, settings)
-    run._report(twin, settings, Result(cause="exited"))
+            review(handle.review(), settings)
+    run.report(handle, settings)
 
 
 @click.group()
@@ -244,9 +241,11 @@ def _free_port() -> int:
 
 
 def _start_lab(box: Sandbox, port: int, token: str) -> Process:
+    from pinfold.client.blocking import twin_of
     from pinfold.client.notebook import kernel
+    from pinfold.client.sandbox import interpreter_of
 
-    pythons = box._twin._interpreter().pythons
+    pythons = interpreter_of(twin_of(box)).pythons
     for python in pythons.candidates():
         process = box.start([python, kernel.MAIN, "lab", str(port)], env={"JUPYTER_TOKEN": token})
         for _ in range(_LAB_PATIENCE * 10):

@@ -23,7 +23,8 @@ from pinfold.spec.errors import FileError, PinfoldError, StateError, printable
 
 if TYPE_CHECKING:
     from pinfold.client.blocking import Process
-    from pinfold.client.server import SandboxInfo, Server
+    from pinfold.client.server import Server
+    from pinfold.spec.values import SandboxInfo
 
 _LIVE = ("Pending", "Running", "Pausing", "Paused", "Resuming")
 _ID_LENGTH = 20

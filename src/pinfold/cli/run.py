@@ -13,8 +13,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
+    from pinfold.backends.local.handle import LocalHandle
     from pinfold.client.sandbox import AsyncSandbox
-    from pinfold.spec.values import Result
 
 _MAX_BLOCKED_SHOWN = 20
 _CAUSES = {
@@ -39,7 +39,6 @@ def run_and_exit(flags: dict[str, Any], command: list[str]) -> NoReturn:
 def _run(flags: dict[str, Any], command: list[str]) -> int:
     from pinfold.cli import settings as read
     from pinfold.cli.foreground import Foreground
-    from pinfold.client.sandbox import AsyncSandbox
     from pinfold.concurrency.waiting import drive
 
     settings = read.with_config(flags)
@@ -47,20 +46,21 @@ def _run(flags: dict[str, Any], command: list[str]) -> int:
     timeout, ports = read.timeout(settings), read.published(settings)
     if not command and not ("image" in settings or "snapshot" in settings):
         raise InvalidError("give a command, as in: pinfold run -- pytest -q")
-    box = AsyncSandbox(**arguments)
+    handle = create(arguments, command[0] if command else "")
     if "save-diff" in settings:
         from pinfold.cli.review import diff_path
 
         diff_path(settings)  # Refused now, and not after an hour's work.
-    _start(box, settings, command)
-    box._current.get().awaits_deletion = False
-    foreground = Foreground(box._current.get())
+    box, handle.awaits_deletion = start(handle), False
+    foreground = Foreground(handle)
     try:
         for port, host_port in ports:
             chosen = drive(box.publish(port, host_port))
             if chosen != host_port:
                 say(f"port {port} is published at 127.0.0.1:{chosen}")
-        result = foreground.run(_with_entrypoint(box, settings, command), timeout)
+        if "entrypoint" in settings and handle.about.host_root:
+            raise InvalidError("entrypoint needs an image")
+        result = foreground.run(handle.about.command(command, settings.get("entrypoint")), timeout)
         if arguments["review"]:
             from pinfold.cli.review import review
 
@@ -70,63 +70,57 @@ def _run(flags: dict[str, Any], command: list[str]) -> int:
     finally:
         drive(box.close())
         foreground.finish()
-    _report(box, settings, result)
+    report(handle, settings, result.cause)
     if result.signal == _signal.SIGINT:
         dismiss()
         foreground.pass_on_interrupt()
     return result.exit_code or int(foreground.lost_output or not result.ok)
 
 
-def _start(box: AsyncSandbox, settings: dict[str, Any], command: list[str]) -> None:
+def create(arguments: dict[str, Any], program: str = "") -> LocalHandle:
+    """`program` is mounted too, if it is a path outside what is shared."""
+    from pinfold.backends.local.backend import LocalBackend
+    from pinfold.rootfs.plan import Extras
+    from pinfold.spec.sandbox import make_spec
+
+    extras = Extras(programs=[os.path.abspath(program)] if "/" in program else [])
+    return LocalBackend().create(make_spec(**arguments), arguments.get("snapshot"), extras=extras)
+
+
+def start(handle: LocalHandle) -> AsyncSandbox:
+    from pinfold.client.sandbox import sandbox_over
     from pinfold.concurrency.waiting import drive
 
-    if command and "/" in command[0]:
-        box._programs = (os.path.abspath(command[0]),)
-    if box._spec.network:
+    if handle.spec.network:
         from pinfold.kernel import process
 
         most = process.getrlimit(process.RLIMIT_NOFILE)[1]
         process.setrlimit(process.RLIMIT_NOFILE, most, most)  # The gateway's connections.
-    if "image" not in settings:
-        drive(box.__aenter__())
-        return
+    if handle.spec.image is None:
+        return drive(sandbox_over(handle).__aenter__())
     from pinfold.cli.progress import pull_progress
 
-    with pull_progress(settings["image"]) as box._progress:
-        drive(box.__aenter__())
+    with pull_progress(handle.spec.image) as handle.progress:
+        return drive(sandbox_over(handle).__aenter__())
 
 
-def _with_entrypoint(box: AsyncSandbox, settings: dict[str, Any], command: list[str]) -> list[str]:
-    """As under Docker, the command replaces CMD, and follows ENTRYPOINT."""
-    lease = box._current.get().start.lease
-    if "entrypoint" in settings:
-        if lease is None:
-            raise InvalidError("entrypoint needs an image")
-        command = [*filter(None, [settings["entrypoint"]]), *command]
-    elif lease:
-        command = [*lease.image.config.entrypoint, *(command or lease.image.config.cmd)]
-    if not command:
-        raise InvalidError("give a command, as there is no ENTRYPOINT or CMD to run")
-    return command
-
-
-def _report(box: AsyncSandbox, settings: dict[str, Any], result: Result) -> None:
-    if result.cause in _CAUSES:
+def report(handle: LocalHandle, settings: dict[str, Any], cause: str = "exited") -> None:
+    if cause in _CAUSES:
         values = {name: printable(settings.get(name, "")) for name in ("timeout", "disk")}
-        say(_CAUSES[result.cause].format(**values))
-    if not (box._spec.network and box._spec.network.policy):
+        say(_CAUSES[cause].format(**values))
+    if not (handle.spec.network and handle.spec.network.policy):
         return
     import shlex
 
-    from pinfold.concurrency.waiting import drive
-    from pinfold.network import report
+    from pinfold.network.report import blocked as denials
+    from pinfold.network.report import learned
 
-    log = drive(box.network_log())
-    blocked = report.blocked(log)
+    log = handle.network_log()
+    blocked = denials(log)
     for denial in blocked[:_MAX_BLOCKED_SHOWN]:
         say(f"blocked {denial}")
     if len(blocked) > _MAX_BLOCKED_SHOWN:
         say(f"blocked {len(blocked) - _MAX_BLOCKED_SHOWN} more; --audit FILE lists them all")
     if settings.get("learn"):
-        flags = " ".join(f"--allow {shlex.quote(target)}" for target in report.learned(log))
+        flags = " ".join(f"--allow {shlex.quote(target)}" for target in learned(log))
         say(f"this run needed: {flags}" if flags else "this run needed no network")

@@ -167,6 +167,10 @@ def wrap_sandbox(twin: AsyncSandbox) -> Sandbox:
     return box
 
 
+def twin_of(box: Sandbox) -> AsyncSandbox:
+    return box._twin
+
+
 class Sandbox:
     """A sandbox, which starts at once. It may be used from any thread.
 
@@ -177,7 +181,6 @@ class Sandbox:
 
     def _adopt(self, twin: AsyncSandbox) -> None:
         self._twin = twin
-        self.id = twin.id
         self.files = Files(twin.files)
         self.rootfs = Files(twin.rootfs)
 
@@ -186,6 +189,14 @@ class Sandbox:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __repr__(self) -> str:
+        return repr(self._twin)
+
+    @property
+    def id(self) -> str:
+        """The sandbox's id. A fork has its own, and a rollback keeps it."""
+        return self._twin.id
 
     @property
     def workspace(self) -> str:

@@ -6,85 +6,34 @@ import os
 import threading
 from collections import deque
 from collections.abc import Generator
-from contextlib import ExitStack, suppress
-from typing import Any, Self
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Self
 
 from pinfold.client.blocking import Sandbox, wrap_sandbox
-from pinfold.client.sandbox import AsyncSandbox
+from pinfold.client.sandbox import AsyncSandbox, handle_of, interpreter_of, sandbox_over
 from pinfold.concurrency.waiting import Bell, drive, offload
-from pinfold.spec.errors import InvalidError, PinfoldError, StateError
+from pinfold.spec.errors import PinfoldError, StateError
 from pinfold.spec.sandbox import check_int
+
+if TYPE_CHECKING:
+    from pinfold.backends.local.template import Template
 
 MAX_SIZE = 4096
 _LONGEST_BACKOFF = 30.0
 _HEAD_START = 0.005  # Refilling would take the GIL from the taker's first command.
 
 
-class _Root:
-    """What a pool's sandboxes start from. A name is looked up once, and what it meant is kept."""
-
-    def __init__(self, image: str | None, snapshot: object) -> None:
-        self._given = image, snapshot
-        self._found: dict[str, Any] | None = None
-        self._held: ExitStack | None = ExitStack()
-        self._lock = threading.Lock()
-
-    def settings(self) -> dict[str, Any]:
-        """`image` and `snapshot`, as a sandbox takes them."""
-        if self._found is None:
-            with self._lock, ExitStack() as held:
-                if self._held is None:
-                    raise StateError("the pool is closed", "pool_closed")
-                self._found = self._found or self._look_up(held)
-                self._held.push(held.pop_all())
-        return self._found
-
-    def _look_up(self, held: ExitStack) -> dict[str, Any]:
-        from pinfold.backends.local import origin
-        from pinfold.backends.local.snapshots import Unstored, record_of
-        from pinfold.host.state import state_dir
-        from pinfold.keeper import scratch
-
-        (image, snapshot), state = self._given, state_dir()
-        if snapshot is not None:
-            snapshot = Unstored(record := record_of(snapshot))
-            origin.pin(record, state, held.enter_context(scratch.temporary()))
-            if record["image"]:
-                held.enter_context(origin.image_store(state).acquire(record["image"]))
-        elif image:
-            image = held.enter_context(origin.image_store(state).acquire(image)).image.id
-        return {"image": image, "snapshot": snapshot}
-
-    def close(self) -> None:
-        with self._lock:
-            held, self._held = self._held, None
-        if held:
-            held.close()
-
-
-class _Stock:
+class Stock:
     """Keeps `size` unused sandboxes, making one on its own thread whenever one is taken."""
 
-    def __init__(self, size: int, settings: dict[str, Any], kind: type[AsyncSandbox]) -> None:
+    def __init__(self, size: int, template: Template, kernels: object = None) -> None:
         self._size = check_int("size", size, 1, MAX_SIZE)
+        self.template = template
         self._kernels: dict[str, str] = {}
-        if kernels := settings.pop("kernels", None):
+        if kernels:
             from pinfold.client.notebook.interpreter import check_kernels
 
             self._kernels = check_kernels(kernels)
-        if settings.get("workspace") is not None and not settings.get("review"):
-            raise InvalidError(
-                "a pool's sandboxes would all write to that one workspace. Take a snapshot of a "
-                "sandbox that has it, and give the pool that."
-            )
-        # It never starts. Its settings are read now, whatever the program changes afterwards.
-        self._model = kind(**settings)
-        spec = self._model._spec
-        self._spec = spec._replace(
-            workspace=spec.workspace and os.path.abspath(spec.workspace),
-            home=spec.home and os.path.abspath(spec.home),
-        )
-        self.root = _Root(spec.image, self._model._snapshot)
         self._process = os.getpid()
         self._ready: deque[AsyncSandbox] = deque()
         self._changed = Bell()
@@ -92,27 +41,24 @@ class _Stock:
         self._filler: threading.Thread | None = None
 
     async def _make(self) -> AsyncSandbox:
-        root = await offload(self.root.settings)
-        box = self._model._sibling(self._spec._replace(image=root["image"]))
-        box._snapshot = root["snapshot"]
-        await box
+        box = await sandbox_over(await offload(self.template.create))
         try:
             if self._kernels:
-                await box._interpreter().warm(self._kernels)
+                await interpreter_of(box).warm(self._kernels)
         except BaseException:
             await box.close()
             raise
         return box
 
     async def start(self) -> None:
-        await offload(self._fill, lambda _: self.close(), interrupted="stop")
+        await offload(self._fill, lambda _: self._close(), interrupted="stop")
 
     def _fill(self) -> None:
         try:
             while len(self._ready) < self._size:
                 self._ready.append(drive(self._make()))
         except BaseException:
-            self.close()
+            self._close()
             raise
         if self._filler is None:
             self._filler = threading.Thread(target=self._refill, name="pinfold-pool", daemon=True)
@@ -151,11 +97,14 @@ class _Stock:
             self._changed.ring()
             if box is None:
                 return await self._make()
-            if not box._current.get().connection.failure:
+            if not handle_of(box).channel().failure:
                 return box
             await box.close()
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        await offload(self._close, interrupted="finish")
+
+    def _close(self) -> None:
         if os.getpid() != self._process:
             return  # The sandboxes and the root are the parent's.
         self._closed = True
@@ -165,22 +114,34 @@ class _Stock:
         with suppress(IndexError):
             while True:
                 drive(self._ready.pop().close())
-        self.root.close()
+        self.template.close()
+
+
+def _stock(size: int, kernels: object = None, **settings: Any) -> Stock:
+    model: Any = handle_of(AsyncSandbox(**settings))
+    from pinfold.backends.local.template import Template
+
+    return Stock(size, Template(model), kernels)
 
 
 class Pool:
-    """Keeps `size` sandboxes warm, all with the settings of `Sandbox` that are given.
+    """Keeps sandboxes warm, all with the same settings.
 
     It is full when it is made. No sandbox is handed out twice. When the pool is empty, `acquire`
     starts one, so `size` is no limit on how many are in use. The name of a snapshot or an image is
     looked up once, so all are alike.
 
-    `kernels=["python"]` starts that language's default context in each, and
-    `kernels={"python": "import pandas"}` also runs that code in it.
+    Args:
+        size: How many to keep warm.
+        **settings: Those of `Sandbox`, and `kernels`. `kernels=["python"]` starts that language's
+            default context in each, and `kernels={"python": "import pandas"}` also runs that code.
+
+    Raises:
+        PinfoldError: As for `Sandbox`.
     """
 
     def __init__(self, size: int, **settings: Any) -> None:
-        self._stock = _Stock(size, settings, AsyncSandbox)
+        self._stock = _stock(size, **settings)
         drive(self._stock.start())
 
     def __enter__(self) -> Self:
@@ -195,16 +156,23 @@ class Pool:
         return self._stock.ready
 
     def acquire(self) -> Sandbox:
-        """A sandbox that nobody has used. Close it, or use it in `with`."""
+        """Take a sandbox that nobody has used.
+
+        Returns:
+            The sandbox. Close it, or use it in `with`.
+
+        Raises:
+            StateError: The pool is closed.
+        """
         return wrap_sandbox(drive(self._stock.take()))
 
     def close(self) -> None:
         """Close the sandboxes that were not handed out."""
-        drive(offload(self._stock.close, interrupted="finish"))
+        drive(self._stock.close())
 
 
 class _Acquiring:
-    def __init__(self, stock: _Stock) -> None:
+    def __init__(self, stock: Stock) -> None:
         self._stock = stock
 
     def __await__(self) -> Generator[Any, None, AsyncSandbox]:
@@ -219,12 +187,18 @@ class _Acquiring:
 
 
 class AsyncPool:
-    """`Pool` for asyncio. It fills when it is awaited, or entered with `async with`."""
+    """`Pool` for asyncio. It fills when it is awaited, or entered with `async with`.
 
-    _kind: type[AsyncSandbox] = AsyncSandbox
+    Args:
+        size: How many to keep warm.
+        **settings: As for `Pool`.
+
+    Raises:
+        PinfoldError: As for `AsyncSandbox`.
+    """
 
     def __init__(self, size: int, **settings: Any) -> None:
-        self._stock = _Stock(size, settings, self._kind)
+        self._stock = _stock(size, **settings)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
@@ -242,9 +216,16 @@ class AsyncPool:
         return self._stock.ready
 
     def acquire(self) -> _Acquiring:
-        """A sandbox that nobody has used. Await this, or use it in `async with`."""
+        """Take a sandbox that nobody has used.
+
+        Returns:
+            The sandbox, once this is awaited or entered with `async with`.
+
+        Raises:
+            StateError: The pool is closed.
+        """
         return _Acquiring(self._stock)
 
     async def close(self) -> None:
         """Close the sandboxes that were not handed out."""
-        await offload(self._stock.close, interrupted="finish")
+        await self._stock.close()

@@ -28,6 +28,7 @@ Command = str | Sequence[StrPath]
 Data = bytes | bytearray | memoryview | str
 
 MAX_OUTPUT = 16 * 1024 * 1024
+FROM_NOW = -1
 # How long past its timeout a command's result may be, before execd is taken to be stuck.
 _GRACE = 60
 _CAUSES = get_args(Cause)
@@ -227,6 +228,18 @@ async def running(channel: Channel) -> list[ProcessInfo]:
         if stream.ended:
             await stream.result()
     return found
+
+
+async def spawn(channel: Channel, fields: ops.Exec, id: object) -> AsyncProcess:
+    action = action_for(channel, fields, id)
+    stream = channel.open(ops.EXEC(fields | {"keep": True, "announce": True}), action)
+    return await AsyncProcess._begin(channel, stream)
+
+
+async def attach(channel: Channel, id: int, start: int) -> AsyncProcess:
+    """With its output from the piece numbered `start`, or else `FROM_NOW`."""
+    stream = channel.open(ops.ATTACH({"process": id.to_bytes(8), "start": start}))
+    return await AsyncProcess._begin(channel, stream)
 
 
 class AsyncProcess:

@@ -1,40 +1,87 @@
-"""The sandbox. `blocking.py` offers these same methods without asyncio.
-
-What needs Linux is imported where it is used, since `pinfold.connect` extends this class anywhere.
-"""
+"""The sandbox, wherever it lives. `blocking.py` offers these same methods without asyncio."""
 
 from __future__ import annotations
 
-import os
-import threading
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
-from pinfold.client.session import Session
+from pinfold.backends.base import Handle
+from pinfold.client import processes
+from pinfold.client.files import AsyncFiles, change
+from pinfold.client.processes import MAX_OUTPUT, AsyncProcess, Command, Data
 from pinfold.concurrency.waiting import offload
-from pinfold.spec.errors import InvalidError, StateError
+from pinfold.protocol import frames, ops
+from pinfold.spec.errors import InvalidError, PatchError
 from pinfold.spec.limits import Quantity
-from pinfold.spec.sandbox import RuntimeName, Spec, StrPath, check_flag, make_spec, require_linux
-from pinfold.spec.values import Change, Usage
+from pinfold.spec.sandbox import (
+    RuntimeName,
+    StrPath,
+    check_flag,
+    check_int,
+    check_port,
+    check_snapshot_ref,
+    make_spec,
+    require_linux,
+)
+from pinfold.spec.values import Change, ProcessInfo, Result, Usage
 
 if TYPE_CHECKING:
     import socket
 
-    from pinfold.backends.local.network import Networking
-    from pinfold.backends.local.origin import Record
     from pinfold.backends.local.review import AsyncReview
     from pinfold.backends.local.snapshots import Snapshot
-    from pinfold.images.model import Progress
-    from pinfold.network.gateway import Gateway
-    from pinfold.rootfs.plan import Extras
+    from pinfold.client.notebook.interpreter import Interpreter
+    from pinfold.client.notebook.values import CellText, CodeContext, Display, Execution
     from pinfold.spec.network import NetworkLog, Policy, Rule
     from pinfold.spec.secrets import Vault
 
+T = TypeVar("T")
 
-class AsyncSandbox(Session):
+
+class AsyncSandbox:
     """A sandbox for asyncio. It starts when it is awaited, or entered with `async with`.
 
-    docs/library.md describes every setting.
+    Args:
+        workspace: A host directory to share, writable. The default is an empty, temporary one.
+        env: Environment variables for every command. The caller's own are not passed on.
+        cwd: The directory in which commands start.
+        ro: More host paths to bind mount, read-only, at their own paths.
+        rw: The same, writable.
+        alias: Further paths inside for directories of the workspace, as `{path: target}`.
+        home: A host directory to use as `HOME`.
+        review: Hold changes to the workspace back until `review()` applies them.
+        track_changes: Index a host workspace at the start, for `changes()`.
+        tools: Mount the caller's virtualenv, pyenv, nvm and the like, read-only.
+        userns: Let commands make user namespaces, as browsers do.
+        filesystem: With "host", the host's files are writable, and only the network is confined.
+        image: An OCI image to use as the root. It is pulled if it is not stored.
+        snapshot: A snapshot to start from, or its id or name.
+        user: The image's user that runs commands, as `name`, `uid` or `name:group`.
+        memory: The memory limit, such as "512Mi".
+        cpus: The CPU limit, such as 1.5.
+        pids: The most processes and threads.
+        disk: The most that it may write, such as "1Gi".
+        gpus: "all", a count, or a list of indexes.
+        network: "deny", "allowlist", "open", "host" or a `Policy`. By default there is none.
+        allow: Hosts that it may reach, as `host`, `host:port` or an address range.
+        allow_subdomains: Domains whose subdomains it may reach.
+        deny: Hosts that it may not reach, whatever else allows them.
+        trusted_urls: URLs whose hosts it may reach even at private addresses.
+        allow_private: Let allowed names lead to private addresses.
+        secrets: Entries like "API_KEY@api.example.com", or a `Vault`. The values stay outside.
+        audit: A file to which each network verdict is appended.
+        runtime: What runs it. The default is `$PINFOLD_RUNTIME`, or else Linux namespaces.
+        volumes: Bind mounts and named volumes, each as "SOURCE:TARGET[:ro]" or as those parts.
+
+    Raises:
+        InvalidError: A setting is wrong.
+        HostError: This machine cannot provide a setting. The message gives the fix.
+        ImageError: The image or the snapshot cannot be had.
+
+    Attributes:
+        files: The files of the workspace.
+        rootfs: All the files of the sandbox.
     """
 
     def __init__(
@@ -71,228 +118,593 @@ class AsyncSandbox(Session):
         runtime: RuntimeName | None = None,
         volumes: Iterable[str | Sequence[StrPath]] = (),
     ) -> None:
+        settings = {k: v for k, v in locals().items() if k not in ("self", "snapshot")}
         require_linux()
-        settings = {name: value for name, value in locals().items() if name != "self"}
-        self._snapshot = settings.pop("snapshot")
-        self._adopt(make_spec(**settings))
+        from pinfold.backends.local.backend import LocalBackend
 
-    def _adopt(self, spec: Spec) -> None:
-        self.id = os.urandom(10).hex()
-        self._spec = spec
-        self._programs: tuple[str, ...] = ()
-        self._extras: Extras | None = None
-        self._progress: Progress | None = None
-        self._lock = threading.RLock()  # For starting, rolling back and closing.
-        self._closed = False
-        self._networking: Networking | None = None
-        Session.__init__(self)
+        self._bind(LocalBackend().create(make_spec(**settings), snapshot))
+
+    def _bind(self, handle: Handle) -> Self:
+        self._handle = handle
+        self._interpreters: list[Interpreter] = []
+        self.files = AsyncFiles(handle.channel, {})
+        self.rootfs = AsyncFiles(handle.channel, {"whole": True})
+        return self
+
+    def __repr__(self) -> str:
+        return f"<sandbox {self.id}>"
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
-        await offload(self._start, lambda _: self._close(), interrupted="stop")
+        await offload(self._handle.start, lambda _: self._handle.close(), interrupted="stop")
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _start(self) -> None:
-        from pinfold.keeper import scratch
+    @property
+    def id(self) -> str:
+        """The sandbox's id. A fork has its own, and a rollback keeps it."""
+        return self._handle.id
 
-        self._current.require_ours()
-        with self._lock:
-            if self._closed:
-                raise StateError("the sandbox is closed")
-            if self._current.instance is None:
-                record = None if self._snapshot is None else _record(self._snapshot)
-                self._launch(record, scratch.new())
+    @property
+    def workspace(self) -> str:
+        """The workspace's path inside the sandbox."""
+        return self._handle.about.workspace
 
-    def _launch(self, record: Record | None, folder: str) -> None:
-        from pinfold.backends.local.instance import Instance
-        from pinfold.keeper import scratch
-        from pinfold.rootfs.plan import Extras
-
-        extras = (self._extras or Extras())._replace(programs=self._programs)
-        restarting = self._current.instance is not None
-        try:
-            if self._networking is None and (self._spec.network or self._spec.vault):
-                self._networking = self._new_networking()
-            if self._networking:
-                extras = self._networking.add_to(extras)
-            self._current.set(Instance(self._spec, record, extras, folder, self._progress))
-            if self._networking:
-                self._networking.attach(self._current.get())
-        except BaseException:
-            if restarting and self._current.instance:  # So that the rollback can be tried again.
-                self._current.instance.close("the sandbox's rollback failed; try it again")
-            else:
-                self._close()
-            scratch.discard(folder)
-            raise
-        if source := self._current.get().layout.source:
-            # The program may change its folder before a rollback or a fork.
-            self._spec = self._spec._replace(workspace=source)
+    async def _complete(self, work: Callable[[], T]) -> T:
+        return await offload(work, interrupted="finish" if self._handle.in_process else "detach")
 
     async def close(self) -> None:
         """End every process and remove every temporary file. Calling it again is fine."""
-        if self._current.is_ours():
-            await offload(self._close, interrupted="finish")
+        await self._complete(self._handle.close)
 
-    def _close(self) -> None:
-        with self._lock:
-            self._closed = True
-            if self._networking:
-                self._networking.close()
-            if self._current.instance:
-                self._current.instance.close()
+    def _command(self, command: Command | None, *settings: object) -> ops.Exec:
+        command = self._handle.about.command() if command is None else command
+        return processes.command_fields(command, *settings)
 
-    def _new_networking(self) -> Networking:
-        from pinfold.backends.local.network import Networking
+    async def run(
+        self,
+        command: Command | None = None,
+        *,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: Data | None = None,
+        timeout: float | None = None,
+        user: str | int | None = None,
+        id: int | None = None,
+        max_output: int = MAX_OUTPUT,
+    ) -> Result:
+        """Run a command and wait for it to exit. Cancelling the call kills it, unless it has an id.
 
-        return Networking(self._spec)
+        Args:
+            command: A string for the shell, or a list of arguments. The default is the image's own.
+            cwd: An absolute path, or a relative one that stays in the workspace.
+            env: Environment variables to add to the sandbox's.
+            stdin: Its standard input, which is otherwise empty.
+            timeout: Seconds until the command and all that it started are killed.
+            user: One of the image's users, as `name`, `uid` or `name:group`.
+            id: An idempotency key. A repeated call gives the first one's result, and runs nothing.
+            max_output: Bytes to keep of each stream, from its start.
 
-    def _sibling(self, spec: Spec) -> Self:
-        """A sandbox of the same kind, not yet started."""
-        other = object.__new__(type(self))
-        other._adopt(spec)
-        return other
+        Returns:
+            How it ended, with its output. A command that fails is a result, not an error.
 
-    def _network(self) -> Networking:
-        self._current.require_ours()
-        with self._lock:
-            if self._networking is None:
-                instance = self._current.get()
-                self._networking = self._new_networking()
-                self._networking.attach(instance)
-                if instance.connection.failure:
-                    self._networking.close()
-            return self._networking
+        Raises:
+            InvalidError: An argument is wrong.
+            StateError: The sandbox is closed, paused or lost.
+        """
+        fields = self._command(command, cwd, env, timeout, user)
+        return await processes.run(self._handle.channel(), fields, stdin, id, max_output)
 
-    def _gateway(self) -> Gateway:
-        with self._lock:
-            return self._network().opened(self._current.get())
+    async def git(
+        self,
+        *args: StrPath,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: Data | None = None,
+        timeout: float | None = None,
+        id: int | None = None,
+        max_output: int = MAX_OUTPUT,
+    ) -> Result:
+        """Run git in the workspace. No argument or variable can lead it to another repository.
+
+        Args:
+            *args: git's arguments.
+            cwd: A directory in the workspace.
+            env: Environment variables to add to the sandbox's.
+            stdin: Its standard input, which is otherwise empty.
+            timeout: Seconds until it is killed.
+            id: An idempotency key, as for `run`.
+            max_output: Bytes to keep of each stream, from its start.
+
+        Returns:
+            How git ended, with its output.
+
+        Raises:
+            InvalidError: An argument is wrong, or leads outside the workspace.
+            StateError: The sandbox is closed, paused or lost.
+        """
+        fields = processes.command_fields(args, cwd, env, timeout, None)
+        fields["git"] = True
+        return await processes.run(self._handle.channel(), fields, stdin, id, max_output)
+
+    async def start(
+        self,
+        command: Command | None = None,
+        *,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: bool = False,
+        timeout: float | None = None,
+        user: str | int | None = None,
+        id: int | None = None,
+    ) -> AsyncProcess:
+        """Start a command without waiting for it.
+
+        Args:
+            command: A string for the shell, or a list of arguments. The default is the image's own.
+            cwd: An absolute path, or a relative one that stays in the workspace.
+            env: Environment variables to add to the sandbox's.
+            stdin: Whether its standard input can be written to.
+            timeout: Seconds until the command and all that it started are killed.
+            user: One of the image's users, as `name`, `uid` or `name:group`.
+            id: An idempotency key. A repeated call attaches to the first one's process.
+
+        Returns:
+            The running process.
+
+        Raises:
+            InvalidError: An argument is wrong.
+            StateError: The sandbox is closed, paused or lost.
+        """
+        fields = self._command(command, cwd, env, timeout, user)
+        fields["stdio"][0] = "pipe" if check_flag("stdin", stdin) else "null"
+        return await processes.spawn(self._handle.channel(), fields, id)
+
+    async def terminal(
+        self,
+        command: Command | None = None,
+        *,
+        cols: int = 80,
+        rows: int = 24,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        user: str | int | None = None,
+        id: int | None = None,
+    ) -> AsyncProcess:
+        """Start a command on a pseudo-terminal of its own.
+
+        Args:
+            command: A string for the shell, or a list of arguments. The default is a shell.
+            cols: The terminal's width.
+            rows: The terminal's height.
+            cwd: An absolute path, or a relative one that stays in the workspace.
+            env: Environment variables to add to the sandbox's.
+            timeout: Seconds until the command and all that it started are killed.
+            user: One of the image's users, as `name`, `uid` or `name:group`.
+            id: An idempotency key. A repeated call attaches to the first one's process.
+
+        Returns:
+            The running process, whose output is all `stdout`.
+
+        Raises:
+            InvalidError: An argument is wrong.
+            StateError: The sandbox is closed, paused or lost.
+        """
+        command = 'exec "$0" -i' if command is None else command
+        fields = self._command(command, cwd, env, timeout, user)
+        size = processes.terminal_size(cols, rows)
+        fields["stdio"] = ["terminal"] * 3
+        fields["terminal"] = {"cols": size["cols"], "rows": size["rows"]}
+        return await processes.spawn(self._handle.channel(), fields, id)
+
+    async def attach(self, id: int) -> AsyncProcess:
+        """Find a process that was started earlier.
+
+        Args:
+            id: The process's `id`.
+
+        Returns:
+            The process, with the output that is still kept.
+
+        Raises:
+            StateError: There is no such process, or the sandbox is closed, paused or lost.
+        """
+        return await processes.attach(self._handle.channel(), check_int("id", id, 1, 2**64 - 1), 0)
+
+    async def processes(self) -> list[ProcessInfo]:
+        """List the commands that are running.
+
+        Returns:
+            One entry for each command, but none for its children.
+
+        Raises:
+            StateError: The sandbox is closed, paused or lost.
+        """
+        return await processes.running(self._handle.channel())
+
+    async def patch(self, diff: Data, *, id: int | None = None) -> list[Change]:
+        """Apply a diff to the workspace, all of it or none.
+
+        Args:
+            diff: A unified diff, a git diff, or an agent's patch envelope.
+            id: An idempotency key. A repeated call gives the first one's result.
+
+        Returns:
+            The paths that were added, changed and removed.
+
+        Raises:
+            PatchError: The diff is malformed or does not fit, and nothing was changed.
+            FileError: A file cannot be written.
+        """
+        channel, data = self._handle.channel(), processes.as_bytes("diff", diff)
+        if len(data) > frames.MAX_DIFF:
+            raise PatchError(f"the diff is over the {frames.MAX_DIFF} byte limit", "too_large")
+        fields: ops.Scope = {}
+        action = processes.action_for(channel, fields, id, data)
+        with channel.open(ops.PATCH(fields), action) as stream:
+            await stream.write(data)
+            stream.end_input()
+            return [change(pair) for pair in (await stream.result())["changes"]]
+
+    async def run_code(
+        self,
+        code: str,
+        context: CodeContext | str | None = None,
+        *,
+        language: str | None = None,
+        timeout: float | None = None,
+        max_output: int = MAX_OUTPUT,
+        on_output: Callable[[CellText | Display], object] | None = None,
+    ) -> Execution:
+        """Run a cell in a Jupyter kernel, whose variables last from one call to the next.
+
+        Args:
+            code: The cell's source.
+            context: A context or its id. The default is the default context of `language`.
+            language: The default is Python.
+            timeout: Seconds until the cell is interrupted.
+            max_output: Bytes of output after which the cell is interrupted.
+            on_output: Called with each output as it comes.
+
+        Returns:
+            The cell's outputs. A cell that raises gives an execution with `error`.
+
+        Raises:
+            InvalidError: There is no such context or language.
+            HostError: No Python in the sandbox has ipykernel.
+            StateError: The kernel does not start, or is busy past the timeout.
+        """
+        from pinfold.client.notebook.interpreter import collect
+
+        cell = interpreter_of(self).stream(code, context, language, timeout, max_output)
+        return await collect(cell, on_output)
+
+    def stream_code(
+        self,
+        code: str,
+        context: CodeContext | str | None = None,
+        *,
+        language: str | None = None,
+        timeout: float | None = None,
+        max_output: int = MAX_OUTPUT,
+    ) -> AsyncGenerator[CellText | Display | Execution, None]:
+        """Run a cell as `run_code` does, and iterate over it. Leaving early interrupts the cell.
+
+        Args:
+            code: The cell's source.
+            context: A context or its id. The default is the default context of `language`.
+            language: The default is Python.
+            timeout: Seconds until the cell is interrupted.
+            max_output: Bytes of output after which the cell is interrupted.
+
+        Returns:
+            An iterator that gives each output as it comes, and last the execution.
+
+        Raises:
+            PinfoldError: While iterating, as for `run_code`.
+        """
+        return interpreter_of(self).stream(code, context, language, timeout, max_output)
+
+    async def languages(self) -> list[str]:
+        """List the languages that `run_code` can run.
+
+        Returns:
+            The languages that have a kernel in this sandbox.
+
+        Raises:
+            StateError: The kernels cannot be listed.
+        """
+        return await interpreter_of(self).languages()
+
+    async def create_context(
+        self,
+        language: str = "python",
+        *,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | int | None = None,
+    ) -> CodeContext:
+        """Start a kernel with variables of its own.
+
+        Args:
+            language: A language, or a kernelspec's name.
+            cwd: The kernel's working directory.
+            env: Environment variables to add to the sandbox's.
+            user: One of the image's users.
+
+        Returns:
+            The context, to pass to `run_code`.
+
+        Raises:
+            InvalidError: The sandbox has no kernel for that language.
+            HostError: No Python in the sandbox has ipykernel.
+            StateError: The kernel does not start, or there are too many contexts.
+        """
+        return await interpreter_of(self).create(language, cwd, env, user)
+
+    async def contexts(self) -> list[CodeContext]:
+        """List the code contexts.
+
+        Returns:
+            Every context, also those that another client started.
+
+        Raises:
+            StateError: The sandbox is closed, paused or lost.
+        """
+        return await interpreter_of(self).contexts()
+
+    async def interrupt_context(self, context: CodeContext | str | None = None) -> None:
+        """Interrupt the cell that is running, if one is. The variables stay.
+
+        Args:
+            context: A context or its id. The default is Python's default context.
+
+        Raises:
+            InvalidError: There is no such context.
+        """
+        await interpreter_of(self).interrupt(context)
+
+    async def restart_context(self, context: CodeContext | str | None = None) -> None:
+        """Give a context a new kernel, with no variables.
+
+        Args:
+            context: A context or its id. The default is Python's default context.
+
+        Raises:
+            InvalidError: There is no such context.
+            StateError: The kernel does not start.
+        """
+        await interpreter_of(self).restart(context)
+
+    async def delete_context(self, context: CodeContext | str) -> None:
+        """Kill a context's kernel and everything that its cells started.
+
+        Args:
+            context: A context or its id.
+
+        Raises:
+            InvalidError: There is no such context.
+        """
+        await interpreter_of(self).delete(context)
 
     async def connect(self, port: int) -> socket.socket:
-        """A blocking socket, connected to that port of the sandbox's loopback."""
-        return await offload(
-            lambda: self._network().inbound.connect(port), lambda sock: sock.close()
-        )
+        """Open a TCP connection to a server inside the sandbox.
+
+        Args:
+            port: A port of the sandbox's loopback.
+
+        Returns:
+            A connected, blocking socket.
+
+        Raises:
+            StateError: Nothing listens on that port, or the sandbox is closed.
+        """
+        work = partial(self._handle.connect, check_port(port))
+        return await offload(work, lambda sock: sock.close())
 
     async def publish(self, port: int, host_port: int | None = None) -> int:
-        """Relay a port of the host's loopback to `port` inside, and give its number.
+        """Forward a port of this machine's loopback to the sandbox, until it is closed.
 
-        It is the same number unless `host_port` says otherwise; 0 takes any that is free.
+        Args:
+            port: The port inside.
+            host_port: The port here. The default is the same number, and 0 takes any free one.
+
+        Returns:
+            The port on this machine.
+
+        Raises:
+            HostError: That port is taken.
         """
-        return await offload(lambda: self._network().inbound.publish(port, host_port))
+        chosen = port if host_port is None else check_port(host_port, 0)
+        return await offload(partial(self._handle.publish, check_port(port), chosen))
 
     async def network_policy(self) -> Policy:
-        return await offload(lambda: self._network().policy)
+        """Read the network policy.
+
+        Returns:
+            The policy that is in force.
+
+        Raises:
+            StateError: The sandbox is on the host's network, which has none.
+        """
+        return await offload(self._handle.network_policy)
 
     async def patch_network_policy(
         self, rules: Iterable[Rule] = (), *, remove: Iterable[str] = ()
     ) -> Policy:
-        """Put `rules` first, and drop those for the targets in `remove`.
+        """Change the network policy, and close the connections that it no longer allows.
 
-        On return, connections that are no longer allowed have been closed.
+        Args:
+            rules: Rules to put first.
+            remove: Targets whose rules are dropped.
+
+        Returns:
+            The new policy.
+
+        Raises:
+            InvalidError: A rule is wrong, and nothing was changed.
+            StateError: The sandbox is closed, or is on the host's network.
         """
         from pinfold.spec.network import checked_rules, checked_targets
 
-        rules, remove = checked_rules(rules), checked_targets(remove)
-        return await offload(lambda: self._gateway().patch_policy(rules, remove=remove))
+        change = checked_rules(rules), checked_targets(remove)
+        return await offload(partial(self._handle.patch_network_policy, *change))
 
     async def replace_network_policy(self, policy: Policy) -> Policy:
+        """Replace the network policy, and close the connections that it no longer allows.
+
+        Args:
+            policy: The whole new policy.
+
+        Returns:
+            The new policy.
+
+        Raises:
+            InvalidError: The policy is wrong, and nothing was changed.
+            StateError: The sandbox is closed, or is on the host's network.
+        """
         from pinfold.spec.network import Policy
 
         if not isinstance(policy, Policy):
             raise InvalidError("the policy must be a pinfold.Policy", "network_policy_invalid")
-        return await offload(lambda: self._gateway().replace_policy(policy))
+        return await offload(partial(self._handle.replace_network_policy, policy))
 
     async def network_log(self) -> NetworkLog:
-        """Each verdict of the gateway so far. It can still be read after `close`."""
-        return await offload(lambda: self._network().log())
+        """Read what the gateway has allowed and blocked. This still works after `close`.
+
+        Returns:
+            Each verdict so far.
+
+        Raises:
+            StateError: The sandbox is on the host's network, which has no gateway.
+        """
+        return await offload(self._handle.network_log)
 
     async def usage(self) -> Usage:
-        """What the sandbox uses now."""
-        from pinfold.backends.local.usage import measure
+        """Measure the sandbox.
 
-        return await measure(self._current.get())
+        Returns:
+            The CPU time, memory, processes and disk space that it uses now.
+
+        Raises:
+            StateError: The sandbox is closed or lost.
+        """
+        return await offload(self._handle.usage)
 
     async def pause(self) -> None:
-        """Freeze every process. Until `resume`, commands and file calls are refused."""
-        await offload(self._current.get().pause, interrupted="finish")
+        """Freeze every process. Until `resume`, commands and file calls are refused.
+
+        Raises:
+            StateError: A process would not freeze, or the sandbox is closed or lost.
+        """
+        await self._complete(self._handle.pause)
 
     async def resume(self) -> None:
-        await offload(self._current.get().resume, interrupted="finish")
+        """Let a paused sandbox run on. It is fine if it is running.
+
+        Raises:
+            StateError: The sandbox is closed or lost.
+        """
+        await self._complete(self._handle.resume)
 
     async def changes(self, since: Snapshot | str | None = None) -> list[Change]:
-        """What was added, changed and removed, since the start or since a snapshot.
+        """List the files that were added, changed and removed.
 
-        Paths in the workspace are relative to it, and all others are absolute.
+        Args:
+            since: A snapshot, or its id or name. The default is the start or the last rollback.
+
+        Returns:
+            The changes. Paths in the workspace are relative to it, and all others are absolute.
+
+        Raises:
+            ImageError: There is no such snapshot.
+            InvalidError: The snapshot has another image or workspace.
+            StateError: Changes are not tracked, or the sandbox is closed.
         """
-        history = self._current.history()
-        return await offload(
-            lambda: history.changes(None if since is None else _record(since)), interrupted="stop"
-        )
+        return await offload(partial(self._handle.changes, since), interrupted="stop")
 
     async def review(self) -> AsyncReview:
-        """End every process, and give the changes that `review=True` has held back."""
-        from pinfold.backends.local.review import AsyncReview
+        """End every process, and look at the changes that `review=True` has held back.
 
-        instance, history = self._current.get(), self._current.history()
-        return await offload(lambda: AsyncReview(instance, history))
+        Returns:
+            The changes, to show and to apply.
+
+        Raises:
+            InvalidError: The sandbox was not made with `review=True`.
+        """
+        review: AsyncReview = await offload(self._handle.review)
+        return review
 
     async def snapshot(self, name: str | None = None) -> Snapshot:
-        """Store the files, but not the processes, as they are at one moment."""
-        from pinfold.backends.local.snapshots import take
+        """Store the files, but not the processes, as they are at one moment.
 
-        history, state = self._current.history(), self._current.get().state
-        return await offload(
-            lambda: take(history, state, name), lambda taken: taken.delete(), interrupted="stop"
-        )
+        Args:
+            name: A name to find it by. If it is used again, it means the newest snapshot.
+
+        Returns:
+            The snapshot, which is kept until it is deleted.
+
+        Raises:
+            InvalidError: The name is wrong, or the sandbox has `review` or `filesystem="host"`.
+            FileError: It cannot be stored.
+        """
+        work = partial(self._handle.snapshot, None if name is None else check_snapshot_ref(name))
+        taken: Snapshot = await offload(work, lambda taken: taken.delete(), interrupted="stop")
+        return taken
 
     async def fork(self, *, share_workspace: bool = False) -> Self:
-        """A new sandbox with these settings and a copy of these files."""
-        if check_flag("share_workspace", share_workspace) and self._spec.workspace is None:
-            raise InvalidError("only a workspace that is a folder of the host can be shared")
-        spec = self._spec._replace(
-            image=None, workspace=self._spec.workspace if share_workspace else None
-        )
-        history = self._current.history()
-        spec = self._networking.as_now(spec) if self._networking else spec
+        """Start a new sandbox with these settings and a copy of these files.
 
-        child = self._sibling(spec)
-        await offload(
-            lambda: child._launch(*history.capture_apart()),
-            lambda _: child._close(),
-            interrupted="stop",
-        )
-        return child
+        Args:
+            share_workspace: Give it the same host directory, in place of a copy of it.
+
+        Returns:
+            The new sandbox, which has none of this one's processes.
+
+        Raises:
+            InvalidError: The sandbox has `review` or `filesystem="host"`.
+            StateError: The sandbox is closed or lost.
+        """
+        work = partial(self._handle.fork, check_flag("share_workspace", share_workspace))
+        child = await offload(work, lambda child: child.close(), interrupted="stop")
+        return object.__new__(type(self))._bind(child)
 
     async def rollback(self, snapshot: Snapshot | str) -> None:
-        """End every process and put the files back, those of a host workspace included."""
-        self._current.require_ours()
-        await offload(lambda: self._rollback(_record(snapshot)), interrupted="finish")
+        """End every process and put the files back, those of a host workspace included.
 
-    def _rollback(self, record: Record) -> None:
-        from pinfold.backends.local import origin
-        from pinfold.keeper import scratch
+        Args:
+            snapshot: A snapshot, or its id or name.
 
-        with self._lock, scratch.temporary() as holder:
-            if self._closed:
-                raise StateError("the sandbox is closed")
-            old, history = self._current.get(), self._current.history()
-            history.check_rollback(record)
-            origin.pin(record, old.state, holder)
-            if old.is_open:
-                old.stop("the sandbox was rolled back")
-            history.restore_workspace(record)  # If this fails, calling again finishes the work.
-            old.close()
-            self._spec = self._spec._replace(image=None)
-            self._launch(record, scratch.new())
+        Raises:
+            ImageError: There is no such snapshot.
+            InvalidError: The snapshot has another image or workspace.
+            FileError: The workspace cannot be written. Calling again finishes the work.
+        """
+        await self._complete(partial(self._handle.rollback, snapshot))
 
 
-def _record(snapshot: object) -> Record:
-    from pinfold.backends.local.snapshots import record_of
+# For the command line, the server and the other edges, which need more than is public.
 
-    return record_of(snapshot)
+
+def sandbox_over(handle: Handle) -> AsyncSandbox:
+    return object.__new__(AsyncSandbox)._bind(handle)
+
+
+def handle_of(box: AsyncSandbox) -> Handle:
+    return box._handle
+
+
+def interpreter_of(box: AsyncSandbox) -> Interpreter:
+    if not box._interpreters:
+        from pinfold.client.notebook.interpreter import Interpreter
+        from pinfold.client.notebook.kernel import Pythons
+
+        about = box._handle.about
+        made = Interpreter(box._handle.channel, Pythons(about.host_root, about.tools))
+        box._interpreters.append(made)  # If two threads race, both go on with the first.
+    return box._interpreters[0]

@@ -1,54 +1,92 @@
-"""`pinfold.connect`, and the server that it gives."""
+"""`pinfold.connect`, the server that it gives, and what that server's sandboxes can do besides."""
 
 from __future__ import annotations
 
 import builtins
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from typing import Any, Concatenate, Literal, ParamSpec, Self
-from urllib.parse import urlencode
+from typing import Any, Concatenate, Literal, ParamSpec, Self, cast
 
-from pinfold.backends.remote import convert as orders
-from pinfold.backends.remote.handle import (
-    AsyncRemoteSandbox,
-    RemoteSandbox,
-    RemoteSnapshot,
-    path_of,
-    snapshot_id,
-)
+from pinfold.backends.remote.backend import RemoteBackend
+from pinfold.backends.remote.handle import RemoteHandle, RemoteSnapshot
 from pinfold.backends.remote.transport import Transport
-from pinfold.client.blocking import _blocking
-from pinfold.concurrency.waiting import offload
-from pinfold.spec.errors import InvalidError, PinfoldError
+from pinfold.client.blocking import Sandbox, _blocking, _giving
+from pinfold.client.sandbox import AsyncSandbox
+from pinfold.concurrency.waiting import drive, offload
 from pinfold.spec.limits import Quantity
 from pinfold.spec.network import Network, Policy
 from pinfold.spec.runtimes import DEFAULT
-from pinfold.spec.sandbox import StrPath, check_text, make_spec
+from pinfold.spec.sandbox import StrPath, check_int, make_spec
 from pinfold.spec.secrets import Vault
-from pinfold.spec.values import _Value
+from pinfold.spec.values import SandboxInfo
 
 P = ParamSpec("P")
-_NOT_IN_SPEC = ("self", "snapshot", "pool", "entrypoint", "timeout", "metadata")
 
 
-class SandboxInfo(_Value):
-    """The dates are RFC 3339."""
+class AsyncRemoteSandbox(AsyncSandbox):
+    """A sandbox on a server, for asyncio. `AsyncServer.sandbox` and `AsyncServer.get` give one."""
 
-    id: str
-    state: str
-    image: str | None
-    created: str
-    expires: str | None
-    metadata: dict[str, str]
+    _handle: RemoteHandle
+
+    def __init__(self, handle: RemoteHandle) -> None:
+        self._bind(handle)
+
+    def __repr__(self) -> str:
+        return f"<sandbox {self.id} on {self._handle.transport.url}>"
+
+    async def detach(self) -> None:
+        """Let go of the sandbox, and leave it running on the server."""
+        self._handle.owned = False
+        await self.close()
+
+    async def url(self, port: int, lifetime: int = 3600) -> str:
+        """Sign a link to an HTTP server inside the sandbox.
+
+        Args:
+            port: The port inside.
+            lifetime: Seconds for which the link works.
+
+        Returns:
+            A URL that anyone can use.
+
+        Raises:
+            StateError: The sandbox is closed, or the server cannot be reached.
+        """
+        asked = check_int("port", port, 1, 65535), check_int("lifetime", lifetime, 1, 2**31)
+        return await offload(lambda: self._handle.url(*asked))
+
+    async def snapshot(self, name: str | None = None) -> RemoteSnapshot:  # type: ignore[override]
+        """Have the server store the files, but not the processes, as they are at one moment.
+
+        Args:
+            name: A name to find it by. If it is used again, it means the newest snapshot.
+
+        Returns:
+            The snapshot, which is kept until it is deleted.
+
+        Raises:
+            ImageError: It cannot be stored.
+        """
+        return cast(RemoteSnapshot, await super().snapshot(name))
+
+
+class RemoteSandbox(Sandbox):
+    """A sandbox on a server. `Server.sandbox` and `Server.get` give one."""
+
+    def __init__(self, twin: AsyncRemoteSandbox) -> None:
+        self._adopt(drive(twin.__aenter__()))
+
+    detach = _blocking(AsyncRemoteSandbox.detach)
+    url = _blocking(AsyncRemoteSandbox.url)
+    snapshot = _blocking(AsyncRemoteSandbox.snapshot)  # type: ignore[arg-type]
+    fork = _giving(lambda twin: RemoteSandbox(twin), AsyncRemoteSandbox.fork)
 
 
 class AsyncServer:
     """A Pinfold server, for asyncio. Await a sandbox, or enter it with `async with`."""
 
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
+    def __init__(self, backend: RemoteBackend) -> None:
+        self._backend = backend
 
     def sandbox(
         self,
@@ -72,83 +110,97 @@ class AsyncServer:
         metadata: Mapping[str, str] | None = None,
         volumes: Iterable[str | Sequence[StrPath]] = (),
     ) -> AsyncRemoteSandbox:
-        """A new sandbox, which `close` deletes. docs/remote.md describes the settings."""
-        settings = {name: value for name, value in locals().items() if name not in _NOT_IN_SPEC}
-        spec = make_spec(**settings, runtime=DEFAULT)
-        vault, chosen = spec.vault or Vault(), spec.network or Network()
-        if chosen.mode == "host":
-            raise InvalidError("a server does not share its network", "network_mode_invalid")
-        order = orders.origin_json(image, snapshot is not None, pool, entrypoint) | {
-            "env": spec.env | dict(vault.variables) or None,
-            "volumes": orders.volumes_json(spec.volumes) or None,
-            "timeout": timeout,
-            "metadata": metadata and dict(metadata),
-            "secureAccess": True,
-        }
-        if (limits := orders.limits_json(spec.limits, spec.gpus)) or not pool:
-            order["resourceLimits"] = limits
-        if chosen.policy or network or not pool:  # A pool has a policy of its own.
-            order["networkPolicy"] = orders.policy_json(chosen.policy or Policy())
-        if vault.bindings:
-            order["credentialProxy"] = {"enabled": True}
-        create = functools.partial(self._create, order, snapshot, vault, chosen.policy or Policy())
-        return AsyncRemoteSandbox(self._transport, create, owned=True)
+        """Create a sandbox on the server.
 
-    async def _create(
-        self, order: dict[str, Any], snapshot: object, vault: Vault, policy: Policy
-    ) -> str:
-        call, given = self._transport.call, {k: v for k, v in order.items() if v is not None}
-        if snapshot is not None:
-            given["snapshotId"] = await snapshot_id(self._transport, snapshot)
-        id: str = (await call("POST", "/sandboxes", given))["id"]
-        path = path_of("sandboxes", id)
-        try:
-            if trusted := len(policy.trusted):
-                await call("PUT", f"{path}/networkpolicy", given["networkPolicy"], trusted=trusted)
-            if vault.bindings:
-                await call("POST", f"{path}/proxy/18080/credential-vault", orders.vault_json(vault))
-        except BaseException:
-            with suppress(PinfoldError):
-                await self.kill(id)
-            raise
-        return id
+        Args:
+            image: An OCI image to use as the root. The default is the server's own root.
+            snapshot: A snapshot to start from, or its id or name.
+            pool: The name of a warm pool to take it from.
+            env: Environment variables for every command.
+            memory: The memory limit, such as "512Mi".
+            cpus: The CPU limit, such as 1.5.
+            pids: The most processes and threads.
+            disk: The most that it may write, such as "1Gi".
+            gpus: "all", a count, or a list of indexes.
+            network: "deny", "allowlist", "open" or a `Policy`. The default is none, or the pool's.
+            allow: Hosts that it may reach, as `host`, `host:port` or an address range.
+            allow_subdomains: Domains whose subdomains it may reach.
+            deny: Hosts that it may not reach, whatever else allows them.
+            secrets: Entries like "API_KEY@api.example.com", or a `Vault`. Values are read here.
+            entrypoint: Its main command. The sandbox ends when that does.
+            timeout: Seconds until the server deletes it, at least 60.
+            metadata: Labels to list it by.
+            volumes: The server's volumes and directories, each as "SOURCE:TARGET[:ro]".
+
+        Returns:
+            The sandbox, which `close` deletes.
+
+        Raises:
+            InvalidError: A setting is wrong.
+            PinfoldError: When it starts, as for a local sandbox.
+        """
+        settings = {k: v for k, v in locals().items() if k not in ("self", "snapshot")}
+        own = {name: settings.pop(name) for name in ("pool", "entrypoint", "timeout", "metadata")}
+        spec = make_spec(**settings, runtime=DEFAULT)
+        if network == "deny":  # Said outright, it overrules a pool's policy.
+            spec = spec._replace(network=Network())
+        return AsyncRemoteSandbox(self._backend.create(spec, snapshot, **own))
 
     def get(self, id: str) -> AsyncRemoteSandbox:
-        """A sandbox that exists. `close` leaves it running."""
+        """Open a sandbox that exists.
 
-        async def obtain() -> str:
-            return check_text("an id", id)
+        Args:
+            id: The sandbox's id.
 
-        return AsyncRemoteSandbox(self._transport, obtain, owned=False)
+        Returns:
+            The sandbox, which `close` leaves running.
+
+        Raises:
+            StateError: When it is opened, if there is no such sandbox.
+        """
+        return AsyncRemoteSandbox(self._backend.open(id))
 
     async def list(
         self, *, states: Iterable[str] = (), metadata: Mapping[str, str] | None = None
     ) -> builtins.list[SandboxInfo]:
-        """The sandboxes that are in any of `states`, and that have all of `metadata`."""
-        query = {"state": [*states], "metadata": urlencode(metadata or {}) or None, "pageSize": 200}
-        found = {}
-        for page in itertools.count(1):
-            reply = await self._transport.call("GET", "/sandboxes", page=page, **query)
-            for row in reply["items"]:
-                found[row["id"]] = SandboxInfo(
-                    id=row["id"],
-                    state=row["status"]["state"],
-                    image=(row.get("image") or {}).get("uri"),
-                    created=row["createdAt"],
-                    expires=row.get("expiresAt"),
-                    metadata=row.get("metadata") or {},
-                )
-            if not reply["pagination"]["hasNextPage"]:
-                break
-        return [*found.values()]
+        """List the tenant's sandboxes.
+
+        Args:
+            states: Only those in one of these states, such as "Running".
+            metadata: Only those that have all of these labels.
+
+        Returns:
+            One entry for each sandbox.
+
+        Raises:
+            StateError: The server cannot be reached.
+        """
+        return [*await offload(lambda: self._backend.list(states, metadata))]
 
     async def logs(self, id: str) -> bytes:
-        """The latest output of a sandbox's entrypoint, also after it has ended."""
-        path = path_of("sandboxes", id) + "/pinfold/logs"
-        return await offload(lambda: self._transport.request("GET", path))
+        """Read the recent output of a sandbox's entrypoint, also after it has ended.
+
+        Args:
+            id: The sandbox's id.
+
+        Returns:
+            Its standard output and standard error, mixed.
+
+        Raises:
+            StateError: There is no such sandbox.
+        """
+        return await offload(lambda: self._backend.logs(id))
 
     async def kill(self, id: str) -> None:
-        await self._transport.call("DELETE", path_of("sandboxes", id))
+        """Terminate a sandbox and delete it.
+
+        Args:
+            id: The sandbox's id.
+
+        Raises:
+            StateError: There is no such sandbox.
+        """
+        await offload(lambda: self._backend.kill(id))
 
 
 def _started(
@@ -162,11 +214,16 @@ def _started(
 
 
 class Server:
-    """A Pinfold server. `aio` is the same one for asyncio."""
+    """A Pinfold server. `connect` gives one.
 
-    def __init__(self, transport: Transport) -> None:
-        self.aio = self._twin = AsyncServer(transport)
-        self.url = transport.url
+    Attributes:
+        aio: The same server, for asyncio.
+        url: Its address.
+    """
+
+    def __init__(self, backend: RemoteBackend) -> None:
+        self.aio = self._twin = AsyncServer(backend)
+        self.url = backend.transport.url
 
     def __enter__(self) -> Self:
         return self
@@ -176,7 +233,7 @@ class Server:
 
     def close(self) -> None:
         """Close idle connections. Close its sandboxes first."""
-        self.aio._transport.close()
+        self.aio._backend.transport.close()
 
     sandbox = _started(AsyncServer.sandbox)
     get = _started(AsyncServer.get)
@@ -186,8 +243,16 @@ class Server:
 
 
 def connect(url: str | None = None, api_key: str | None = None) -> Server:
-    """The server at `url`. It is first contacted when something is asked of it.
+    """Name a Pinfold server. It is first contacted when something is asked of it.
 
-    The defaults are $PINFOLD_URL and $PINFOLD_API_KEY, and then this user's own `pinfold serve`.
+    Args:
+        url: Its address. The default is `$PINFOLD_URL`, or else this user's own `pinfold serve`.
+        api_key: The default is `$PINFOLD_API_KEY`, or else the key of this user's own server.
+
+    Returns:
+        The server.
+
+    Raises:
+        InvalidError: The address is malformed, or there is no key.
     """
-    return Server(Transport(url, api_key))
+    return Server(RemoteBackend(Transport(url, api_key)))

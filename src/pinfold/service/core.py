@@ -71,7 +71,7 @@ def open_store(settings: ServerSettings) -> Store:
 
 
 async def record_stop() -> None:
-    """After `hosted.stop()`: give back the volumes, and say why the sandboxes ended.
+    """After `hosting.stop()`: give back the volumes, and say why the sandboxes ended.
 
     Records in PostgreSQL, whose address this does not have, learn of it at the next start.
     """
@@ -82,7 +82,7 @@ async def record_stop() -> None:
 
 
 class Service:
-    """Use it within `running`. Unless it is a replica, make it after `hosted.begin()`."""
+    """Use it within `running`. Unless it is a replica, make it after `hosting.begin()`."""
 
     signing_key: bytes
 

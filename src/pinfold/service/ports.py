@@ -17,7 +17,7 @@ import h11
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
-from pinfold.backends.local.hosting import HostedSandbox
+from pinfold.client.sandbox import AsyncSandbox
 from pinfold.service.tasks import race
 from pinfold.service.tenants.fairness import pace
 from pinfold.spec.errors import InvalidError, StateError
@@ -70,7 +70,7 @@ class ProxyRequest(NamedTuple):
     host name to itself. `is_secret` knows the API's credentials by their value.
     """
 
-    box: HostedSandbox
+    box: AsyncSandbox
     port: int
     target: bytes
     prefix: bytes

@@ -34,7 +34,7 @@ TRANSITIONS: dict[Transition, dict[State, State]] = {
     _T.START: {_S.CREATED: _S.RUNNING, _S.STOPPED: _S.RUNNING},
     _T.PAUSE: {_S.RUNNING: _S.PAUSED},
     _T.RESUME: {_S.PAUSED: _S.RUNNING},
-    _T.ROLL_BACK: dict.fromkeys((_S.RUNNING, _S.PAUSED), _S.CREATED),
+    _T.ROLL_BACK: dict.fromkeys((_S.RUNNING, _S.PAUSED, _S.STOPPED), _S.CREATED),
     _T.STOP: dict.fromkeys((_S.RUNNING, _S.PAUSED), _S.STOPPED),
     _T.REMOVE: dict.fromkeys((_S.CREATED, _S.RUNNING, _S.PAUSED, _S.STOPPED), _S.GONE),
 }

@@ -115,3 +115,14 @@ class Usage(_Value):
     memory_peak_bytes: int | None
     pids: int
     disk_bytes: int
+
+
+class SandboxInfo(_Value):
+    """A sandbox of a server, as `list` describes it. The dates are RFC 3339."""
+
+    id: str
+    state: str
+    image: str | None
+    created: str
+    expires: str | None
+    metadata: dict[str, str]

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import pinfold
-from pinfold.cli import mcp_places
+from pinfold.cli import mcp_sandbox
 from pinfold.spec.settings import FLAGS
 from tests.api.mcp.conftest import COMMAND
 from tests.rigs.registry import ScriptedRegistry
@@ -159,20 +159,20 @@ def test_a_sandbox_that_exists_is_left_running_without_the_sessions_snapshots(co
 
 def test_a_sandbox_on_a_server_has_a_lease_that_is_renewed(server, monkeypatch):
     monkeypatch.setenv("PINFOLD_API_KEY", server.key)
-    monkeypatch.setattr(mcp_places, "_RENEW_SECONDS", 0.05)
+    monkeypatch.setattr(mcp_sandbox, "_RENEW_SECONDS", 0.05)
 
     async def main():
-        place = mcp_places.Remote({}, server.url, None)
-        await place.start()
+        opened = mcp_sandbox.on_server({}, server.url, None)
+        await opened.start()
 
         def expiry():
-            return server.http.get(f"/v1/sandboxes/{place.box.id}").json()["expiresAt"]
+            return server.http.get(f"/v1/sandboxes/{opened.handle.id}").json()["expiresAt"]
 
         first = expiry()
         try:
             await asyncio.to_thread(eventually, lambda: expiry() > first)
         finally:
-            await place.close()
+            opened.finish()
 
     asyncio.run(main())
 
@@ -183,7 +183,7 @@ def test_on_a_server_each_flag_goes_into_the_order_or_is_refused_by_name(monkeyp
     for name, row in FLAGS.items():
         value = {"switch": True, "many": ["1"], "one": "1"}[row.arity]
         try:
-            mcp_places.Remote({name: value}, "http://127.0.0.1:1", None)  # It sends nothing yet.
+            mcp_sandbox.on_server({name: value}, "http://127.0.0.1:1", None)  # Nothing is sent.
         except pinfold.InvalidError as error:
             if str(error).startswith(f"{name} cannot apply to a sandbox on a server"):
                 refused.add(name)

@@ -50,7 +50,7 @@ def test_threads_and_other_clients_share_a_context_one_cell_at_a_time(box):
     made = box.create_context(env={"WHO": "me"})
     box.run_code("n = 0", made)
     # As a restarted server, or a remote client, has.
-    other = Interpreter(box._twin._current.channel, Pythons(host_root=True))
+    other = Interpreter(box._twin._handle.channel, Pythons(host_root=True))
 
     def count(turn):
         if turn % 2:

@@ -143,7 +143,7 @@ async def get(request: Request, tenant: TenantOf, sandbox_id: SandboxId) -> Resp
     record = await _present(request, tenant, sandbox_id)
     detail = views.detail(request, record)
     if record.state is not Status.PENDING and (
-        gateway := (await settled(request, sandbox_id)).box.gateway
+        gateway := (await settled(request, sandbox_id)).handle.gateway
     ):
         shown = network.view(gateway.policy, gateway.vault)
         shown["allowPublicTraffic"] = not record.request.secure_access

@@ -56,7 +56,7 @@ def failure(status: int, message: str) -> Response:
 def inside(error: BaseException, managed: ManagedSandbox | None) -> tuple[int, str, str]:
     """The status, code and message for a call into a sandbox."""
     status, code, message = errors.describe(error)
-    ended = managed is not None and (managed.ending or not managed.box.alive)
+    ended = managed is not None and (managed.ending or not managed.handle.alive)
     if ended or code in ("SANDBOX_NOT_FOUND", "SANDBOX_ENDED"):
         return 502, "GONE", GONE
     if code == "SANDBOX_PAUSED":

@@ -14,8 +14,9 @@ from mcp.shared.exceptions import MCPError
 from pinfold import __version__
 from pinfold.api.mcp import tools
 from pinfold.api.mcp.content import answer
-from pinfold.api.mcp.place import Place
 from pinfold.api.mcp.session import ToolSession
+from pinfold.api.mcp.terms import Terms
+from pinfold.client.sandbox import AsyncSandbox
 from pinfold.spec.errors import PinfoldError, printable
 
 _PROGRESS_SECONDS = 5
@@ -29,10 +30,10 @@ _INSTRUCTIONS = (
 class ToolServer:
     """It is built on the SDK's low-level server, as `MCPServer` ignores an unknown argument."""
 
-    def __init__(self, place: Place) -> None:
-        self._terms = place.terms
-        self._session = ToolSession(place)
-        offered = (t for t in tools.ALL if place.terms.snapshots or t not in _HISTORY)
+    def __init__(self, starting: asyncio.Task[AsyncSandbox], terms: Terms) -> None:
+        self._terms = terms
+        self._session = ToolSession(starting, terms)
+        offered = (t for t in tools.ALL if terms.snapshots or t not in _HISTORY)
         self._tools = {tool.called: tool for tool in offered}
         self._calls: dict[asyncio.Task[types.CallToolResult], tools.Tool] = {}
 

@@ -10,13 +10,15 @@ import asyncio
 import itertools
 import posixpath
 from contextlib import suppress
+from typing import Any
 
 from mcp.types import CallToolResult
 
 from pinfold.api.mcp import content, output, tools
 from pinfold.api.mcp.content import answer
-from pinfold.api.mcp.place import Place, Saved
-from pinfold.client.sandbox import AsyncSandbox
+from pinfold.api.mcp.terms import Terms
+from pinfold.backends.base import Saved
+from pinfold.client.sandbox import AsyncSandbox, handle_of
 from pinfold.concurrency.waiting import offload
 from pinfold.network import report
 from pinfold.spec.errors import FileError, InvalidError, PinfoldError, printable
@@ -29,8 +31,8 @@ _MAX_SEARCHED = 1 << 30  # For a line's start.
 
 
 class ToolSession:
-    def __init__(self, place: Place) -> None:
-        self._place = place
+    def __init__(self, starting: asyncio.Task[AsyncSandbox], terms: Terms) -> None:
+        self._starting, self._terms = starting, terms
         self._outputs = output.Outputs()
         self._saved: dict[str, Saved] = {}
         self._history = asyncio.Lock()  # For the snapshots. A rollback holds it throughout.
@@ -39,7 +41,7 @@ class ToolSession:
         self._verdicts_seen = 0
 
     async def call(self, call: tools.Tool) -> CallToolResult:
-        box = await self._place.ready()
+        box = await asyncio.shield(self._starting)
         async with self._rolling_back:
             pass  # Meanwhile there is no sandbox to ask.
         result: CallToolResult = await getattr(self, call.called)(box, call)
@@ -47,7 +49,7 @@ class ToolSession:
 
     def _timeout(self, asked: float | None) -> float:
         """One over the user's limit is lowered. If that matters, the result gives the limit."""
-        most = self._place.terms.timeout
+        most = self._terms.timeout
         return min(asked or most, most) if most else asked or tools.DEFAULT_TIMEOUT
 
     async def run(self, box: AsyncSandbox, call: tools.RunTool) -> CallToolResult:
@@ -97,13 +99,13 @@ class ToolSession:
 
     async def _blocked(self, box: AsyncSandbox) -> str:
         """What the gateway has refused since it was last told, or the model would only retry."""
-        if not self._place.terms.gateway:
+        if not self._terms.gateway:
             return ""
         try:
             log = await box.network_log()
         except PinfoldError:
             return ""  # The command's own output matters more.
-        told = max(self._verdicts_seen, self._place.terms.earlier_verdicts)
+        told = max(self._verdicts_seen, self._terms.earlier_verdicts)
         fresh = max(0, len(log) + log.dropped - told)
         self._verdicts_seen = told + fresh
         lines = [
@@ -148,7 +150,7 @@ class ToolSession:
         more = f"[{found.total} entries in all: continue with offset={end}]" * (end < found.total)
         return answer(text or f"[{found.total} entries in all]", more)
 
-    def _find(self, name: str) -> Saved:
+    def _find(self, name: str) -> Any:
         if name not in self._saved:
             known = f"it has {', '.join(self._saved) or 'none'}"
             raise InvalidError(
@@ -161,23 +163,27 @@ class ToolSession:
         if old:
             await offload(old.delete)
 
-    async def snapshot(self, _: AsyncSandbox, call: tools.SnapshotTool) -> CallToolResult:
+    async def snapshot(self, box: AsyncSandbox, call: tools.SnapshotTool) -> CallToolResult:
         async with self._history:
             unused = (name for n in itertools.count(1) if (name := f"s{n}") not in self._saved)
             name = call.name or next(unused)
             if name not in self._saved and len(self._saved) >= MAX_SNAPSHOTS:
                 message = f"a session may have {MAX_SNAPSHOTS} snapshots; use a name again"
                 raise InvalidError(message, "too_many_snapshots")
-            await self._keep(name, await self._place.save())
+            await self._keep(name, await offload(handle_of(box).temporary_snapshot))
             return answer(f"saved snapshot {name}; the session has {', '.join(self._saved)}")
 
     async def rollback(self, box: AsyncSandbox, call: tools.RollbackTool) -> CallToolResult:
         async with self._history, self._rolling_back:
             wanted = self._find(call.snapshot)
             # The user's own edits to the folder are undone too, and must not be lost by that.
-            undo = await self._place.save() if self._place.terms.shares_folder else None
+            undo = (
+                await offload(handle_of(box).temporary_snapshot)
+                if self._terms.shares_folder
+                else None
+            )
             try:
-                await box.rollback(wanted.snapshot)
+                await box.rollback(wanted)
             finally:  # It matters most if the folder was left half done.
                 if undo:
                     await self._keep(UNDO, undo)
@@ -187,7 +193,7 @@ class ToolSession:
 
     async def changes(self, box: AsyncSandbox, call: tools.ChangesTool) -> CallToolResult:
         async with self._history:
-            since = self._find(call.since).snapshot if call.since else None
+            since = self._find(call.since) if call.since else None
             found = self._outputs.fit(content.changes(await box.changes(since)))
             last = not since and self._rolled_back_to
             return answer(f"[since the rollback to {last}]" if last else "", found)

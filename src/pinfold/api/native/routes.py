@@ -18,6 +18,7 @@ from pinfold.api.opensandbox.egress import checked_rules, status_of
 from pinfold.api.opensandbox.schema import NetworkRule
 from pinfold.api.parsing import Items, Key, Map, Strict
 from pinfold.api.streaming import INERT, json_array
+from pinfold.concurrency.waiting import offload
 from pinfold.service.managed.gauges import current_reading
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.processes.table import id_for_key
@@ -69,9 +70,9 @@ async def _changes(changes: list[Change]) -> Response:
 
 @router.get("")
 async def describe(managed: ReachedEvenPaused) -> dict[str, Any]:
-    config = managed.box.image_config
-    command = [*config.entrypoint, *config.cmd] if config else []
-    return {"id": managed.id, "workspace": managed.box.workspace, "command": command}
+    about = managed.handle.about
+    command = [*about.entrypoint, *about.cmd]
+    return {"id": managed.id, "workspace": about.workspace, "command": command}
 
 
 @router.post("/run")
@@ -116,7 +117,7 @@ async def diff(
     # Parsed again, so that a name that is not UTF-8 can be asked for by its bytes.
     query = request.scope["query_string"].decode(errors="surrogateescape")
     path = dict(parse_qsl(query, errors="surrogateescape")).get("path", path)
-    text = await managed.box.diff(path, since)
+    text = await offload(lambda: managed.handle.diff(path, since))
     return Response(text, headers=INERT, media_type="text/plain")
 
 

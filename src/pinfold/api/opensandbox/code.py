@@ -10,9 +10,9 @@ from fastapi import APIRouter, Response
 from pinfold.api.access import Reached
 from pinfold.api.opensandbox.events import EventStream, error_event, event
 from pinfold.api.parsing import Model
-from pinfold.backends.local.hosting import HostedSandbox
 from pinfold.client.notebook.interpreter import check_code, check_language
 from pinfold.client.notebook.values import CellText, CodeContext, Display, Execution
+from pinfold.client.sandbox import AsyncSandbox, interpreter_of
 from pinfold.spec.errors import PinfoldError
 
 router = APIRouter(tags=["code"])
@@ -35,22 +35,22 @@ class CodeRequest(Model):
     context: ContextName | None = None
 
 
-async def before_command(box: HostedSandbox, command: str) -> None:
+async def before_command(box: AsyncSandbox, command: str) -> None:
     """The client waits for Jupyter's port. No such server runs, so open it once a kernel answers.
 
     Where none can start, the probe fails, as it should. The /code routes say why.
     """
     if _READINESS_PROBE in command:
         with contextlib.suppress(PinfoldError):
-            await box.interpreter.choose(None, None)
-            await box.interpreter.helper("listen")
+            await interpreter_of(box).choose(None, None)
+            await interpreter_of(box).helper("listen")
 
 
 def _view(context: CodeContext) -> dict[str, str]:
     return {"id": context.id, "language": context.language}
 
 
-async def _contexts(box: HostedSandbox, language: str | None) -> list[CodeContext]:
+async def _contexts(box: AsyncSandbox, language: str | None) -> list[CodeContext]:
     wanted = check_language(language) if language else None
     return [context for context in await box.contexts() if wanted in (None, context.language)]
 
@@ -74,7 +74,7 @@ async def delete_contexts(managed: Reached, language: str) -> Response:
 
 @router.get("/code/contexts/{context_id}")
 async def get_context(managed: Reached, context_id: str) -> dict[str, str]:
-    return _view((await managed.box.interpreter.find(context_id)).value)
+    return _view((await interpreter_of(managed.box).find(context_id)).value)
 
 
 @router.delete("/code/contexts/{context_id}")
@@ -93,11 +93,11 @@ async def interrupt_code(managed: Reached, id: str) -> Response:
 async def run_code(managed: Reached, body: CodeRequest) -> Response:
     named, code = body.context or ContextName(), check_code(body.code)
     # Before the stream begins, so that an unknown context or language gets its own status.
-    context = await managed.box.interpreter.choose(named.id or None, named.language or None)
+    context = await interpreter_of(managed.box).choose(named.id or None, named.language or None)
     return EventStream(_events(managed.box, code, context.value.id))
 
 
-async def _events(box: HostedSandbox, code: str, context: str) -> AsyncGenerator[bytes, None]:
+async def _events(box: AsyncSandbox, code: str, context: str) -> AsyncGenerator[bytes, None]:
     yield event("init", text=context)
     async with contextlib.aclosing(box.stream_code(code, context)) as outputs:
         async for output in outputs:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from pinfold.backends.local.hosting import HostedSandbox
+from pinfold.client.sandbox import AsyncSandbox, handle_of
 from pinfold.service.files.filesystem import Filesystem
 from pinfold.service.tenants.fairness import pace
 from pinfold.spec.errors import FileError, InvalidError
@@ -38,14 +38,14 @@ async def parse_variables(text: str) -> dict[str, str]:
     return found
 
 
-async def environment(box: HostedSandbox, asked: Mapping[str, str] | None = None) -> dict[str, str]:
-    setup = box.setup
-    path = setup["env"].get("EXECD_ENVS") or _DEFAULT_FILE
+async def environment(box: AsyncSandbox, asked: Mapping[str, str] | None = None) -> dict[str, str]:
+    setup = handle_of(box).about
+    path = setup.env.get("EXECD_ENVS") or _DEFAULT_FILE
     stored = {}
     try:
         # Any user can write in /tmp, and must not get to set LD_PRELOAD for another's commands.
         file = await box.rootfs.stat(path, follow_symlinks=False)
-        if file.kind == "file" and file.uid in (0, setup["account"][0]):
+        if file.kind == "file" and file.uid in (0, setup.uid):
             content = await box.rootfs.read(path, length=_MAX_FILE)
             stored = await parse_variables(content.decode("utf-8", "surrogateescape"))
     except FileError:
@@ -53,8 +53,8 @@ async def environment(box: HostedSandbox, asked: Mapping[str, str] | None = None
     return {**stored, "EXECD_ENVS": path, **(asked or {})}
 
 
-def _expand(box: HostedSandbox, cwd: str, env: Mapping[str, str]) -> str:
-    known: dict[str, str] = {**box.setup["env"], **env}
+def _expand(box: AsyncSandbox, cwd: str, env: Mapping[str, str]) -> str:
+    known: dict[str, str] = {**handle_of(box).about.env, **env}
 
     def value(reference: re.Match[str]) -> str:
         if (name := reference[1] or reference[2]) not in known:
@@ -64,6 +64,6 @@ def _expand(box: HostedSandbox, cwd: str, env: Mapping[str, str]) -> str:
     return re.sub(_REFERENCE, value, check_path("cwd", cwd))
 
 
-async def folder(box: HostedSandbox, cwd: str | None, env: Mapping[str, str]) -> str | None:
+async def folder(box: AsyncSandbox, cwd: str | None, env: Mapping[str, str]) -> str | None:
     """`cwd` as an absolute path, with `~` and `$NAME` filled in. It must exist."""
     return await Filesystem(box).working_folder(_expand(box, cwd, env)) if cwd else None

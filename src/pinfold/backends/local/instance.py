@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from pinfold.backends.base import CLOSED
 from pinfold.backends.local.connection import FORKED, Connection
 from pinfold.backends.local.origin import ONE_ID, Record, Start, acquire
 from pinfold.concurrency import cancellation
@@ -83,7 +84,6 @@ class Instance:
         self.scratch = scratch
         self.state = state_dir()
         self.paused = False
-        self.awaits_deletion = True  # Or `close` leaves Pinfold's own files to the keeper.
         self.disk: DiskLimit | None = None
         self.guards: Guards | None = None
         self.lock = threading.RLock()  # For stopping, pausing and capturing.
@@ -181,7 +181,7 @@ class Instance:
 
     def require_open(self) -> None:
         if not self.is_open:
-            raise StateError("the sandbox is closed")
+            raise StateError(CLOSED)
 
     def was_paused_since(self, moment: float) -> bool:
         return self.paused or self._resumed_at > moment
@@ -284,18 +284,18 @@ class Instance:
             self.connection.close(StateError(str(error), "sandbox_lost"))
         return self, hosting
 
-    def close(self, reason: str = "the sandbox is closed") -> None:
+    def close(self, awaits_deletion: bool = True) -> None:
         """Return once every process and temporary file is gone."""
         if os.getpid() == self.process:
-            notices = self._end(reason)
+            notices = self._end(awaits_deletion)
             self.start.close()
             warn((self.guards.close() if self.guards else []) + notices)
 
-    def _end(self, reason: str = "the sandbox is closed") -> list[str]:
-        self.connection.close(StateError(reason))
+    def _end(self, awaits_deletion: bool = True) -> list[str]:
+        self.connection.close(StateError(CLOSED))
         with self.lock:
             self.paused = False
-            return self.machine.remove(self.awaits_deletion)
+            return self.machine.remove(awaits_deletion)
 
     def __del__(self) -> None:
         if hasattr(self, "machine") and os.getpid() == self.process:

@@ -138,6 +138,11 @@ class Unstored(NamedTuple):
     """Stands for a snapshot where Pinfold itself has a record to start from."""
 
     record: Record
+    holder: str | None = None  # A scratch folder that pins its layers, which the keeper removes.
+
+    def delete(self) -> None:
+        if self.holder:
+            scratch.discard(self.holder)
 
 
 def record_of(snapshot: object) -> Record:
@@ -146,8 +151,7 @@ def record_of(snapshot: object) -> Record:
     return (snapshot if isinstance(snapshot, Snapshot) else Snapshot(snapshot))._record  # type: ignore[arg-type]
 
 
-def take(history: History, state: str, name: object) -> Snapshot:
-    name = None if name is None else check_snapshot_ref(name)
+def take(history: History, state: str, name: str | None) -> Snapshot:
     with scratch.temporary() as draft:
         with _storing():
             record = history.capture(draft, durable=True)

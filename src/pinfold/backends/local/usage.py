@@ -7,7 +7,7 @@ from typing import Any
 from pinfold.backends.local.channel import LocalChannel
 from pinfold.backends.local.disk import own_folders
 from pinfold.backends.local.instance import Instance
-from pinfold.concurrency.waiting import offload
+from pinfold.concurrency.waiting import drive
 from pinfold.protocol import ops
 from pinfold.spec.values import Usage
 from pinfold.trees.usage import usage
@@ -33,6 +33,5 @@ async def counters(instance: Instance) -> dict[str, Any]:
     return found
 
 
-async def measure(instance: Instance) -> Usage:
-    found = await counters(instance)
-    return Usage(**found, disk_bytes=await offload(lambda: _disk_bytes(instance)))
+def measure(instance: Instance) -> Usage:
+    return Usage(**drive(counters(instance)), disk_bytes=_disk_bytes(instance))

@@ -23,8 +23,6 @@ def rules_json(rules: tuple[Rule, ...]) -> list[Json]:
 
 
 def policy_json(policy: Policy) -> Json:
-    if not isinstance(policy, Policy):
-        raise InvalidError("the policy must be a pinfold.Policy", "network_policy_invalid")
     return {"defaultAction": policy.default, "egress": rules_json(policy.trusted + policy.rules)}
 
 

@@ -7,17 +7,17 @@ import os
 import re
 import ssl
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import httpx2
 from websockets.exceptions import InvalidStatus, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 from websockets.typing import Subprotocol
 
-from pinfold.concurrency.waiting import offload
 from pinfold.protocol import frames
 from pinfold.spec import errors
 from pinfold.spec.errors import CLASS_HEADER, InvalidError, PinfoldError, StateError, printable
+from pinfold.spec.sandbox import check_text
 
 _USUAL_URL = "http://127.0.0.1:8080"
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
@@ -34,6 +34,11 @@ def _local(name: str) -> str | None:
     except (OSError, UnicodeError):
         return None
     return next((line for line in lines if line and not line.startswith("#")), None)
+
+
+def path_of(kind: str, id: object) -> str:
+    escaped = quote(check_text("an id", id), safe="", errors="replace").replace(".", "%2E")
+    return f"/{kind}/{escaped}"
 
 
 def refusal(status: int, body: bytes | bytearray, named: str | None = None) -> PinfoldError:
@@ -81,7 +86,10 @@ class Transport:
             raise InvalidError("an API key has only visible ASCII characters", "unauthorized")
         self._headers = {"OPEN-SANDBOX-API-KEY": key.strip()}
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
-        self._http = httpx2.Client(
+        self._http, self._process = self._client(), os.getpid()
+
+    def _client(self) -> httpx2.Client:
+        return httpx2.Client(
             base_url=f"{self.url}/v1",
             headers=self._headers,
             verify=self._tls or True,
@@ -95,6 +103,8 @@ class Transport:
 
     def request(self, method: str, path: str, body: object = None, **query: Any) -> bytes:
         content = None if body is None else json.dumps(body)
+        if self._process != os.getpid():  # A forked child must not speak on its parent's sockets.
+            self._http, self._process = self._client(), os.getpid()
         try:
             reply = self._http.request(
                 method,
@@ -109,8 +119,8 @@ class Transport:
             raise refusal(reply.status_code, reply.content, reply.headers.get(CLASS_HEADER))
         return reply.content
 
-    async def call(self, method: str, path: str, body: object = None, **query: Any) -> Any:
-        content = await offload(lambda: self.request(method, path, body, **query))
+    def call(self, method: str, path: str, body: object = None, **query: Any) -> Any:
+        content = self.request(method, path, body, **query)
         try:
             return json.loads(content or "null")
         except ValueError:

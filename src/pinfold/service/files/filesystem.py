@@ -7,7 +7,7 @@ import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 
-from pinfold.backends.local.hosting import HostedSandbox
+from pinfold.client.sandbox import AsyncSandbox, handle_of
 from pinfold.service.tenants.fairness import ITEM, STEP, meter, pace
 from pinfold.spec.errors import FileError, InvalidError, printable
 from pinfold.spec.sandbox import check_path
@@ -22,16 +22,16 @@ _PAGE = 500  # Entries that are decoded at a time, which is as long as other req
 
 
 class Filesystem:
-    def __init__(self, box: HostedSandbox, user: str | None = None) -> None:
+    def __init__(self, box: AsyncSandbox, user: str | None = None) -> None:
         self._box, self._user = box, user
         self.files = box.rootfs if user is None else box.rootfs.as_user(user)
 
     def absolute(self, path: str) -> str:
         """`..` is left for the kernel, since it may follow a link."""
-        setup = self._box.setup
+        setup = handle_of(self._box).about
         if check_path("path", path) == "~" or path.startswith("~/"):
-            path = setup["env"].get("HOME", "/") + path[1:]
-        parts = posixpath.join(setup["cwd"], path).split("/")
+            path = setup.env.get("HOME", "/") + path[1:]
+        parts = posixpath.join(setup.cwd, path).split("/")
         return "/" + "/".join(part for part in parts if part not in ("", "."))
 
     async def working_folder(self, cwd: str) -> str:

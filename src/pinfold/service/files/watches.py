@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from pinfold.backends.local.hosting import HostedSandbox
 from pinfold.client.files import AsyncWatch
+from pinfold.client.sandbox import AsyncSandbox
 from pinfold.service.files.filesystem import Filesystem
 from pinfold.spec.errors import FileError, StateError, printable
 from pinfold.spec.values import Change, FileInfo
@@ -74,7 +74,7 @@ def _missed() -> StateError:
 class Watches:
     """Those of one sandbox."""
 
-    def __init__(self, _: HostedSandbox) -> None:
+    def __init__(self, _: AsyncSandbox) -> None:
         self._watches: dict[str, DirectoryWatch] = {}
 
     def add(self, watch: DirectoryWatch) -> str:

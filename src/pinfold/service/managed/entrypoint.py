@@ -51,7 +51,7 @@ def outcome(result: Result) -> str:
 
 async def _follow_entrypoint(managed: ManagedSandbox, exited: Callable[[Result], object]) -> None:
     meter.set(Meter(managed.share))
-    while managed.box.alive:
+    while managed.handle.alive:
         await managed.outlast(*_NOT_RUNNING)
         try:
             process = await managed.box.attach(table.ENTRYPOINT)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import os
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
-from pinfold.backends.local.hosting import HostedSandbox
-from pinfold.backends.local.usage import counters
+from pinfold.backends.local.handle import LocalHandle
+from pinfold.client.sandbox import AsyncSandbox, handle_of
 from pinfold.service.records.states import Status
 from pinfold.spec.errors import StateError
 from pinfold.spec.limits import Limits
@@ -33,12 +33,12 @@ def allowance(limits: Limits) -> tuple[float, int]:
 
 
 class Gauges:
-    def __init__(self, box: HostedSandbox) -> None:
-        self._box = box
+    def __init__(self, box: AsyncSandbox) -> None:
+        self._handle = cast(LocalHandle, handle_of(box))
         self._last = (float("-inf"), 0.0)
 
     async def _sample(self) -> tuple[float, float, int]:
-        found = await counters(self._box.instance)
+        found = await self._handle.counters()
         return time.monotonic(), found["cpu_seconds"], found["memory_bytes"]
 
     async def read(self) -> Reading:
@@ -48,7 +48,7 @@ class Gauges:
         await asyncio.sleep(since + _SHORTEST - time.monotonic())
         now, cpu, memory = await self._sample()
         self._last = now, cpu
-        cpus, total = allowance(self._box.instance.spec.limits)
+        cpus, total = allowance(self._handle.spec.limits)
         share = (cpu - before) / (now - since) / cpus
         return Reading(cpus, round(100 * min(1.0, max(0.0, share)), 2), total, memory)
 

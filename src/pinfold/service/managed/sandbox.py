@@ -7,9 +7,11 @@ import json
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
-from pinfold.backends.local.hosting import HostedSandbox
+from pinfold.backends.local.handle import LocalHandle
+from pinfold.client.sandbox import AsyncSandbox, handle_of, sandbox_over
+from pinfold.concurrency.waiting import offload
 from pinfold.service.records.model import Event, SandboxRecord
 from pinfold.service.records.states import ENDED, Status, check_move
 from pinfold.service.records.store import Rows
@@ -36,7 +38,7 @@ class ManagedSandbox:
         self.share = share
         self.notes: dict[str, Any] = {}
         self.output = bytearray()  # The end of what the entrypoint and the hooks wrote.
-        self.started: HostedSandbox | None = None
+        self.started: AsyncSandbox | None = None
         self.failure: PinfoldError | None = None  # Why it did not start.
         self.unsaved = False
         self.ending: asyncio.Task[None] | None = None
@@ -47,15 +49,19 @@ class ManagedSandbox:
         self._attached: dict[object, Any] = {}
 
     @property
-    def box(self) -> HostedSandbox:
+    def box(self) -> AsyncSandbox:
         if self.started is None:
             raise StateError("the sandbox is still starting", "sandbox_pending")
         return self.started
 
     @property
+    def handle(self) -> LocalHandle:
+        return cast(LocalHandle, handle_of(self.box))
+
+    @property
     def lost(self) -> bool:
         """Its processes are gone, and not by our doing."""
-        return self.record.state in (Status.RUNNING, Status.PAUSED) and not self.box.alive
+        return self.record.state in (Status.RUNNING, Status.PAUSED) and not self.handle.alive
 
     def attached(self, key: object, factory: Callable[[], T]) -> T:
         """An edge's own state, made once. Its `aclose`, if any, is awaited at the end."""
@@ -64,7 +70,7 @@ class ManagedSandbox:
         found: T = self._attached[key]
         return found
 
-    def part(self, kind: Callable[[HostedSandbox], T]) -> T:
+    def part(self, kind: Callable[[AsyncSandbox], T]) -> T:
         """The sandbox's one `kind(box)`, which lasts until it ends or is rolled back."""
         return self.attached(kind, lambda: kind(self.box))
 
@@ -79,11 +85,11 @@ class ManagedSandbox:
     async def save(self) -> None:
         """Let the sandbox, with its notes, policy and vault as they are now, survive the server."""
         note = json.dumps({"format": _NOTE_FORMAT, "notes": self.notes})
-        await self.box.keep(self.id, note.encode())
+        await offload(lambda: self.handle.keep(self.id, note.encode()))
 
-    def take_over(self, box: HostedSandbox, note: bytes) -> None:
-        self.started = box
-        self.notes = json.loads(note)["notes"]
+    def take_over(self, handle: LocalHandle) -> None:
+        self.started = sandbox_over(handle)
+        self.notes = json.loads(handle.note or b"")["notes"]
 
     def touch(self) -> None:
         """Someone used it, which puts off its expiry if it was made that way."""

@@ -22,7 +22,7 @@ class SandboxVault:
     """The gateway's vault, with the revision of each entry."""
 
     def __init__(self, managed: ManagedSandbox) -> None:
-        gateway = managed.box.gateway
+        gateway = managed.handle.gateway
         assert gateway, "a server gives every sandbox a policy"
         self._live, self._gateway = managed, gateway
 

@@ -8,8 +8,9 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-from pinfold.backends.local.hosting import HostedSandbox
+from pinfold.backends.local import hosting
 from pinfold.backends.local.snapshots import Snapshot
+from pinfold.client.sandbox import AsyncSandbox, sandbox_over
 from pinfold.concurrency.waiting import offload
 from pinfold.rootfs import volumes
 from pinfold.service.node import buckets, checks
@@ -96,7 +97,7 @@ class LocalNode:
     async def box_settings(
         self, tenant: str, request: CreateRequest, root: dict[str, Any] | None = None
     ) -> dict[str, Any]:
-        """Those of HostedSandbox, but for volumes. `root` stands for the request's image."""
+        """Those of `hosting.create`, but for volumes. `root` stands for the request's image."""
         egress = request.egress or Egress()
         limits = request.limits._asdict() if self._settings.enforce_limits else {}
         return {
@@ -113,9 +114,9 @@ class LocalNode:
 
     async def launch(
         self, record: SandboxRecord, root: dict[str, Any] | None = None
-    ) -> HostedSandbox:
+    ) -> AsyncSandbox:
         settings = await self.box_settings(record.tenant, record.request, root)
-        box = HostedSandbox(binds=await self.mount(record), **settings)
+        box = sandbox_over(hosting.create(binds=await self.mount(record), **settings))
         try:
             async with self._launches:
                 await box

@@ -13,9 +13,9 @@ from contextlib import aclosing
 from importlib.resources import files
 from weakref import WeakKeyDictionary
 
-from pinfold.backends.local.hosting import HostedSandbox
 from pinfold.client.notebook.context import Event, KernelContext
 from pinfold.client.notebook.interpreter import check_code, collect
+from pinfold.client.sandbox import AsyncSandbox, interpreter_of
 from pinfold.spec.errors import InvalidError, StateError, printable
 from pinfold.spec.sandbox import check_env
 
@@ -38,7 +38,7 @@ class _Desk:
 class Cells:
     """Those of one sandbox."""
 
-    def __init__(self, box: HostedSandbox) -> None:
+    def __init__(self, box: AsyncSandbox) -> None:
         self._box = box
         self._desks: WeakKeyDictionary[KernelContext, _Desk] = WeakKeyDictionary()
 
@@ -47,7 +47,7 @@ class Cells:
     ) -> AsyncGenerator[Event, None]:
         """Whatever is wrong with the request is raised here. The cell runs as it is read."""
         code, env = check_code(code), check_env(env)
-        chosen = await self._box.interpreter.choose(context, language)
+        chosen = await interpreter_of(self._box).choose(context, language)
         if env and chosen.settings.language != "python":
             raise InvalidError("only a Python cell takes variables; give them to the sandbox")
         return self._run(chosen, code, env)

@@ -13,8 +13,8 @@ import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import suppress
 
-from pinfold.backends.local.hosting import HostedSandbox
 from pinfold.client.processes import AsyncProcess
+from pinfold.client.sandbox import AsyncSandbox
 from pinfold.service.processes.table import id_for_key
 from pinfold.service.tasks import Tasks
 from pinfold.service.tenants.fairness import meter, pace_output
@@ -33,7 +33,7 @@ def name_of(process: int) -> str:
     return f"{process:016x}"
 
 
-async def find_process(box: HostedSandbox, name: str) -> AsyncProcess | None:
+async def find_process(box: AsyncSandbox, name: str) -> AsyncProcess | None:
     if not re.fullmatch(r"[0-9a-f]{16}", name) or not int(name, 16):
         return None
     try:
@@ -84,7 +84,7 @@ class Command:
 class Commands:
     """Those of one sandbox."""
 
-    def __init__(self, box: HostedSandbox) -> None:
+    def __init__(self, box: AsyncSandbox) -> None:
         self._box = box
         self._known: dict[str, Command] = {}
         self._logs = Tails(MAX_LOGS)

@@ -10,8 +10,8 @@ import signal
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from pinfold.backends.local.hosting import HostedSandbox
-from pinfold.client.processes import AsyncProcess
+from pinfold.client.processes import FROM_NOW, AsyncProcess, attach
+from pinfold.client.sandbox import AsyncSandbox, handle_of
 from pinfold.service.processes import table
 from pinfold.service.tenants.fairness import meter
 from pinfold.spec.errors import StateError
@@ -30,7 +30,7 @@ class Launch(NamedTuple):
 class Jobs:
     """Those of one sandbox. A job is named by its pid or by its tag."""
 
-    def __init__(self, box: HostedSandbox) -> None:
+    def __init__(self, box: AsyncSandbox) -> None:
         self._box = box
         self._known: dict[int, tuple[AsyncProcess, Launch]] = {}  # By pid.
         self._prune_at = _SLACK
@@ -88,7 +88,7 @@ class Jobs:
         """A running job, with what it writes from now on."""
         for info, launch in await self.running():
             if name in (info.pid, launch.tag):
-                process = await self._box.follow(info.id)
+                process = await attach(handle_of(self._box).channel(), info.id, FROM_NOW)
                 self._known.setdefault(info.pid, (process, launch))
                 return process
         raise StateError(f"no command with that {_kind(name)} is running", "no_such_process")

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from pinfold.backends.channel import Stream
-from pinfold.backends.local.hosting import HostedSandbox
+from pinfold.client.sandbox import AsyncSandbox, handle_of
 from pinfold.protocol import frames, ops
 from pinfold.service.tenants.fairness import meter
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError, printable
@@ -78,7 +78,7 @@ class _Request:
 class Relay:
     """One client's connection. `send` must not raise."""
 
-    def __init__(self, box: HostedSandbox, send: Send) -> None:
+    def __init__(self, box: AsyncSandbox, send: Send) -> None:
         self._box, self._send = box, send
         self._requests: dict[int, _Request] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -99,7 +99,8 @@ class Relay:
 
     async def _say_time_frozen(self, number: int) -> None:
         meter.get().share.count_request()
-        frozen: ops.Duration = {"nanoseconds": int(await self._box.channel.time_frozen()() * 1e9)}
+        seconds = await handle_of(self._box).channel().time_frozen()()
+        frozen: ops.Duration = {"nanoseconds": int(seconds * 1e9)}
         await self._send(frames.header(frames.RESULT, number) + frames.encode(frozen))
 
     def _open(self, number: int, body: bytes) -> None:
@@ -114,7 +115,7 @@ class Relay:
         if op in _STREAMING:
             share.require_room()
         try:
-            channel, fields = self._box.channel, frames.decode(encoded, MAX_VALUES)
+            channel, fields = handle_of(self._box).channel(), frames.decode(encoded, MAX_VALUES)
         except frames.MalformedError as error:
             if "too many values" not in str(error):
                 raise

@@ -15,8 +15,8 @@ import string
 from collections import deque
 from collections.abc import Mapping
 
-from pinfold.backends.local.hosting import HostedSandbox
 from pinfold.client.processes import AsyncProcess
+from pinfold.client.sandbox import AsyncSandbox
 from pinfold.service.processes.commands import Command, Commands
 from pinfold.spec.errors import FileError, StateError, printable
 from pinfold.spec.sandbox import check_path, check_text
@@ -161,7 +161,7 @@ def _missing(id: str) -> StateError:
 class Shells:
     """The sessions of one sandbox."""
 
-    def __init__(self, box: HostedSandbox) -> None:
+    def __init__(self, box: AsyncSandbox) -> None:
         self._box = box
         self._sessions: dict[str, ShellSession] = {}
 

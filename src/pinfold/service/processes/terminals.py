@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 
-from pinfold.backends.local.hosting import HostedSandbox
 from pinfold.client.processes import AsyncProcess
+from pinfold.client.sandbox import AsyncSandbox
 from pinfold.service.processes import table
 from pinfold.service.processes.commands import find_process, name_of
 from pinfold.service.tenants.fairness import meter, pace_output
@@ -51,7 +51,7 @@ class TerminalSession:
 
     def __init__(
         self,
-        box: HostedSandbox,
+        box: AsyncSandbox,
         id: str,
         command: str | None = None,
         cwd: str | None = None,
@@ -118,7 +118,7 @@ class TerminalSession:
 class Terminals:
     """Those of one sandbox. A terminal's id is its process's, so a later server finds it too."""
 
-    def __init__(self, box: HostedSandbox) -> None:
+    def __init__(self, box: AsyncSandbox) -> None:
         self._box = box
         self._terminals: dict[str, TerminalSession] = {}
 

@@ -12,8 +12,9 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from pinfold.backends.local import hosting as hosted
-from pinfold.backends.local.hosting import HostedSandbox
+from pinfold.backends.local import hosting
+from pinfold.client.sandbox import AsyncSandbox
+from pinfold.concurrency.waiting import offload
 from pinfold.service.managed import entrypoint, pausing
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node.local import LocalNode
@@ -23,9 +24,10 @@ from pinfold.service.records.store import Guard, Store
 from pinfold.service.tasks import Tasks, explained, log
 from pinfold.service.tenants.fairness import TenantShares
 from pinfold.spec.errors import PinfoldError
+from pinfold.spec.states import State
 from pinfold.spec.values import Result
 
-Start = Callable[[ManagedSandbox], Awaitable[HostedSandbox]]
+Start = Callable[[ManagedSandbox], Awaitable[AsyncSandbox]]
 
 _KEPT_OUTPUT = 16 * 1024
 _LOST = "its processes are gone: the machine restarted, or they were killed from outside"
@@ -153,13 +155,13 @@ class Lifecycle:
 
     async def recover(self) -> None:
         """Bring the records and what the keeper holds into agreement."""
-        kept = await hosted.recover()
+        kept = await offload(hosting.recover)
         for record in await self._rows.unended(node=self._here):
             managed = self._enter(record)
             if record.id in kept:
-                managed.take_over(*kept.pop(record.id))
-        for box, _ in kept.values():
-            await box.close()
+                managed.take_over(kept.pop(record.id))
+        for handle in kept.values():
+            await offload(handle.close)
         await asyncio.gather(*map(self._resume_care, list(self.managed.values())))
         await self._node.keep_only([managed.record for managed in self.managed.values()])
 
@@ -170,7 +172,7 @@ class Lifecycle:
         if record.state is Status.PENDING and (record.reason or not managed.started):
             message = "the server stopped while it was starting"
             return await self.end(managed, Status.FAILED, "server_restarted", message)
-        if not (managed.started and managed.started.alive):
+        if not (managed.started and managed.handle.alive):
             return await self.end(managed, Status.FAILED, "sandbox_lost", _LOST)
         try:
             if record.state in (Status.PAUSING, Status.RESUMING):
@@ -182,7 +184,9 @@ class Lifecycle:
             return await self.end(managed, Status.FAILED, error.code, str(error))
         managed.tell("lifecycle", "taken over by a restarted server")
         if record.state not in (Status.RUNNING, Status.PAUSED):
-            await managed.move(Status.PAUSED if managed.box.paused else Status.RUNNING)
+            await managed.move(
+                Status.PAUSED if managed.handle.state is State.PAUSED else Status.RUNNING
+            )
         entrypoint.watch(managed, partial(self._exited, managed))
         return self.inspect(managed)
 

@@ -6,9 +6,12 @@ import asyncio
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
-from pinfold.backends.local.hosting import HostedPool, HostedSandbox
+from pinfold.backends.local import hosting
+from pinfold.backends.local.template import Template
+from pinfold.client.pool import Stock
+from pinfold.client.sandbox import AsyncSandbox
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node import checks
 from pinfold.service.records.model import CreateRequest, PoolRecord, PoolSize, SandboxTemplate
@@ -29,7 +32,7 @@ class WarmPool:
     record: PoolRecord
     warm: int  # In a cluster, this node's share.
     configured: bool = False
-    stock: HostedPool | None = None
+    stock: Stock | None = None
     filling: asyncio.Task[None] | None = None
     failure: PinfoldError | None = None
 
@@ -121,7 +124,9 @@ class Pools:
             )
             kernels = self._service.settings.pools[record.name].kernels if pool.configured else None
             if pool.warm:
-                pool.stock = await HostedPool(pool.warm, kernels=kernels, **settings)
+                stock = Stock(pool.warm, Template(hosting.create(**settings)), kernels)
+                await stock.start()
+                pool.stock = stock
         except Exception as error:
             # Whoever asks the pool for a sandbox gets one started, or else this error.
             pool.failure = explained(error)
@@ -227,13 +232,15 @@ class Pools:
         if most is not None and self._in_use(record) >= most:
             raise exhausted(record.name, most)
 
-        async def start(managed: ManagedSandbox) -> HostedSandbox:
+        async def start(managed: ManagedSandbox) -> AsyncSandbox:
             pool = self._pools.get(record.id)
             # It may be an earlier pool of that name. A warm sandbox has its variables already.
             stock = pool.stock if pool and pool.record.template == template else None
             if stock and stock.ready and not request.env:
-                return cast(HostedSandbox, await stock.acquire())
-            return await self._service.node.launch(managed.record, stock.root if stock else None)
+                return await stock.take()
+            return await self._service.node.launch(
+                managed.record, stock.template.root() if stock else None
+            )
 
         own = {
             "env": template.env | request.env,

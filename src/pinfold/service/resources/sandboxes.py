@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, nullcontext
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
-from pinfold.backends.local.hosting import HostedSandbox
+from pinfold.client.sandbox import AsyncSandbox
 from pinfold.service.managed import pausing
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node import checks
@@ -250,7 +250,7 @@ class Sandboxes:
     ) -> SandboxRecord:
         """A new sandbox with this one's files, settings and volumes. Its entrypoint starts anew."""
 
-        async def start(child: ManagedSandbox) -> HostedSandbox:
+        async def start(child: ManagedSandbox) -> AsyncSandbox:
             async with self.holding(tenant, id, Status.RUNNING, Status.PAUSED):
                 await self._service.node.mount(child.record, fork=True)
                 return await parent.box.fork()
@@ -269,7 +269,7 @@ class Sandboxes:
     async def rollback(self, tenant: str, id: str, snapshot: str) -> SandboxRecord:
         """End its processes, put its files back, and start its entrypoint anew."""
 
-        async def start(managed: ManagedSandbox) -> HostedSandbox:
+        async def start(managed: ManagedSandbox) -> AsyncSandbox:
             await managed.box.rollback(stored)
             return managed.box
 

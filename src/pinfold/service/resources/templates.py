@@ -159,7 +159,7 @@ async def _passes(managed: ManagedSandbox, command: str | None, port: str) -> bo
         if port != _AGENT_PORT:
             (await managed.box.connect(int(port))).close()
     except (PinfoldError, OSError) as error:
-        if isinstance(error, InvalidError) or not managed.box.alive:
+        if isinstance(error, InvalidError) or not managed.handle.alive:
             raise
         return False
     return True

@@ -1,0 +1,98 @@
+"""What the client needs of a place where sandboxes live. tests/contract holds each to it.
+
+The methods block, and are called on a thread of their own, with arguments that have been checked.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
+
+from pinfold.spec.errors import InvalidError
+
+if TYPE_CHECKING:
+    from socket import socket
+
+    from pinfold.backends.channel import Channel
+    from pinfold.spec.network import NetworkLog, Policy, Rule
+    from pinfold.spec.sandbox import Spec
+    from pinfold.spec.values import Change, Usage
+
+CLOSED = "the sandbox is closed"
+NOT_STARTED = "the sandbox has not started; await it, or use `async with`"
+
+
+class About(NamedTuple):
+    """What is known of a sandbox once it has started."""
+
+    workspace: str
+    entrypoint: Sequence[str] = ()  # These two are its image's.
+    cmd: Sequence[str] = ()
+    host_root: bool = False  # Its root shows this machine's programs, and `tools` the user's own.
+    tools: bool = True
+    cwd: str = ""  # These three are what a command gets unless it asks otherwise, where known.
+    env: Mapping[str, str] = {}
+    uid: int = 0
+
+    def command(self, given: Sequence[str] = (), entrypoint: str | None = None) -> list[str]:
+        """As under Docker, a command replaces CMD, and an entrypoint replaces both."""
+        if entrypoint is None:
+            words = [*self.entrypoint, *(given or self.cmd)]
+        else:
+            words = [*filter(None, [entrypoint]), *given]
+        if not words:
+            raise InvalidError("give a command; only an image's ENTRYPOINT or CMD can stand in")
+        return words
+
+
+class Saved(Protocol):
+    """A snapshot. Only the backend that took it can use it."""
+
+    def delete(self) -> None: ...
+
+
+class Handle(Protocol):
+    """One sandbox, in any of the states of `spec.states`. `channel` and `about` never block."""
+
+    id: str
+    # Its work is done in this process, so an interrupted caller stays for what cannot be undone.
+    in_process: bool
+
+    @property
+    def about(self) -> About: ...
+    def channel(self) -> Channel: ...
+    def start(self) -> None: ...
+    def close(self) -> None: ...
+    def pause(self) -> None: ...
+    def resume(self) -> None: ...
+    def usage(self) -> Usage: ...
+    def changes(self, since: object) -> list[Change]: ...
+    def review(self) -> Any: ...
+    def snapshot(self, name: str | None) -> Any: ...
+    def temporary_snapshot(self) -> Saved:
+        """One that need not outlive this handle."""
+
+    def fork(self, share_workspace: bool) -> Self: ...
+    def rollback(self, snapshot: object) -> None: ...
+    def connect(self, port: int) -> socket: ...
+    def publish(self, port: int, host_port: int) -> int: ...
+    def network_policy(self) -> Policy: ...
+    def patch_network_policy(self, rules: Sequence[Rule], remove: Iterable[str]) -> Policy: ...
+    def replace_network_policy(self, policy: Policy) -> Policy: ...
+    def network_log(self) -> NetworkLog: ...
+
+
+class Listed(Protocol):
+    @property
+    def id(self) -> str: ...
+
+
+class Backend(Protocol):
+    def create(self, spec: Spec, snapshot: object = None) -> Handle:
+        """A new sandbox. Nothing is done, and so nothing blocks, until its `start`."""
+
+    def open(self, id: str) -> Handle:
+        """One that exists. Call its `start` before anything else."""
+
+    def list(self) -> Sequence[Listed]:
+        """Those that `open` can give."""
