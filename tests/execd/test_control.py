@@ -65,8 +65,8 @@ def test_a_cells_timeout_waits_for_the_thaw(box):
 
     box.run_code("pass")  # A kernel's first cell is slow.
     assert box.run_code(code, timeout=TIMEOUT, on_output=meanwhile).error is None
-    assert box.run_code("time.sleep(10)", timeout=0.05).error.cause == "timeout"
-    assert box.run_code("'EXECD_CLOCK_FD' in os.environ").text == "False"
+    assert box.run_code("import time; time.sleep(10)", timeout=0.05).error.cause == "timeout"
+    assert box.run_code("import os; 'EXECD_CLOCK_FD' in os.environ").text == "False"
     assert output(box, "ls /proc/self/fd").split() == ["0", "1", "2", "3"]  # The last is ls's own.
 
 
