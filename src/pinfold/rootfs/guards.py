@@ -27,6 +27,8 @@ class Guards:
         self._mirrors: list[list[str]] = guarded["mirrors"]
         self._standing: dict[str, int] = dict(guarded["mounted"])
         self._synced: int = guarded["since"]
+        # Filling these was no change, and the sandbox cannot start within the same tick.
+        self._filled = {private: _changed(private) for private, _ in self._mirrors}
         # While it is open, no new file can get its number.
         for path in list(self._standing)[:_MOST_HELD]:
             try:
@@ -61,11 +63,11 @@ class Guards:
 
     def is_behind(self) -> bool:
         """Whether git may have changed something that the other side has not been given yet."""
-        try:
-            times = (os.stat(path).st_ctime_ns for pair in self._mirrors for path in pair)
-            return any(changed > self._synced - _TICK_NS for changed in times)
-        except OSError:
-            return True
+        return any(
+            self._filled.get(path) != _changed(path) > self._synced - _TICK_NS
+            for pair in self._mirrors
+            for path in pair
+        )
 
     def catch_up(self) -> None:
         """Wait until git's files are in step on both sides."""
@@ -85,6 +87,13 @@ class Guards:
             notices = ["git's index and HEAD will reach the host only when the sandbox ends"]
         self._synced = started
         self._notices += notices or []
+
+
+def _changed(path: str) -> int:
+    try:
+        return os.stat(path).st_ctime_ns
+    except OSError:
+        return time.time_ns()
 
 
 def _inode(path: str) -> int:

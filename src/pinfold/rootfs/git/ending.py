@@ -5,7 +5,6 @@ from __future__ import annotations
 import fcntl
 import os
 import time
-from contextlib import contextmanager
 
 from pinfold.host.ids import find_program
 from pinfold.kernel.atfork import FileLock
@@ -20,7 +19,6 @@ from pinfold.trees.remove import remove_tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
     from typing import Any
 
 _LOCK_PATIENCE = 2.0
@@ -105,6 +103,21 @@ def _last_pass(mirror: Mirror) -> list[str]:
     return notices
 
 
+class _Attempt:
+    """Turns a failure into a notice. Importing contextlib would slow every close."""
+
+    def __init__(self, disarmer: Disarmer, path: str) -> None:
+        self._disarmer, self._path = disarmer, path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> bool:
+        if isinstance(error, Exception):
+            self._disarmer.failed(self._path, error)
+        return isinstance(error, Exception)
+
+
 class _Sweep:
     """Follows every way from the host's checkouts to a git directory that was not guarded."""
 
@@ -120,12 +133,8 @@ class _Sweep:
     def add(self, *paths: str) -> None:
         self._queue |= dict.fromkeys(path for path in paths if path not in self._done)
 
-    @contextmanager
-    def attempt(self, path: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.disarmer.failed(path, error)
+    def attempt(self, path: str) -> _Attempt:
+        return _Attempt(self.disarmer, path)
 
     def run(self) -> None:
         for git_dir, (checkout, common, _) in self._undo["known"].items():
