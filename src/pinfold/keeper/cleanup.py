@@ -59,7 +59,9 @@ def remove(
 
 def watch_git(plan: Plan, ids: Ids) -> None:
     """Start mirroring the sandbox's git directories, if it has any. `remove` ends that."""
-    if (git := plan["undo"].get("git")) and git["mirrors"]:
+    if git := plan["undo"].get("git"):
+        __import__("pinfold.rootfs.git.search")  # Once here, and not in each child that cleans up.
+    if git and git["mirrors"]:
         from pinfold.rootfs.git import watcher
 
         folders = [folder for folder, _ in git["mirrors"]]
