@@ -1,8 +1,10 @@
 """What only the gVisor runtime promises. The rest of its contract is the other tests'."""
 
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
@@ -10,7 +12,7 @@ from pinfold import HostError, InvalidError, Pool, Sandbox, StateError
 from pinfold.runtimes.gvisor import runtime as gvisor
 from tests.cli.rig import User
 from tests.gvisor.differences import DIFFERENCES
-from tests.sandbox.rig import output, read_until, refused
+from tests.sandbox.rig import instance, output, read_until, refused
 from tests.support import need, need_program
 
 
@@ -169,8 +171,40 @@ def test_without_a_usable_runsc_nothing_starts_and_the_error_has_the_fix(
     (tmp_path / "runsc").write_text(f"#!/bin/sh\necho {version}\n")
     (tmp_path / "runsc").chmod(0o755)
     monkeypatch.setattr(gvisor, "find_program", lambda _: version and str(tmp_path / "runsc"))
+    monkeypatch.setattr(gvisor, "_BY_HAND", str(tmp_path / "absent"))
     with refused("missing_program", HostError, "apt install runsc"):
         Sandbox(runtime="gvisor")
+
+
+@pytest.mark.parametrize(
+    ("packaged", "by_hand", "chosen"),
+    [
+        (20221219, 20260901, 20260901),
+        (20240729, 20230101, 20240729),
+        (20200127, 20240729, 20240729),
+    ],
+)
+def test_the_newer_of_a_packaged_runsc_and_one_installed_by_hand_is_used(
+    monkeypatch, tmp_path, packaged, by_hand, chosen
+):
+    for date in (packaged, by_hand):
+        (tmp_path / str(date)).write_text(f"#!/bin/sh\necho runsc version release-{date}.0\n")
+        (tmp_path / str(date)).chmod(0o755)
+    monkeypatch.setattr(gvisor, "find_program", lambda _: f"{tmp_path}/{packaged}")
+    monkeypatch.setattr(gvisor, "_BY_HAND", f"{tmp_path}/{by_hand}")
+    assert gvisor.find() == (f"{tmp_path}/{chosen}", chosen)
+
+
+def test_runsc_has_the_programs_that_are_installed_beside_it(slow, monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        os.chmod(folder, 0o755)  # Root's sandboxes start under other ids.
+        os.makedirs(f"{folder}/gvisor-bin/sidecar")
+        runsc, release = gvisor.find()
+        copy = shutil.copy(runsc, f"{folder}/runsc")
+        monkeypatch.setattr(gvisor, "find", lambda: (copy, release))
+        with Sandbox(runtime="gvisor") as box:
+            assert os.listdir(f"/proc/{instance(box).machine.pid}/root/gvisor-bin") == ["sidecar"]
+            assert not box.run("ls /gvisor-bin").ok
 
 
 def test_only_an_images_root_has_capabilities(slow, busybox):

@@ -30,6 +30,7 @@ INSTALL = "sudo apt install runsc"
 OLDEST = 20221219
 MEMORY_MARGIN = 256 << 20  # For gVisor itself, and for what is taken before execd notices.
 _MENDED = 20240729  # The oldest release that is known to need no help with statx or lines.
+_BY_HAND = "/usr/local/bin/runsc"  # Where gVisor's own instructions put it.
 _MOST_PIDS = 4 * 1024 * 1024
 # runsc's own, within the sandbox's user namespace. It drops most before any command runs.
 _RUNSC_CAPABILITIES = """
@@ -49,15 +50,21 @@ _FLAGS = (
 
 
 def find() -> tuple[str, int]:
-    """runsc's path, and the date of its release."""
-    path = find_program("runsc")
-    if path is None:
-        raise HostError(
-            f"the gvisor runtime needs runsc, which is not installed. Install it: {INSTALL}",
-            "missing_program",
-        )
-    path = os.path.realpath(path)
-    return path, _release(path, os.stat(path).st_mtime_ns)
+    """The path of the newest runsc, and the date of its release."""
+    paths = [find_program("runsc"), _BY_HAND if os.access(_BY_HAND, os.X_OK) else None]
+    usable = []
+    failure = HostError(
+        f"the gvisor runtime needs runsc, which is not installed. Install it: {INSTALL}",
+        "missing_program",
+    )
+    for path in map(os.path.realpath, filter(None, paths)):
+        try:
+            usable.append((path, _release(path, os.stat(path).st_mtime_ns)))
+        except HostError as error:
+            failure = error
+    if not usable:
+        raise failure
+    return max(usable, key=lambda found: found[1])
 
 
 @cache
@@ -121,8 +128,11 @@ class Gvisor(Runtime):
         config = File(json.dumps(_config(plan, execd)), "/config.json")
         etc = OWN_FOLDER if plan["etc"] else "/etc"
         preload = File(f"{STAGED_PATH}/statx.so\n", f"{etc}/ld.so.preload")
+        programs = [System(runsc, "/runsc")]
+        if os.path.isdir(beside := f"{os.path.dirname(runsc)}/gvisor-bin"):  # In newer releases.
+            programs.append(System(beside, "/gvisor-bin"))
         mounts = {
-            "runtime_mounts": [System(runsc, "/runsc").row(), config.row()],
+            "runtime_mounts": [mount.row() for mount in (*programs, config)],
             "guest_mounts": [preload.row()] * (release < _MENDED and os.uname()[4] == "x86_64"),
         }
         machine = GvisorMachine.launch(plan, {**order, **mounts}, {"depth": 1 + plan["guard"]})
