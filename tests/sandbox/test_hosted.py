@@ -141,15 +141,17 @@ def test_a_manifest_that_is_damaged_or_too_new_costs_only_its_own_sandbox(state)
     eventually(lambda: len(sandboxes(state)) == 1)
 
 
-def test_the_staged_python_of_a_kept_sandbox_stays_locked_without_a_server(state):
+def test_the_staged_copies_of_a_kept_sandbox_stay_locked_without_a_server(state):
     serve(state, "keep(await hosted(tools=False), 'one')")
-    [staged] = state.glob("runtime/*")
-    fd = os.open(staged, os.O_RDONLY)
-    with pytest.raises(BlockingIOError):
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    copies = [os.open(path, os.O_RDONLY) for path in state.glob("runtime/*") if path.is_dir()]
+    assert len(copies) == 2  # Python, and /etc.
+    for fd in copies:
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     python(state, STOP)
-    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    os.close(fd)
+    for fd in copies:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.close(fd)
 
 
 def test_a_second_server_is_refused(state):
