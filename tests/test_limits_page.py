@@ -95,8 +95,8 @@ WHERE = {
     "service.node.checks": "METADATA `metadata`; METADATA_SIZE `metadata`; MOUNTS Vol; HOOKS Vol",
     "service.cluster.placement": "IMAGES -",
     "service.cluster.replica": "OFFERS Nodes",
-    "service.processes.commands": "REMEMBERED Commands; TEXT Commands; LOG Background; "
-    "LOGS Background",
+    "service.processes.commands": "TEXT Commands",
+    "service.processes.table": "REMEMBERED Commands; LOG Background; LOGS Background",
     "service.tenants.fairness": "UNCOUNTED Buffered output",
     "service.files.filesystem": "ENTRIES Entries in a listing; EDITED A file for; "
     "ACCOUNTS The names of",

@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import ssl
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -270,3 +271,21 @@ def test_a_replica_bounds_the_values_that_it_reads_and_its_node_those_that_it_pa
     assert one.http.post(run, json={"command": many}).status_code == 413
     text = "a," * 500_000
     assert one.http.post(run, json={"command": "cat", "stdin": text}).json()["stdout"] == text
+
+
+def test_a_pool_keeps_its_warm_sandboxes_when_it_is_resized(one):
+    def resize(count):
+        spec = {"bufferMin": count, "bufferMax": count, "poolMax": 9}
+        assert one.http.put("/v1/pools/kept", json={"capacitySpec": spec}).status_code == 200
+        eventually(lambda: one.http.get("/v1/pools/kept").json()["status"]["available"] == count)
+
+    spec = {"bufferMin": 2, "bufferMax": 2, "poolMax": 9}
+    pool = {"name": "kept", "template": {"image": "host"}, "capacitySpec": spec}
+    assert one.http.post("/v1/pools", json=pool).status_code == 201
+    filled = time.time()
+    resize(3)
+    resize(2)
+    id = one.create(extensions={"poolRef": "kept"})
+    assert float(one.run(id, "stat -c %.9Y /dev/shm")) < filled  # It is made with the sandbox.
+    assert one.http.delete("/v1/pools/kept").status_code == 204
+    one.http.delete(f"/v1/sandboxes/{id}")

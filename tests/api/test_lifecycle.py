@@ -248,6 +248,24 @@ def test_a_pool_hands_out_unused_sandboxes_up_to_its_maximum(server):
     assert server.post(extensions=ref).status_code == 404
 
 
+def test_a_pool_keeps_its_warm_sandboxes_when_it_is_resized(server):
+    def resize(count):
+        spec = {"bufferMin": count, "bufferMax": count, "poolMax": 9}
+        assert server.http.put("/v1/pools/kept", json={"capacitySpec": spec}).status_code == 200
+        eventually(lambda: server.http.get("/v1/pools/kept").json()["status"]["available"] == count)
+
+    spec = {"bufferMin": 2, "bufferMax": 2, "poolMax": 9}
+    pool = {"name": "kept", "template": {"image": "host"}, "capacitySpec": spec}
+    assert server.http.post("/v1/pools", json=pool).status_code == 201
+    filled = time.time()
+    resize(3)
+    resize(2)
+    id = server.create(extensions={"poolRef": "kept"})
+    assert float(server.run(id, "stat -c %.9Y /dev/shm")) < filled  # It is made with the sandbox.
+    assert server.http.delete("/v1/pools/kept").status_code == 204
+    server.http.delete(f"/v1/sandboxes/{id}")
+
+
 def test_every_request_has_an_id_a_bound_and_a_line_in_the_log(server):
     mark = uuid.uuid4().hex
     with server.client(None) as stranger:

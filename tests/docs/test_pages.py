@@ -13,7 +13,7 @@ import jsonschema
 import pytest
 import yaml
 
-from pinfold.api.opensandbox.schema.catalog import CreatePoolRequest
+from pinfold.api.opensandbox.schema import CreatePoolRequest
 from pinfold.cli.config import ConfigFile
 from pinfold.cli.group import pinfold
 from pinfold.evals.formats.bundle import load_questions

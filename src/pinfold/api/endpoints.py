@@ -51,11 +51,11 @@ async def get_endpoint(
     if expires is not None:
         if use_server_proxy or port in TOKEN_HEADERS:
             raise InvalidError("expires is not for use_server_proxy, or for ports 44772 and 18080")
-        signed = tokens.sign(service.signing_key, record.id, port, int(expires))
+        signed = service.signer.sign(record.id, port, int(expires))
     elif port in TOKEN_HEADERS:
-        headers = {TOKEN_HEADERS[port]: service.token(record.id)}
+        headers = {TOKEN_HEADERS[port]: service.signer.token(record.id)}
     elif record.request.secure_access:
-        headers = {SECURE_HEADER: tokens.port_token(service.signing_key, record.id)}
+        headers = {SECURE_HEADER: service.signer.port_token(record.id)}
     domain = service.settings.wildcard_domain
     if domain and not use_server_proxy and port not in TOKEN_HEADERS:
         label = "-".join(filter(None, (record.id, str(port), signed)))
@@ -92,10 +92,10 @@ async def _admit(connection: HTTPConnection, service: Service, address: _Address
     if not 0 < address.port < 65536 or address.port in TOKEN_HEADERS:
         raise HttpError(404, "NOT_FOUND", f"this address cannot lead to port {address.port}")
     if address.signed:
-        tokens.verify(service.signing_key, address.sandbox, address.port, address.signed)
+        service.signer.verify(address.sandbox, address.port, address.signed)
     managed = await service.sandboxes.reach_public(address.sandbox)
     if managed.record.request.secure_access and not address.signed:
-        token = tokens.port_token(service.signing_key, managed.id)
+        token = service.signer.port_token(managed.id)
         if not tokens.same(connection.headers.get(SECURE_HEADER), token):
             if (key := api_key(connection)) is None:
                 message = f"this sandbox's ports need its {SECURE_HEADER} header or a signed link"

@@ -15,8 +15,8 @@ from pinfold.api.errors import HttpError
 from pinfold.api.flow import MAX_BODY, allow_body
 from pinfold.api.middleware import request_id
 from pinfold.service.cluster import proxy
-from pinfold.service.cluster.replica import Replica
-from pinfold.service.routing import Declined, Elsewhere, Journey, journey
+from pinfold.service.cluster.replica import Elsewhere, Replica
+from pinfold.service.routing import Declined, Journey, journey
 
 _IN_PATH = re.compile(r"(?:/v[12])?/sandboxes/([0-9a-f]{20})(?:/|\Z)")
 _PORT_HOST = re.compile(r"[^.]*[0-9a-fA-F]{20}")

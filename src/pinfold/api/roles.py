@@ -20,7 +20,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from pinfold.api import errors
 from pinfold.api.app import create_app
 from pinfold.api.header_limit import HeaderLimitProtocol
-from pinfold.service.cluster.peers import notice_silence
+from pinfold.service.cluster.peers import notice_silence, peer_tls
 from pinfold.service.core import Service
 from pinfold.service.tasks import race
 from pinfold.spec.errors import StateError
@@ -149,7 +149,7 @@ class AsNode(Alone):
         notice_silence(listeners[1])  # Connections inherit it.
         peers = {"forwarded_allow_ips": "*", "date_header": False, "ws_ping_interval": None}
         config = self._add(app, listeners[1], ssl_certfile=None, ssl_keyfile=None, **peers)
-        config.ssl = self._service.peer_tls(server=True)
+        config.ssl = peer_tls(self._service.signer, server=True)
 
     async def _wind_down(self) -> None:
         assert self._service.member

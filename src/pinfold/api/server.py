@@ -27,6 +27,7 @@ from pinfold.runtimes.base import runtime_named
 from pinfold.service.core import Service, open_store, record_stop, server_folder
 from pinfold.service.settings import ServerSettings
 from pinfold.service.tenants.keys import Keys
+from pinfold.service.tenants.tokens import Signer
 from pinfold.spec.errors import HostError, InvalidError, printable
 from pinfold.spec.network import format_endpoint
 from pinfold.spec.sandbox import check_runtime
@@ -57,7 +58,8 @@ def serve(settings: ServerSettings, say: Callable[[str], None]) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         stack.enter_context(logs.to_stderr(settings.log_level))
         store = stack.enter_context(closing(open_store(settings)))
-        uvloop.run(_run(Service(settings, keys, store), listeners, say))
+        signer = Signer(asyncio.run(store.secret()))
+        uvloop.run(_run(Service(settings, keys, signer, store), listeners, say))
 
 
 async def _run(

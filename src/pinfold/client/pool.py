@@ -68,17 +68,28 @@ class Stock:
         backoff = 0.1
         while True:
             if len(self._ready) == self._size:
-                drive(self._changed.until(lambda: self._closed or len(self._ready) < self._size))
+                drive(self._changed.until(lambda: self._closed or len(self._ready) != self._size))
                 drive(self._changed.until(lambda: self._closed, _HEAD_START))
             if self._closed:
                 return
             try:
-                self._ready.append(drive(self._make()))
+                if len(self._ready) > self._size:
+                    with suppress(IndexError):  # They have all been taken meanwhile.
+                        drive(self._ready.pop().close())
+                elif len(self._ready) < self._size:
+                    self._ready.append(drive(self._make()))
+                self._changed.ring()
                 backoff = 0.1
             except PinfoldError:
                 # Whoever finds the pool empty starts a sandbox, and so gets the error.
                 drive(self._changed.until(lambda: self._closed, backoff))
                 backoff = min(2 * backoff, _LONGEST_BACKOFF)
+
+    async def resize(self, size: int, patience: float) -> None:
+        """Keeps those that are warm, as far as they fit, and waits that long for the rest."""
+        self._size = check_int("size", size, 1, MAX_SIZE)
+        self._changed.ring()
+        await self._changed.until(lambda: self._closed or self.ready == self._size, patience)
 
     @property
     def ready(self) -> int:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import hmac
 import os
 import socket
-import ssl
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
@@ -16,30 +14,26 @@ import sqlalchemy as sa
 from pinfold.host.state import state_dir, state_path
 from pinfold.network.enforcer import Enforcer
 from pinfold.network.verdict import OperatorRanges
-from pinfold.service.cluster import peers
 from pinfold.service.cluster.member import Membership
+from pinfold.service.cluster.peers import peer_tls
 from pinfold.service.cluster.pools import SharedPools
 from pinfold.service.cluster.replica import Replica
-from pinfold.service.node import checks
 from pinfold.service.node.local import LocalNode
 from pinfold.service.node.snapshot_transfer import SnapshotTransfer
 from pinfold.service.records.database import parse_url
-from pinfold.service.records.model import BaseRecord
 from pinfold.service.records.store import Store
-from pinfold.service.resources.admission import Admission
 from pinfold.service.resources.lifecycle import Lifecycle
 from pinfold.service.resources.pools import Pools
 from pinfold.service.resources.sandboxes import Sandboxes
 from pinfold.service.resources.snapshots import Snapshots
 from pinfold.service.resources.templates import TenantTemplates
-from pinfold.service.routing import decline
+from pinfold.service.routing import Router
 from pinfold.service.settings import ServerSettings
 from pinfold.service.tasks import Tasks, log
-from pinfold.service.tenants import capacity
 from pinfold.service.tenants.fairness import Meter, TenantShares, meter
 from pinfold.service.tenants.keys import Keys
-from pinfold.spec.errors import HostError, PinfoldError, StateError
-from pinfold.spec.network import Policy
+from pinfold.service.tenants.tokens import Signer
+from pinfold.spec.errors import HostError, PinfoldError
 
 _TICK = 0.5
 _CHORE_SECONDS = 10
@@ -76,35 +70,30 @@ async def record_stop() -> None:
     Records in PostgreSQL, whose address this does not have, learn of it at the next start.
     """
     os.close(os.open(f"{server_folder()}/stopped", os.O_CREAT, 0o600))
-    with closing(open_store(ServerSettings())) as store:
-        node = LocalNode(ServerSettings(), state_dir(), store, False)
-        await Lifecycle(store, node, str, TenantShares(ServerSettings())).write_off(*_STOPPED)
+    with closing(open_store(settings := ServerSettings())) as store:
+        node = LocalNode(settings, state_dir(), store)
+        await Lifecycle(node, str, TenantShares(settings)).write_off(*_STOPPED)
 
 
 class Service:
     """Use it within `running`. Unless it is a replica, make it after `hosting.begin()`."""
 
-    signing_key: bytes
-
-    def __init__(self, settings: ServerSettings, keys: Keys, store: Store) -> None:
-        self.settings = settings
-        self.keys = keys
+    def __init__(self, settings: ServerSettings, keys: Keys, signer: Signer, store: Store) -> None:
+        self.settings, self.keys, self.signer, self.store = settings, keys, signer, store
         self.state = state_path()
-        self.store = store
-        self.tasks = Tasks()
         self.shares = TenantShares(settings)
-        self.draining = False
-        self.unsettled = False  # The records may not say what is so.
-        self.claiming = asyncio.Lock()
-        self.admission = Admission(settings, store) if settings.role else None
         self.replica: Replica | None = None
         self.member: Membership | None = None
-        self._node = LocalNode(settings, self.state, store, shared=bool(settings.tenants))
-        self.lifecycle = Lifecycle(store, self._node, self.token, self.shares)
-        self.sandboxes = Sandboxes(self)
-        self.snapshots = Snapshots(self)
-        self.templates = TenantTemplates(self)
-        self.pools = SharedPools(self) if settings.role else Pools(self)
+        if settings.role == "api":
+            self.replica = Replica(settings, store, peer_tls(signer, server=False), self.shares)
+        router = self.replica or Router(store.node)
+        self._tasks = tasks = Tasks()
+        self._node = LocalNode(settings, self.state, store)
+        self.lifecycle = life = Lifecycle(self._node, signer.token, self.shares)
+        self.pools = SharedPools(life, tasks, self.replica) if settings.role else Pools(life, tasks)
+        self.sandboxes = Sandboxes(life, self.pools, router, keys, signer)
+        self.snapshots = Snapshots(self._node, self.sandboxes, self.pools, tasks)
+        self.templates = TenantTemplates(life, self.sandboxes, self.snapshots, router, tasks)
 
     @property
     def node(self) -> LocalNode:
@@ -113,59 +102,26 @@ class Service:
             self.replica.any_node()
         return self._node
 
-    async def defer(self, record: BaseRecord) -> None:
-        """If it is going on at some node, leave the request to that node."""
-        if record.ended is None and self.replica:
-            await self.replica.defer(record)
-        elif record.ended is None and record.node != self.store.node:
-            decline(why := f"it is on another node, {record.node}")
-            raise StateError(why, "invalid_state")
-
-    def digest(self, purpose: str, text: str) -> str:
-        message = f"{purpose}\0{text}".encode("utf-8", "backslashreplace")
-        return hmac.digest(self._secret, message, "sha256").hex()
-
-    def token(self, id: str) -> str:
-        """Derived, so it is never stored, and can be checked without finding the sandbox."""
-        return self.digest("token", id)[:48]
-
-    def peer_tls(self, server: bool) -> ssl.SSLContext:
-        return peers.tls_context(bytes.fromhex(self.digest("peers", "")), server)
-
-    def check_policy(self, policy: Policy) -> None:
-        """Refuse rules that the operator does not let tenants make."""
-        checks.check_policy(self.settings, policy)
-
-    def admit(self, wanted: capacity.Use) -> None:
-        if self.draining:
-            raise StateError("the node is shutting down. Try again.", "server_full")
-        records = (managed.record for managed in self.lifecycle.managed.values())
-        present = [*(capacity.Use(r.tenant, r.request) for r in records), *self.pools.uses()]
-        capacity.admit(self.settings, self.state, wanted, present)
-
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Sandboxes run on afterwards, for the next server to take over."""
         async with AsyncExitStack() as later:
             meter.set(Meter(self.shares.of("")))  # For the work that no request has asked for.
-            self._secret = await self.store.secret()
-            self.signing_key = bytes.fromhex(self.digest("signing", ""))
-            if self.settings.role == "api":
-                self.replica = Replica(self)
+            if self.replica:
                 later.push_async_callback(self.replica.close)
             elif self.store.shared:
-                self.member = Membership(self)
+                self.member = Membership(self.lifecycle, self.pools, self.snapshots)
                 await self.member.enter()
                 later.push_async_callback(self.member.leave)
             later.push_async_callback(self.lifecycle.close)
             later.push_async_callback(self.pools.close)
-            later.push_async_callback(self.tasks.cancel)
+            later.push_async_callback(self._tasks.cancel)
             if self.replica:
                 await self.replica.refresh()
-                self.tasks.keep(self.replica.tend)
+                self._tasks.keep(self.replica.tend)
             else:
                 await self._take_charge()
-            self.tasks.keep(self._do_chores)
+            self._tasks.keep(self._do_chores)
             yield
 
     async def _take_charge(self) -> None:
@@ -175,11 +131,11 @@ class Service:
         )
         if settings.snapshot_repository:
             self._node.transfer = SnapshotTransfer(
-                settings.snapshot_repository, self.state, self.digest
+                settings.snapshot_repository, self.state, self.signer.digest
             )
-        self.draining = True  # As far as reports go, until all is taken over.
+        self.lifecycle.draining = True  # As far as reports go, until all is taken over.
         if self.member:
-            self.tasks.keep(self.member.keep_reporting)
+            self._tasks.keep(self.member.keep_reporting)
         if os.path.exists(stopped := f"{server_folder()}/stopped"):
             await self.lifecycle.write_off(*_STOPPED)
             os.unlink(stopped)
@@ -188,12 +144,12 @@ class Service:
         await self.snapshots.recover()
         await self.templates.recover()
         await self.pools.recover()
-        self.draining = False
+        self.lifecycle.draining = False
         if self.member and settings.role:
             await self.member.report()
-            self.tasks.keep(self.member.keep_in_step)
-        self.tasks.keep(self._tend)
-        self.tasks.keep(self._keep_settled)
+            self._tasks.keep(self.member.keep_in_step)
+        self._tasks.keep(self._tend)
+        self._tasks.keep(self._keep_settled)
 
     async def _tend(self) -> None:
         while True:
@@ -205,8 +161,8 @@ class Service:
         failures = 0
         while not (self.member and self.member.replaced.is_set()):
             await asyncio.sleep(_TICK)
-            if self.unsettled or failures != self.store.failures:
-                self.unsettled, failures = False, self.store.failures
+            if self.lifecycle.unsettled or failures != self.store.failures:
+                self.lifecycle.unsettled, failures = False, self.store.failures
                 with suppress(PinfoldError):  # That is one more failure, so it is tried again.
                     # A successor's sandboxes would pass for records that we had left behind.
                     if not self.member or await self.member.report():

@@ -11,6 +11,7 @@ import re
 import socket
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import h11
@@ -106,8 +107,7 @@ def _inward(proxied: ProxyRequest, scope: Message) -> Headers:
     return [*headers, (b"x-forwarded-prefix", proxied.prefix)] if proxied.prefix else headers
 
 
-def _outward(proxied: ProxyRequest, received: Iterable[tuple[bytes, bytes]]) -> Headers:
-    received = list(received)
+def _outward(proxied: ProxyRequest, received: Headers) -> Headers:
     chunked = any(name == b"transfer-encoding" for name, _ in received)
     headers = []
     for name, value in end_to_end(received):
@@ -130,55 +130,70 @@ def _bad_answer(proxied: ProxyRequest, kind: str) -> StateError:
     return StateError(message, "port_unreachable")
 
 
+def request_for(scope: Message, target: bytes, headers: Headers) -> h11.Request:
+    if any(name == b"transfer-encoding" for name, _ in scope["headers"]):
+        headers = [*headers, (b"transfer-encoding", b"chunked")]
+    try:
+        return h11.Request(method=scope["method"], target=target, headers=headers)
+    except h11.LocalProtocolError:
+        raise InvalidError("the request's path or one of its headers is malformed") from None
+
+
+async def pump_request(
+    http: h11.Connection, receive: Receive, write: Callable[[bytes], Awaitable[None]], head: bytes
+) -> None:
+    """`head` goes with the body's first piece. It ends when the caller goes away."""
+    with suppress(OSError, RuntimeError, h11.LocalProtocolError):  # The answer says why it failed.
+        while (message := await receive())["type"] == "http.request":
+            data = head + (http.send(h11.Data(message["body"])) if message.get("body") else b"")
+            if not message.get("more_body"):
+                data += http.send(h11.EndOfMessage())
+            if data:
+                await write(data)
+            head = b""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def pump_response(
+    http: h11.Connection,
+    read: Callable[[int], Awaitable[bytes]],
+    send: Send,
+    edit: Callable[[Headers], Headers],
+) -> None:
+    """Raises OSError or h11's ProtocolError unless a whole answer comes."""
+    while not isinstance(event := http.next_event(), h11.EndOfMessage):
+        if event is h11.NEED_DATA:
+            http.receive_data(await read(_CHUNK))
+        elif isinstance(event, h11.Response) and event.status_code < 600:
+            start = {"status": event.status_code, "headers": edit(list(event.headers))}
+            await send({"type": "http.response.start", **start})
+        elif isinstance(event, h11.Data):
+            await send({"type": "http.response.body", "body": bytes(event.data), "more_body": True})
+        elif not isinstance(event, h11.InformationalResponse):
+            raise ConnectionResetError
+        await pace()
+    await send({"type": "http.response.body"})
+
+
 async def forward_http(proxied: ProxyRequest, scope: Message, receive: Receive, send: Send) -> None:
     """Both bodies stream, and at once, since a program may answer before it has read all."""
     headers = [*_inward(proxied, scope), (b"connection", b"close")]
-    if any(name == b"transfer-encoding" for name, _ in scope["headers"]):
-        headers.append((b"transfer-encoding", b"chunked"))
-    http = h11.Connection(h11.CLIENT, MAX_HEAD)
-    try:
-        head = http.send(
-            h11.Request(method=scope["method"], target=proxied.target, headers=headers)
-        )
-    except h11.LocalProtocolError:
-        raise InvalidError("the request's path or one of its headers is malformed") from None
-    sock = await proxied.box.connect(proxied.port)
-    sock.setblocking(False)
-    loop = asyncio.get_running_loop()
+    http, loop = h11.Connection(h11.CLIENT, MAX_HEAD), asyncio.get_running_loop()
+    head = http.send(request_for(scope, proxied.target, headers))
+    with await proxied.box.connect(proxied.port) as sock:
+        sock.setblocking(False)
+        read, write = partial(loop.sock_recv, sock), partial(loop.sock_sendall, sock)
 
-    async def ask() -> None:
-        with suppress(OSError, h11.LocalProtocolError):  # Its answer says why it stopped reading.
-            await loop.sock_sendall(sock, head)
-            while (message := await receive())["type"] == "http.request":
-                data = http.send(h11.Data(message["body"])) if message.get("body") else b""
-                if not message.get("more_body"):
-                    data += http.send(h11.EndOfMessage())
-                if data:
-                    await loop.sock_sendall(sock, data)
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        async def ask() -> None:
+            with suppress(OSError):
+                await write(head)
+            await pump_request(http, receive, write, b"")
 
-    async def answer() -> None:
-        while not isinstance(event := http.next_event(), h11.EndOfMessage):
-            if event is h11.NEED_DATA:
-                http.receive_data(await loop.sock_recv(sock, _CHUNK))
-            elif isinstance(event, h11.Response) and event.status_code < 600:
-                start = {"status": event.status_code, "headers": _outward(proxied, event.headers)}
-                await send({"type": "http.response.start", **start})
-            elif isinstance(event, h11.Data):
-                body = bytes(event.data)
-                await send({"type": "http.response.body", "body": body, "more_body": True})
-            elif not isinstance(event, h11.InformationalResponse):
-                raise _bad_answer(proxied, "HTTP")
-            await pace()
-        await send({"type": "http.response.body"})
-
-    try:
-        await race(ask(), answer())
-    except (OSError, h11.ProtocolError):
-        raise _bad_answer(proxied, "HTTP") from None
-    finally:
-        sock.close()
+        try:
+            await race(ask(), pump_response(http, read, send, partial(_outward, proxied)))
+        except (OSError, h11.ProtocolError):
+            raise _bad_answer(proxied, "HTTP") from None
 
 
 class _Connect(connect):

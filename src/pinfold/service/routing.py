@@ -13,20 +13,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
+from pinfold.service.records.model import BaseRecord, CreateRequest, PoolRecord
 from pinfold.spec.errors import StateError
-
-if TYPE_CHECKING:
-    from pinfold.service.cluster.peers import Peer
-
-
-class Elsewhere(BaseException):
-    """With `placed`, the replica chose this node, and would choose another if it declined."""
-
-    def __init__(self, peer: Peer, placed: bool = False) -> None:
-        self.peer = peer
-        self.placed = placed
 
 
 class Declined(BaseException):
@@ -60,3 +49,19 @@ def declinable() -> Iterator[None]:
         if error.code == "server_full":
             decline(str(error))
         raise
+
+
+class Router:
+    """Decides where a request is served. On any server but a replica, that is here or nowhere."""
+
+    def __init__(self, node: str) -> None:
+        self._here = node
+
+    async def place(self, tenant: str, request: CreateRequest, pool: PoolRecord | None) -> None:
+        """Returns if the sandbox is to start here."""
+
+    async def defer(self, record: BaseRecord) -> None:
+        """Returns unless it is going on at another node."""
+        if record.ended is None and record.node != self._here:
+            decline(why := f"it is on another node, {record.node}")
+            raise StateError(why, "invalid_state")

@@ -106,6 +106,7 @@ def test_a_record_that_has_ended_or_gone_is_not_brought_back(store):
 
 def test_servers_share_one_secret_and_one_quota_but_not_their_facts(shared):
     settings = load(None, {"tenants": {"t": {"max_memory": "5Gi"}}})
+    settings = settings.model_copy(update={"role": "node"})
     request = CreateRequest(limits=Limits(memory=1 << 30))
 
     async def add(number):

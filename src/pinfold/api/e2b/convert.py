@@ -91,7 +91,7 @@ async def create_request(service: Service, tenant: str, body: NewSandbox) -> Cre
     _refuse_what_we_lack(body)
     name, network = body.template, body.network
     egress = network.egress(body.allow_internet_access)
-    start = await origins.find(service, tenant, name)
+    start = await origins.find(service.store, service.pools, tenant, name)
     if start is None:
         on_host = name in (*BUILT_IN, HOST_IMAGE)
         root = {"image": HOST_IMAGE, "home": _HOME} if on_host else {"image": name}

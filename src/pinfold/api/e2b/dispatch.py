@@ -100,7 +100,7 @@ def _signer(connection: HTTPConnection, id: str | None) -> str:
         )
     start = hashlib.sha256(head.encode("utf-8", "replace"))
     here = ((managed.id, managed.token) for managed in service.lifecycle.managed.values())
-    for candidate, token in [(id, service.token(id))] if id else here:
+    for candidate, token in [(id, service.signer.token(id))] if id else here:
         digest = start.copy()
         digest.update(f"{token}{tail}".encode())
         expected = "v1_" + base64.b64encode(digest.digest()).decode().rstrip("=")
@@ -110,7 +110,7 @@ def _signer(connection: HTTPConnection, id: str | None) -> str:
 
 
 def _has_traffic_token(connection: HTTPConnection, id: str) -> bool:
-    token = tokens.traffic_token(service_of(connection).signing_key, id)
+    token = service_of(connection).signer.traffic_token(id)
     return tokens.same(connection.headers.get(_TRAFFIC), token)
 
 
@@ -205,8 +205,9 @@ class Dispatcher:
         if port in self._own:
             admit(connection, managed.record.tenant)
         managed.touch()
-        if not (port in self._own and scope["path"] == "/health"):
-            await pausing.resume_on_use(self._service, managed)
+        seconds = pausing.lifetime_on_use(self._service.settings, managed.record)
+        if seconds and not (port in self._own and scope["path"] == "/health"):
+            await self._service.sandboxes.ensure_running(managed.record.tenant, managed.id, seconds)
         if managed.record.state is Status.PAUSED:
             raise StateError("the sandbox is paused", "sandbox_paused")
         scope["tenant"], scope["path_params"] = managed.record.tenant, {"sandbox_id": managed.id}

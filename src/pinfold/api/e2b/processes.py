@@ -16,7 +16,8 @@ from pinfold.api.e2b.wire import managed_of
 from pinfold.api.parsing import Items, Map, Model, Short
 from pinfold.client.processes import AsyncProcess
 from pinfold.service.files.filesystem import Filesystem
-from pinfold.service.processes.jobs import Jobs, Launch
+from pinfold.service.processes.jobs import Jobs
+from pinfold.service.processes.table import Launch
 from pinfold.spec.errors import InvalidError
 from pinfold.spec.values import Result
 
@@ -103,7 +104,7 @@ class SendSignal(Selected):
 
 
 def _jobs(request: Request) -> Jobs:
-    return managed_of(request).part(Jobs)
+    return managed_of(request).view(Jobs)
 
 
 async def _start(request: Request, body: StartRequest) -> rpc.Messages:

@@ -61,7 +61,7 @@ async def list_snapshots(
     next_token: Annotated[str | None, Query(alias="nextToken")] = None,
 ) -> Response:
     query = store.Query(("Creating", "Ready"), handle=sandbox, size=views.MAX_LISTED)
-    records = (await service.snapshots.page(tenant, query))[0]
+    records = (await service.store.snapshots.page(tenant, query))[0]
     wanted = [record for record in records if name in (None, record.name, record.id)]
     return await views.page(wanted, views.snapshot, limit, next_token)
 
@@ -72,7 +72,9 @@ def _no_template() -> HttpError:
 
 @router.get("/templates/aliases/{name:path}")
 async def find_template(service: ServiceOf, tenant: TenantOf, name: str) -> Response:
-    if name not in convert.BUILT_IN and not await origins.find(service, tenant, name):
+    if name not in convert.BUILT_IN and not await origins.find(
+        service.store, service.pools, tenant, name
+    ):
         raise _no_template()
     return wire.reply({"templateID": name, "public": False})
 
@@ -83,7 +85,7 @@ async def delete_snapshot(service: ServiceOf, tenant: TenantOf, name: str) -> No
         raise wire.lacking(*_LACKING["templates"], 501)
     if name.startswith("tpl_"):
         return await service.templates.delete(tenant, name)
-    if not (found := await origins.snapshots_named(service, tenant, name)):
+    if not (found := await origins.snapshots_named(service.store, tenant, name)):
         raise _no_template()
     for record in found:
         await service.snapshots.delete(tenant, record.id)

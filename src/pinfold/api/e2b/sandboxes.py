@@ -19,10 +19,10 @@ from pinfold.api.auth import ServiceOf, TenantOf, api_key, service_of
 from pinfold.api.e2b import convert, network, views, wire
 from pinfold.api.e2b.convert import NewSandbox, Seconds
 from pinfold.api.parsing import MAX_PAGE, Key, Model, wanted_metadata
-from pinfold.service.managed import pausing
 from pinfold.service.managed.gauges import Gauges
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.managed.vaults import SandboxVault
+from pinfold.service.node.checks import check_policy
 from pinfold.service.records import store
 from pinfold.service.records.model import Egress, SandboxRecord
 from pinfold.service.records.states import ENDED, Status
@@ -173,8 +173,8 @@ async def connect(
     paused = (await settled(request, sandbox_id)).record.state is Status.PAUSED
     service = service_of(request)
     seconds = body.timeout or convert.usual_timeout(service)
-    managed = await pausing.ensure_running(service, tenant, sandbox_id, seconds)
-    return wire.reply(views.connection(request, managed.record), 201 if paused else 200)
+    record = await service.sandboxes.ensure_running(tenant, sandbox_id, seconds)
+    return wire.reply(views.connection(request, record), 201 if paused else 200)
 
 
 @router.post("/sandboxes/{sandbox_id}/pause", status_code=204)
@@ -184,7 +184,7 @@ async def pause(
     if body and body.memory is False:
         raise convert.without_memory()
     await settled(request, sandbox_id)  # The SDKs take any 409 for "already paused".
-    await pausing.begin(service_of(request), tenant, sandbox_id)
+    await service_of(request).sandboxes.suspend(tenant, sandbox_id)
 
 
 @router.put("/sandboxes/{sandbox_id}/paused-retention", status_code=204)
@@ -192,7 +192,9 @@ async def set_retention(
     request: Request, tenant: TenantOf, sandbox_id: SandboxId, body: Retention
 ) -> None:
     await settled(request, sandbox_id)
-    await pausing.keep(service_of(request), tenant, sandbox_id, body.paused_retention_seconds)
+    await service_of(request).sandboxes.set_retention(
+        tenant, sandbox_id, body.paused_retention_seconds
+    )
 
 
 async def _running(request: Request, id: str) -> ManagedSandbox:
@@ -213,8 +215,8 @@ async def refresh(
     request: Request, tenant: TenantOf, sandbox_id: SandboxId, body: Refresh | None = None
 ) -> None:
     await _running(request, sandbox_id)
-    await pausing.ensure_running(
-        service_of(request), tenant, sandbox_id, (body or Refresh()).duration
+    await service_of(request).sandboxes.ensure_running(
+        tenant, sandbox_id, (body or Refresh()).duration
     )
 
 
@@ -224,7 +226,7 @@ async def update_network(
 ) -> None:
     def parse() -> tuple[Policy, Vault]:
         policy = (body.egress(body.allow_internet_access) or Egress()).policy()
-        service_of(request).check_policy(policy)
+        check_policy(service_of(request).settings, policy)
         return policy, body.vault()
 
     policy, vault = await compute(body.size(), parse)

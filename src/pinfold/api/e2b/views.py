@@ -17,7 +17,6 @@ from pinfold.api.streaming import json_array
 from pinfold.service.managed.gauges import allowance
 from pinfold.service.records.model import BaseRecord, Claim, SandboxRecord, SnapshotRecord
 from pinfold.service.records.states import Status
-from pinfold.service.tenants import tokens
 from pinfold.spec.errors import InvalidError
 
 R = TypeVar("R", bound=BaseRecord)
@@ -56,8 +55,8 @@ def _identity(record: SandboxRecord) -> dict[str, Any]:
 def connection(request: Request, record: SandboxRecord) -> dict[str, Any]:
     service = service_of(request)
     return _identity(record) | {
-        "envdAccessToken": service.token(record.id),
-        "trafficAccessToken": tokens.traffic_token(service.signing_key, record.id),
+        "envdAccessToken": service.signer.token(record.id),
+        "trafficAccessToken": service.signer.traffic_token(record.id),
         "domain": _domain(request),
     }
 
@@ -86,7 +85,7 @@ def detail(request: Request, record: SandboxRecord) -> dict[str, Any]:
         "onTimeout": "pause" if auto_pause.on_expiry else "kill",
         "autoResume": auto_pause.resumes_on_use,
     }
-    token = service_of(request).token(record.id)
+    token = service_of(request).signer.token(record.id)
     more = {"domain": _domain(request), "envdAccessToken": token, "lifecycle": lifecycle}
     return listed(record) | more
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from typing import Annotated, Any
 from urllib.parse import parse_qsl
 
@@ -19,9 +20,11 @@ from pinfold.api.opensandbox.schema import NetworkRule
 from pinfold.api.parsing import Items, Key, Map, Strict
 from pinfold.api.streaming import INERT, json_array
 from pinfold.concurrency.waiting import offload
-from pinfold.service.managed.gauges import current_reading
+from pinfold.service.managed.gauges import Gauges
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.processes.table import id_for_key
+from pinfold.service.records.states import Status
+from pinfold.spec.errors import StateError
 from pinfold.spec.values import Change
 
 router = APIRouter(tags=["pinfold"])
@@ -124,7 +127,11 @@ async def diff(
 @router.get("/gauges")
 async def gauges(request: Request, tenant: TenantOf, sandbox_id: SandboxId) -> dict[str, Any]:
     """For dashboards: reading it is no use of the sandbox, and so puts off no expiry."""
-    if (found := await current_reading(service_of(request), tenant, sandbox_id)) is None:
+    sandboxes, found = service_of(request).sandboxes, None
+    if (await sandboxes.get(tenant, sandbox_id)).state is Status.RUNNING:
+        with suppress(StateError):  # It was paused or ended meanwhile.
+            found = await (await sandboxes.reach_public(sandbox_id)).part(Gauges).read()
+    if found is None:
         return {"running": False}
     return {
         "running": True,

@@ -18,8 +18,9 @@ from pinfold.api.opensandbox.views import rfc3339, text_of
 from pinfold.api.parsing import Items, Key, Map, Strict
 from pinfold.api.streaming import INERT, Last
 from pinfold.service.managed.sandbox import ManagedSandbox
-from pinfold.service.processes.commands import Command, Commands
+from pinfold.service.processes.commands import MAX_TEXT, Commands, interrupt
 from pinfold.service.processes.shells import Shells
+from pinfold.service.processes.table import TrackedProcess
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError
 from pinfold.spec.values import Result
 
@@ -66,7 +67,7 @@ def _dialect(request: Request, managed: ManagedSandbox) -> type[ExactText]:
     return ExactText if chosen == "exact" else LineText
 
 
-async def _events(command: Command, dialect: type[ExactText]) -> AsyncGenerator[bytes, None]:
+async def _events(command: TrackedProcess, dialect: type[ExactText]) -> AsyncGenerator[bytes, None]:
     yield event("init", text=command.id)
     texts = {stream: dialect(stream) for stream in ("stdout", "stderr")}
     async with aclosing(command.output()) as output:
@@ -85,7 +86,7 @@ async def _events(command: Command, dialect: type[ExactText]) -> AsyncGenerator[
     yield Last(ending)
 
 
-def _foreground(command: Command, dialect: type[ExactText], key: str | None) -> EventStream:
+def _foreground(command: TrackedProcess, dialect: type[ExactText], key: str | None) -> EventStream:
     async def abandon() -> None:
         try:
             if key is None and command.result is None:  # With a key, a retry can collect it.
@@ -108,7 +109,7 @@ async def run_command(
         raise InvalidError("gid needs uid")
     await code.before_command(managed.box, body.command or "")
     env = await environment(managed.box, body.envs)
-    command = await managed.part(Commands).start(
+    command = await managed.view(Commands).start(
         body.command or body.argv or "",
         cwd=await folder(managed.box, body.cwd, env),
         env=env,
@@ -127,30 +128,30 @@ async def run_command(
 async def interrupt_command(managed: Reached, id: str) -> Response:
     """`id` is a command's, or a session's for the command that is running in it."""
     try:
-        command: Command | None = await managed.part(Commands).find(id)
+        command: TrackedProcess | None = await managed.view(Commands).find(id)
     except StateError as error:
         if error.code != "command_not_found":
             raise
         try:
-            command = (await managed.part(Shells).find(id)).latest
+            command = (await managed.view(Shells).find(id)).latest
         except StateError:
             raise InvalidError(str(error), "unknown_command") from None
     if command and command.result is None:
-        await command.interrupt()
+        await interrupt(command)
     return Response()
 
 
 @router.get("/command/status/{id}")
 async def command_status(managed: Reached, id: str) -> dict[str, Any]:
-    command = await managed.part(Commands).find(id)
+    command = await managed.view(Commands).find(id)
     result = command.result
     return {
         "id": command.id,
-        "content": text_of(command.text),
+        "content": text_of(" ".join(command.launch.argv)[:MAX_TEXT]),
         "running": result is None,
         "exit_code": result and result.exit_code,
         "error": _reason(result) if result and not result.ok else "",
-        "started_at": rfc3339(command.started),
+        "started_at": rfc3339(command.process.info.started),
         "finished_at": command.finished and rfc3339(command.finished),
     }
 
@@ -169,7 +170,7 @@ def _whole_characters(data: bytes) -> bytes:
 async def command_logs(
     managed: Reached, id: str, cursor: Annotated[int, Query(ge=0)] = 0
 ) -> Response:
-    command = await managed.part(Commands).find(id)
+    command = await managed.view(Commands).find(id)
     start = min(max(cursor, command.log.start), command.log.end)
     data = command.log.since(start)
     data = data if command.result else _whole_characters(data)
@@ -182,7 +183,7 @@ async def create_session(
     managed: Reached, body: CreateSessionRequest | None = None
 ) -> dict[str, str]:
     cwd = await folder(managed.box, body.cwd if body else None, await environment(managed.box))
-    return {"session_id": (await managed.part(Shells).create(cwd)).id}
+    return {"session_id": (await managed.view(Shells).create(cwd)).id}
 
 
 @router.post("/session/{session_id}/run", response_class=EventStream, status_code=200)
@@ -190,13 +191,12 @@ async def run_in_session(
     request: Request, managed: Reached, session_id: str, body: RunInSessionRequest, key: Key = None
 ) -> Response:
     try:
-        session = await managed.part(Shells).find(session_id)
+        session = await managed.view(Shells).find(session_id)
     except StateError as error:  # This route has no 404.
         if error.code != "session_not_found":
             raise
         raise InvalidError(str(error), "unknown_session") from None
     command = await session.run(
-        managed.part(Commands),
         body.command,
         cwd=body.cwd,
         env=await environment(managed.box),
@@ -208,5 +208,5 @@ async def run_in_session(
 
 @router.delete("/session/{session_id}")
 async def delete_session(managed: Reached, session_id: str) -> Response:
-    await managed.part(Shells).delete(session_id)
+    await managed.view(Shells).delete(session_id)
     return Response()

@@ -31,7 +31,7 @@ _TEXT = {"X-Content-Type-Options": "nosniff"}
 async def _events(service: Service, tenant: str, id: str, scope: str) -> list[str]:
     if scope not in _SCOPES:
         raise InvalidError(f"the scope is one of {', '.join(_SCOPES)}", "scope_unsupported")
-    return await diagnostics.events(service, tenant, id, _SCOPES[scope])
+    return await diagnostics.events(service.sandboxes, tenant, id, _SCOPES[scope])
 
 
 async def _output(service: Service, tenant: str, id: str) -> list[str]:
@@ -86,7 +86,9 @@ async def get_events(
 
 @router.get("/inspect", response_class=PlainTextResponse)
 async def get_inspection(service: ServiceOf, tenant: TenantOf, sandbox_id: str) -> Response:
-    return PlainTextResponse(await diagnostics.inspect(service, tenant, sandbox_id), headers=_TEXT)
+    return PlainTextResponse(
+        await diagnostics.inspect(service.sandboxes, tenant, sandbox_id), headers=_TEXT
+    )
 
 
 @router.get("/summary", response_class=PlainTextResponse)
@@ -94,7 +96,7 @@ async def get_summary(
     service: ServiceOf, tenant: TenantOf, sandbox_id: str, tail: Lines = 50, event_limit: Lines = 20
 ) -> Response:
     parts = {
-        "Sandbox": await diagnostics.inspect(service, tenant, sandbox_id),
+        "Sandbox": await diagnostics.inspect(service.sandboxes, tenant, sandbox_id),
         "Events": "".join((await _events(service, tenant, sandbox_id, "all"))[-event_limit:]),
         "Output": "".join((await _output(service, tenant, sandbox_id))[-tail:]),
     }

@@ -17,6 +17,7 @@ from pinfold.api.errors import class_header, describe
 from pinfold.api.opensandbox.schema import NetworkPolicy, NetworkRule
 from pinfold.api.parsing import Items
 from pinfold.api.streaming import INERT
+from pinfold.service.node.checks import check_policy
 from pinfold.service.tenants.fairness import compute
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.network import Policy, Rule
@@ -47,7 +48,7 @@ router = APIRouter(tags=["egress"], route_class=SidecarRoute)
 async def checked_rules(request: Request, given: list[NetworkRule]) -> tuple[Rule, ...]:
     def parse() -> tuple[Rule, ...]:
         rules = tuple(Rule(rule.action, rule.target) for rule in given)
-        service_of(request).check_policy(Policy(rules))
+        check_policy(service_of(request).settings, Policy(rules))
         return rules
 
     return await compute(len(given), parse)

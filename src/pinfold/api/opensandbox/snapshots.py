@@ -63,14 +63,14 @@ async def list_snapshots(
     size: PageSize = 20,
 ) -> Response:
     query = Query(state or (), [] if name is None else [("name", name)], sandbox, page, size)
-    records, total = await service.snapshots.page(tenant, query)
+    records, total = await service.store.snapshots.page(tenant, query)
     items, pages = list(map(_view, records)), views.pagination(query, total)
     return views.answer(schema.ListSnapshotsResponse(items=items, pagination=pages))
 
 
 @router.get("/snapshots/{snapshot_id}", response_model=schema.Snapshot)
 async def get_snapshot(service: ServiceOf, tenant: TenantOf, snapshot_id: str) -> Response:
-    return views.answer(_view(await service.snapshots.get(tenant, snapshot_id)))
+    return views.answer(_view(await service.store.snapshots.get(tenant, snapshot_id)))
 
 
 @router.delete("/snapshots/{snapshot_id}", status_code=204)

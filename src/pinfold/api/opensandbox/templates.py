@@ -57,14 +57,14 @@ async def list_templates(
     size: PageSize = 20,
 ) -> Response:
     query = Query((), wanted_metadata(metadata), None, page, size)
-    records, total = await service.templates.page(tenant, query)
+    records, total = await service.store.templates.page(tenant, query)
     items, pages = list(map(_view, records)), views.pagination(query, total)
     return views.answer(schema.ListFsbTemplatesResponse(items=items, pagination=pages))
 
 
 @router.get("/templates/{template_id}", response_model=schema.FsbTemplate)
 async def get_template(service: ServiceOf, tenant: TenantOf, template_id: str) -> Response:
-    return views.answer(_view(await service.templates.get(tenant, template_id)))
+    return views.answer(_view(await service.store.templates.get(tenant, template_id)))
 
 
 @router.delete("/templates/{template_id}", status_code=204)

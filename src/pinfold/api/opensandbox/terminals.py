@@ -36,19 +36,24 @@ async def create_terminal(managed: Reached, body: CreatePtyRequest | None = None
     body, env = body or CreatePtyRequest(), await environment(managed.box)
     command = check_text("command", body.command) if body.command else None
     cwd = await folder(managed.box, body.cwd, env)
-    return {"session_id": managed.part(Terminals).create(command, cwd=cwd, env=env).id}
+    return {"session_id": managed.view(Terminals).create(command, cwd=cwd, env=env).id}
 
 
 @router.get("/pty/{session_id}")
 async def terminal_status(managed: Reached, session_id: str) -> dict[str, Any]:
-    terminal = await managed.part(Terminals).find(session_id)
-    running = terminal.process is not None and terminal.outcome is None
-    return {"session_id": terminal.id, "running": running, "output_offset": terminal.scrollback.end}
+    terminal = await managed.view(Terminals).find(session_id)
+    entry = terminal.entry
+    running = entry is not None and terminal.outcome is None
+    return {
+        "session_id": terminal.id,
+        "running": running,
+        "output_offset": entry.log.end if entry else 0,
+    }
 
 
 @router.delete("/pty/{session_id}")
 async def delete_terminal(managed: Reached, session_id: str) -> Response:
-    await managed.part(Terminals).delete(session_id)
+    await managed.view(Terminals).delete(session_id)
     return Response()
 
 
@@ -61,15 +66,17 @@ async def view_terminal(
     takeover: bool = False,
     pty: bool = True,
 ) -> None:
-    terminal = await managed.part(Terminals).find(session_id)
+    terminal = await managed.view(Terminals).find(session_id)
     viewer = await terminal.view(since, take_over=takeover, pipes=not pty)
 
     async def listen() -> None:
         while (message := await socket.receive())["type"] == "websocket.receive":
             managed.touch()
-            assert terminal.process is not None
+            assert terminal.entry
             try:
-                await _obey(socket, terminal.process, message.get("bytes"), message.get("text"))
+                await _obey(
+                    socket, terminal.entry.process, message.get("bytes"), message.get("text")
+                )
             except PinfoldError as error:
                 if error.code != "process_ended":
                     await socket.send_json(_problem(error))
@@ -90,7 +97,7 @@ async def _show(socket: WebSocket, terminal: TerminalSession, viewer: Viewer) ->
     for at in range(0, len(viewer.replay), _REPLAY_PIECE):
         head = _REPLAY + (viewer.offset + at).to_bytes(8)
         await socket.send_bytes(head + viewer.replay[at : at + _REPLAY_PIECE])
-    mode = "pty" if terminal.process and terminal.process.info.terminal else "pipe"
+    mode = "pty" if terminal.entry and terminal.entry.process.info.terminal else "pipe"
     await socket.send_json({"type": "connected", "session_id": terminal.id, "mode": mode})
     async for stream, data in viewer:
         await socket.send_bytes((_STDOUT if stream == "stdout" else _STDERR) + data)

@@ -8,7 +8,6 @@ import os
 import time
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
 
 from pinfold.concurrency.waiting import offload
 from pinfold.host.state import write_whole
@@ -18,12 +17,12 @@ from pinfold.service.cluster import placement, reports
 from pinfold.service.cluster.pools import SharedPools
 from pinfold.service.records.states import Status
 from pinfold.service.resources import admission
+from pinfold.service.resources.lifecycle import Lifecycle
+from pinfold.service.resources.pools import Pools
+from pinfold.service.resources.snapshots import Snapshots
 from pinfold.service.tasks import log
 from pinfold.service.tenants import capacity
 from pinfold.spec.errors import PinfoldError, StateError
-
-if TYPE_CHECKING:
-    from pinfold.service.core import Service
 
 _VOLUME_TICKS = 5
 
@@ -40,11 +39,11 @@ def _home(state: str) -> str:
 class Membership:
     """A node, or a server on its own with PostgreSQL, which reports only to keep others out."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._store = service.store
-        self._name = service.store.node
-        self._home = _home(service.state)
+    def __init__(self, lifecycle: Lifecycle, pools: Pools, snapshots: Snapshots) -> None:
+        self._life, self._pools, self._snapshots = lifecycle, pools, snapshots
+        self._node, self._store = lifecycle.node, lifecycle.node.store
+        self._name = self._store.node
+        self._home = _home(self._node.state)
         self._images: tuple[int, frozenset[str]] = (0, frozenset())
         self._gpus = len(glob.glob("/dev/nvidia[0-9]*"))
         self.replaced = asyncio.Event()
@@ -63,39 +62,40 @@ class Membership:
 
     async def leave(self) -> None:
         """With sandboxes, its report stays, and they are lost unless it comes back in time."""
-        if not (self._name and self._service.lifecycle.managed):
+        if not (self._name and self._life.managed):
             with suppress(PinfoldError):
                 await self._store.run(lambda db: reports.leave(db, self._name, self._home), "node")
 
     async def report(self) -> bool:
         """False if another server has taken our place."""
-        service = self._service
         report = await self._describe() if self._name else reports.Report()
         standing = await self._store.run(
-            lambda db: reports.publish(db, self._name, self._home, service.draining, report), "node"
+            lambda db: reports.publish(db, self._name, self._home, self._life.draining, report),
+            "node",
         )
         if standing == "replaced":
             self.replaced.set()
         elif standing == "forgotten":
             log.warning("this node had been given up for lost")
-            service.unsettled = True
+            self._life.unsettled = True
         return standing != "replaced"
 
     async def _describe(self) -> reports.Report:
-        service = self._service
-        assert isinstance(service.pools, SharedPools)
-        folder = f"{service.state}/images/names"
+        assert isinstance(self._pools, SharedPools)
+        folder = f"{self._node.state}/images/names"
         if os.path.isdir(folder) and (now := os.stat(folder).st_mtime_ns) != self._images[0]:
-            names = await offload(lambda: StoreLayout(f"{service.state}/images").pointers("names"))
+            names = await offload(
+                lambda: StoreLayout(f"{self._node.state}/images").pointers("names")
+            )
             self._images = now, frozenset(map(placement.mark, list(names)[: placement.MAX_IMAGES]))
         return reports.Report(
-            used=len(service.lifecycle.managed) + sum(use.count_ for use in service.pools.uses()),
-            most=capacity.most_sandboxes(service.settings),
+            used=len(self._life.managed) + sum(use.count_ for use in self._pools.uses()),
+            most=capacity.most_sandboxes(self._node.settings),
             memory=capacity.memory()[0],
             cpus=len(os.sched_getaffinity(0)),
             gpus=self._gpus,
             images=self._images[1],
-            pools=service.pools.stocks(),
+            pools=self._pools.stocks(),
         )
 
     async def keep_reporting(self) -> None:
@@ -110,50 +110,48 @@ class Membership:
 
     async def keep_in_step(self) -> None:
         """Apart from the reports, which slow work on pools must not hold up."""
-        pools = self._service.pools
-        assert isinstance(pools, SharedPools)
+        assert isinstance(self._pools, SharedPools)
         while True:
             for tick in range(_VOLUME_TICKS):
                 with suppress(PinfoldError):
-                    if await pools.follow():
+                    if await self._pools.follow():
                         await self.report()
                     if tick == 0 and not self.replaced.is_set():
                         await self.list_volumes()
                 await asyncio.sleep(reports.TICK)
 
     async def list_volumes(self) -> None:
-        service = self._service
-
         def claimed() -> set[tuple[str, str]]:
             return {
                 (record.tenant, claim.name)
-                for record in (managed.record for managed in service.lifecycle.managed.values())
-                for claim in admission.own_claims(service.settings, record.tenant, record.request)
+                for record in (managed.record for managed in self._life.managed.values())
+                for claim in admission.own_claims(
+                    self._node.settings, record.tenant, record.request
+                )
                 if claim.create
             }
 
         # A sandbox's volume is in the table before it is on the disk, so no admission may come
         # between our look at the two and our change to the table.
-        async with service.claiming:
+        async with self._life.claiming:
             present = claimed()
-            present |= {volume[:2] for volume in await offload(Volumes(service.state).all)}
+            present |= {volume[:2] for volume in await offload(Volumes(self._node.state).all)}
             await self._store.run(partial(admission.list_volumes, node=self._name, present=present))
 
     async def drain(self, seconds: float) -> None:
         """Take no more sandboxes, and return when there are none."""
-        service, deadline = self._service, time.monotonic() + seconds
-        service.draining = True
-        log.info("draining", extra={"sandboxes": len(service.lifecycle.managed)})
+        deadline = time.monotonic() + seconds
+        self._life.draining = True
+        log.info("draining", extra={"sandboxes": len(self._life.managed)})
         with suppress(PinfoldError):
             await self.report()
-        while (service.lifecycle.managed or service.snapshots.busy) and time.monotonic() < deadline:
+        while (self._life.managed or self._snapshots.busy) and time.monotonic() < deadline:
             await asyncio.sleep(0.1)
         await self._end_all(Status.TERMINATED, "node_drained", f"its node, {self._name}, shut down")
         with suppress(PinfoldError):
             await self.list_volumes()
 
     async def _end_all(self, state: Status, reason: str, message: str) -> None:
-        self._service.draining = True
-        lifecycle = self._service.lifecycle
-        lives = list(lifecycle.managed.values())
-        await asyncio.gather(*(lifecycle.end(managed, state, reason, message) for managed in lives))
+        self._life.draining = True
+        here = list(self._life.managed.values())
+        await asyncio.gather(*(self._life.end(managed, state, reason, message) for managed in here))

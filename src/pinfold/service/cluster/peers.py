@@ -19,11 +19,16 @@ from typing import NamedTuple
 import h11
 
 from pinfold.service.ports import MAX_HEAD
+from pinfold.service.tenants.tokens import Signer
 
 _CONNECT_SECONDS = 3
 _HANDSHAKE_SECONDS = 10  # This one waits for the node's event loop.
 _IDLE_SECONDS = 30  # Well short of the node's own limit, or a reuse would race its close.
 _MOST_IDLE = 64
+
+
+def peer_tls(signer: Signer, server: bool) -> ssl.SSLContext:
+    return tls_context(bytes.fromhex(signer.digest("peers", "")), server)
 
 
 def tls_context(seed: bytes, server: bool) -> ssl.SSLContext:
@@ -98,33 +103,36 @@ class Peer:
     async def take(self) -> PeerConnection:
         """Raises OSError, and then nothing has been sent."""
         while self._idle:
-            since, line = self._idle.pop()
-            usable = not (line.reader.at_eof() or line.writer.is_closing())
+            since, connection = self._idle.pop()
+            usable = not (connection.reader.at_eof() or connection.writer.is_closing())
             if usable and time.monotonic() - since < _IDLE_SECONDS:
                 break
-            line.writer.transport.abort()
+            connection.writer.transport.abort()
         else:
             sock = await self.dial()
             async with asyncio.timeout(_HANDSHAKE_SECONDS):
                 reader, writer = await asyncio.open_connection(
                     sock=sock, ssl=self.tls, server_hostname="node"
                 )
-            line = PeerConnection(reader, writer, h11.Connection(h11.CLIENT, 2 * MAX_HEAD))
-        self.busy.add(line.writer.transport)
-        return line
+            connection = PeerConnection(reader, writer, h11.Connection(h11.CLIENT, 2 * MAX_HEAD))
+        self.busy.add(connection.writer.transport)
+        return connection
 
-    def give_back(self, line: PeerConnection) -> None:
-        self.busy.discard(line.writer.transport)
-        if line.http.our_state is line.http.their_state is h11.DONE and (
+    def give_back(self, connection: PeerConnection) -> None:
+        self.busy.discard(connection.writer.transport)
+        if connection.http.our_state is connection.http.their_state is h11.DONE and (
             len(self._idle) < _MOST_IDLE
         ):
-            line.http.start_next_cycle()
-            self._idle.append((time.monotonic(), line))
+            connection.http.start_next_cycle()
+            self._idle.append((time.monotonic(), connection))
         else:
-            line.writer.transport.abort()
+            connection.writer.transport.abort()
 
     def hang_up(self) -> None:
         """Whoever is waiting for this node gets an error."""
-        for transport in (*self.busy, *(line.writer.transport for _, line in self._idle)):
+        for transport in (
+            *self.busy,
+            *(connection.writer.transport for _, connection in self._idle),
+        ):
             transport.abort()
         self._idle.clear()

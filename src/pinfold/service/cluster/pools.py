@@ -6,66 +6,70 @@ import asyncio
 import time
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
 from pinfold.service.cluster import placement, reports
+from pinfold.service.cluster.replica import Replica
 from pinfold.service.records.model import PoolRecord, PoolSize
 from pinfold.service.resources import admission
+from pinfold.service.resources.lifecycle import Lifecycle
 from pinfold.service.resources.pools import Pools, WarmPool, configured, fixed, resized
-from pinfold.service.tasks import PATIENCE
+from pinfold.service.tasks import PATIENCE, Tasks
 from pinfold.spec.errors import PinfoldError
-
-if TYPE_CHECKING:
-    from pinfold.service.core import Service
 
 _LOOK_SECONDS = 0.2
 _RETRY_LOOKS = 60
 
 
 class SharedPools(Pools):
-    def __init__(self, service: Service) -> None:
-        super().__init__(service)
-        self._store = service.store
+    def __init__(self, lifecycle: Lifecycle, tasks: Tasks, replica: Replica | None) -> None:
+        super().__init__(lifecycle, tasks)
+        self._store, self._replica = self._node.store, replica
         self._looks = 0
-        self._admission = admission.Admission(service.settings, service.store)
-        self._configured = {record.id: record for record in configured(service.settings)}
+        self._admission = admission.Admission(self._node.settings, self._store)
+        self._configured = {record.id: record for record in configured(self._node.settings)}
 
     async def recover(self) -> None:
         """A node gets its share through `follow`."""
 
     async def follow(self) -> bool:
         """On a node: keep warm what falls to it now. True if that changed."""
-        service, node = self._service, self._store.node
+        node = self._store.node
 
         def read(db: sa.Connection) -> tuple[list[PoolRecord], list[str]]:
-            return self._rows.where_in(db), reports.takers(db, service.settings.lost_after)
+            return self._rows.where_in(db), reports.takers(db, self._node.settings.lost_after)
 
-        records, nodes = ([], []) if service.draining else await self._store.run(read)
+        records, nodes = ([], []) if self._life.draining else await self._store.run(read)
         wanted = {record.id: record for record in records} | self._configured
         shares = {id: placement.share(r.size.warm, id, node, nodes) for id, r in wanted.items()}
+        self._looks += 1
         stale = [
             id
             for id, pool in self._pools.items()
             if (pool.record, pool.warm) != (wanted.get(id), shares.get(id))
-            or (pool.failure and self._looks % _RETRY_LOOKS == 0)
+            or (pool.failure and self._looks % _RETRY_LOOKS == 1)
         ]
-        self._looks += 1
-        for id in stale:
-            await self._pools[id].empty()
-            del self._pools[id]
-        for id in (new := wanted.keys() - self._pools.keys()):
-            pool = WarmPool(wanted[id], shares[id], id in self._configured)
-            try:
-                if pool.warm and not pool.configured:
-                    service.admit(pool.use())
-                if pool.warm or nodes[:1] == [node]:  # One node finds out if it could be filled.
-                    self._start_filling(pool)
-            except PinfoldError as error:
-                pool.failure = error
-            self._pools[id] = pool
-        return bool(stale or new)
+        for id in (changed := [*stale, *wanted.keys() - self._pools.keys()]):
+            old, new = self._pools.get(id), wanted.get(id)
+            if old and not (new and new.created == old.record.created and old.stock and shares[id]):
+                await old.empty()
+            self._pools.pop(id, None)
+            if new:
+                pool = WarmPool(new, shares[id], id in self._configured, old.stock if old else None)
+                await self._take_on(pool, first=nodes[:1] == [node])
+        return bool(changed)
+
+    async def _take_on(self, pool: WarmPool, first: bool) -> None:
+        try:
+            if pool.warm and not pool.configured:
+                self._life.admit(pool.use(), self.uses())
+            if pool.warm or first:  # One node finds out if it could be filled.
+                self._start_filling(pool)
+        except PinfoldError as error:
+            pool.failure = error
+            await pool.empty()
+        self._pools[pool.record.id] = pool
 
     def stocks(self) -> dict[str, reports.Stock]:
         return {
@@ -80,7 +84,7 @@ class SharedPools(Pools):
 
     def _reported(self, record: PoolRecord) -> list[reports.Stock | None]:
         """Each node's, or None from one that has yet to hear of the last change."""
-        if (replica := self._service.replica) is None:
+        if (replica := self._replica) is None:
             return []
         found = (replica.heard[name].report.pools.get(record.id) for name in replica.takers())
         return [stock if stock and stock.version == record.changed else None for stock in found]
@@ -107,11 +111,10 @@ class SharedPools(Pools):
         return sum(stock.warm for stock in self._reported(record) if stock), in_use
 
     async def _settled(self, record: PoolRecord) -> PinfoldError | None:
-        replica = self._service.replica
-        assert replica, "a node is never asked to change a pool"
+        assert self._replica, "a node is never asked to change a pool"
         deadline = time.monotonic() + PATIENCE
         while time.monotonic() < deadline:
-            await replica.refresh()
+            await self._replica.refresh()
             stocks = self._reported(record)
             if self._failure(record) or all(stock and stock.settled for stock in stocks):
                 break

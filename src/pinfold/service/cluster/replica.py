@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 from functools import partial
+from ssl import SSLContext
 from typing import TYPE_CHECKING, NoReturn
 
 import sqlalchemy as sa
@@ -26,19 +27,20 @@ from pinfold.service.records.model import (
     BaseRecord,
     CreateRequest,
     Event,
+    PoolRecord,
     SnapshotBacked,
 )
 from pinfold.service.records.states import Status
-from pinfold.service.records.store import SANDBOXES
+from pinfold.service.records.store import SANDBOXES, Store
 from pinfold.service.resources import admission
-from pinfold.service.routing import Elsewhere, Journey, journey
+from pinfold.service.routing import Journey, Router, journey
+from pinfold.service.settings import ServerSettings
 from pinfold.service.tasks import log
-from pinfold.service.tenants.fairness import meter
+from pinfold.service.tenants.fairness import TenantShares, meter
 from pinfold.spec.errors import HostError, InvalidError, PinfoldError, StateError
 
 if TYPE_CHECKING:
     from pinfold.service.cluster.discovery import Sighting
-    from pinfold.service.core import Service
 
 MAX_OFFERS = 8
 _REMEMBERED = 200_000
@@ -50,14 +52,20 @@ def unreachable(message: str) -> HostError:
     return HostError(f"{message}. Try again later.", "node_unreachable")
 
 
-class Replica:
-    def __init__(self, service: Service) -> None:
+class Elsewhere(BaseException):
+    """With `placed`, the replica chose this node, and would choose another if it declined."""
+
+    def __init__(self, peer: Peer, placed: bool = False) -> None:
+        self.peer, self.placed = peer, placed
+
+
+class Replica(Router):
+    def __init__(
+        self, settings: ServerSettings, store: Store, tls: SSLContext, shares: TenantShares
+    ) -> None:
         from pinfold.service.cluster.discovery import Kubernetes, StaticNodes
 
-        self._service = service
-        self._settings = settings = service.settings
-        self._store = service.store
-        self._tls = service.peer_tls(server=False)
+        self._settings, self._store, self._tls, self._shares = settings, store, tls, shares
         self._discovery = (
             Kubernetes(settings.node_service)
             if settings.node_service
@@ -149,13 +157,15 @@ class Replica:
                     self._homes[sandbox] = record.node, record.tenant
         node, tenant = self._homes.get(sandbox, ("", ""))
         if tenant and not meter.get().share.tenant:  # The node will judge its token, if it has one.
-            meter.get().charge_to(self._service.shares.of(tenant, ports=True))
+            meter.get().charge_to(self._shares.of(tenant, ports=True))
         if tenant:
-            self._service.shares.note_call(tenant)
+            self._shares.note_call(tenant)
         return self._peer(node)
 
     async def defer(self, record: BaseRecord) -> None:
-        """Leave the request to the node that this is on."""
+        """Leave the request to the node that this is on, unless it has ended."""
+        if record.ended is not None:
+            return
         if record.node not in self._peers:
             await self.refresh()  # Another replica may have seen it first.
         if peer := self._peer(record.node):
@@ -168,9 +178,9 @@ class Replica:
             raise Elsewhere(peer)
         raise unreachable("no node answers")
 
-    async def place(self, tenant: str, request: CreateRequest) -> None:
+    async def place(self, tenant: str, request: CreateRequest, pool: PoolRecord | None) -> None:
         """Leave the request to a node that is likely to admit it."""
-        wish, ties = await self._wish(tenant, request)
+        wish, ties = await self._wish(tenant, request, pool)
         if len(set(ties.values())) > 1:
             places = ", ".join(f"{what} is on {node}" for what, node in sorted(ties.items()))
             raise InvalidError(f"a sandbox runs on one node, but {places}", "volume_invalid")
@@ -194,26 +204,27 @@ class Replica:
             raise unreachable(f"{what} is on the node {node}, which takes no sandboxes now")
         raise unreachable("no node takes sandboxes now")
 
-    async def _wish(self, tenant: str, request: CreateRequest) -> tuple[Wish, dict[str, str]]:
+    async def _wish(
+        self, tenant: str, request: CreateRequest, pool: PoolRecord | None
+    ) -> tuple[Wish, dict[str, str]]:
         """What would suit it, and what ties it to which node."""
         wish, ties = Wish(memory=request.reserved.memory or 0, cpus=request.reserved.cpus or 0), {}
-        if request.pool:
-            pool = await self._service.pools.get(tenant, request.pool)
+        if pool:
             request, wish = request.but(**dict(pool.template)), wish._replace(pool=pool.id)
-        packed: SnapshotBacked | None = None
+        backing: SnapshotBacked | None = None
         if request.template:
-            packed = template = await self._store.templates.get(tenant, request.template)
-            request = request.but(gpus=template.template.gpus)
+            backing = built = await self._store.templates.get(tenant, request.template)
+            request = request.but(gpus=built.template.gpus)
         elif request.snapshot:
-            packed = await self._store.snapshots.get(tenant, request.snapshot)
+            backing = await self._store.snapshots.get(tenant, request.snapshot)
         elif (
             request.image and request.image != HOST_IMAGE and not reference.id_prefix(request.image)
         ):
             wish = wish._replace(image=placement.mark(reference.parse(request.image).full))
-        if packed:
-            wish = wish._replace(near=packed.node)
-            if packed.stored and not packed.in_registry:
-                ties["its snapshot"] = packed.node
+        if backing:
+            wish = wish._replace(near=backing.node)
+            if backing.stored and not backing.in_registry:
+                ties["its snapshot"] = backing.node
         if claims := admission.own_claims(self._settings, tenant, request):
             places = await self._store.run(lambda db: admission.volume_places(db, tenant, claims))
             ties |= {f"the volume {name}": node for name, node in places.items()}

@@ -5,16 +5,11 @@ from __future__ import annotations
 import asyncio
 import os
 import time
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from pinfold.backends.local.handle import LocalHandle
 from pinfold.client.sandbox import AsyncSandbox, handle_of
-from pinfold.service.records.states import Status
-from pinfold.spec.errors import StateError
 from pinfold.spec.limits import Limits
-
-if TYPE_CHECKING:
-    from pinfold.service.core import Service
 
 _SHORTEST, _LONGEST = 0.1, 5.0  # Seconds over which the CPU's share is taken.
 
@@ -51,14 +46,3 @@ class Gauges:
         cpus, total = allowance(self._handle.spec.limits)
         share = (cpu - before) / (now - since) / cpus
         return Reading(cpus, round(100 * min(1.0, max(0.0, share)), 2), total, memory)
-
-
-async def current_reading(service: Service, tenant: str, id: str) -> Reading | None:
-    """None unless the sandbox is running. This does not count as a use of it."""
-    if (await service.sandboxes.get(tenant, id)).state is not Status.RUNNING:
-        return None
-    try:
-        managed = await service.sandboxes.reach_public(id)
-        return await managed.part(Gauges).read()
-    except StateError:  # It was paused or ended meanwhile.
-        return None

@@ -1,22 +1,19 @@
 """Pausing and resuming, and suspending: the kind of pause that stops a sandbox's clock.
 
 An ordinary pause leaves the time of expiry as it is. A suspended sandbox expires only after its
-`auto_pause.keep`, if it has one, and gets a new lifetime when it resumes.
+`auto_pause.keep`, if it has one, and gets a new lifetime when it resumes. Callers hold its lock.
 """
 
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING
 
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node import checks
+from pinfold.service.records.model import SandboxRecord
 from pinfold.service.records.states import Status
 from pinfold.service.settings import ServerSettings
 from pinfold.spec.errors import PinfoldError
-
-if TYPE_CHECKING:
-    from pinfold.service.core import Service
 
 _LEAST_RESUMED = 300
 _REASON = "nap"  # As records have it.
@@ -43,19 +40,13 @@ async def _freeze(managed: ManagedSandbox) -> None:
 
 
 async def pause(managed: ManagedSandbox) -> None:
-    """An ordinary pause, for one who holds it."""
     await _freeze(managed)
     await managed.move(Status.PAUSED)
 
 
-async def _suspend(managed: ManagedSandbox, keep: int | None) -> None:
+async def suspend(managed: ManagedSandbox, keep: int | None) -> None:
     await _freeze(managed)
     await managed.move(Status.PAUSED, _REASON, expires=_after(keep))
-
-
-async def begin(service: Service, tenant: str, id: str) -> None:
-    async with service.sandboxes.holding(tenant, id, Status.RUNNING) as managed:
-        await _suspend(managed, retention(service.settings, managed.record.request.auto_pause.keep))
 
 
 def is_suspended(managed: ManagedSandbox) -> bool:
@@ -65,7 +56,7 @@ def is_suspended(managed: ManagedSandbox) -> bool:
 def pause_on_expiry(managed: ManagedSandbox) -> bool:
     """Its time is up. True if it is suspended instead of ending, or is on its way in or out."""
 
-    async def suspend() -> None:
+    async def expire() -> None:
         async with managed.lock:
             record = managed.record
             if record.expires is None or record.expires > time.time() or is_suspended(managed):
@@ -74,7 +65,7 @@ def pause_on_expiry(managed: ManagedSandbox) -> bool:
                 await managed.update(reason=_REASON, expires=_after(record.request.auto_pause.keep))
             elif record.state is Status.RUNNING:
                 try:
-                    await _suspend(managed, record.request.auto_pause.keep)
+                    await suspend(managed, record.request.auto_pause.keep)
                 except PinfoldError as error:
                     managed.tell("lifecycle", f"it could not be paused at its expiry: {error}")
                     await _change(managed, on_expiry=False)
@@ -82,7 +73,7 @@ def pause_on_expiry(managed: ManagedSandbox) -> bool:
     if managed.ending or not managed.record.request.auto_pause.on_expiry or is_suspended(managed):
         return False
     if not managed.lock.locked():  # Otherwise it is looked at again soon.
-        managed.tasks.spawn(suspend())
+        managed.tasks.spawn(expire())
     return True
 
 
@@ -93,25 +84,20 @@ async def _change(managed: ManagedSandbox, **changes: object) -> None:
     )
 
 
-async def keep(service: Service, tenant: str, id: str, seconds: int | None) -> None:
+async def set_retention(managed: ManagedSandbox, seconds: int | None) -> None:
     """Set how long it may stay paused, also if it is suspended already."""
-    seconds = retention(service.settings, seconds)
-    async with service.sandboxes.holding(tenant, id, Status.RUNNING, Status.PAUSED) as managed:
-        await _change(managed, keep=seconds)
-        if is_suspended(managed):
-            await managed.update(expires=_after(seconds, managed.record.changed))
+    await _change(managed, keep=seconds)
+    if is_suspended(managed):
+        await managed.update(expires=_after(seconds, managed.record.changed))
 
 
-async def ensure_running(service: Service, tenant: str, id: str, seconds: int) -> ManagedSandbox:
+async def ensure_running(managed: ManagedSandbox, seconds: int) -> None:
     """Have it running, for at least that long. One that never expires stays so."""
-    checks.check_lifetime(service.settings, seconds)
-    async with service.sandboxes.holding(tenant, id, Status.RUNNING, Status.PAUSED) as managed:
-        if managed.record.state is Status.PAUSED:
-            await resume(managed, seconds)
-        until = time.time() + seconds
-        if (managed.record.expires or until) < until:
-            await managed.update(expires=until)
-    return managed
+    if managed.record.state is Status.PAUSED:
+        await resume(managed, seconds)
+    until = time.time() + seconds
+    if (managed.record.expires or until) < until:
+        await managed.update(expires=until)
 
 
 def expiry_once_running(managed: ManagedSandbox, seconds: int | None = None) -> float | None:
@@ -125,7 +111,6 @@ def expiry_once_running(managed: ManagedSandbox, seconds: int | None = None) -> 
 
 
 async def resume(managed: ManagedSandbox, seconds: int | None = None) -> None:
-    """For one who holds it."""
     before = managed.record
     try:
         await managed.move(Status.RESUMING, expires=expiry_once_running(managed, seconds))
@@ -136,10 +121,9 @@ async def resume(managed: ManagedSandbox, seconds: int | None = None) -> None:
     await managed.move(Status.RUNNING)
 
 
-async def resume_on_use(service: Service, managed: ManagedSandbox) -> None:
-    """Someone who may use it has called. It resumes if it was made that way."""
-    record = managed.record
-    if record.state is Status.PAUSED and record.request.auto_pause.resumes_on_use:
-        seconds = max(record.request.timeout or 0, _LEAST_RESUMED)
-        most = service.settings.max_timeout or seconds
-        await ensure_running(service, record.tenant, managed.id, min(seconds, most))
+def lifetime_on_use(settings: ServerSettings, record: SandboxRecord) -> int | None:
+    """If it is paused and a call is to resume it, the seconds for which that does."""
+    if record.state is not Status.PAUSED or not record.request.auto_pause.resumes_on_use:
+        return None
+    seconds = max(record.request.timeout or 0, _LEAST_RESUMED)
+    return min(seconds, settings.max_timeout or seconds)

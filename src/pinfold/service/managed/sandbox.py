@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar, cast
 from pinfold.backends.local.handle import LocalHandle
 from pinfold.client.sandbox import AsyncSandbox, handle_of, sandbox_over
 from pinfold.concurrency.waiting import offload
+from pinfold.service.processes.table import ProcessTable
 from pinfold.service.records.model import Event, SandboxRecord
 from pinfold.service.records.states import ENDED, Status, check_move
 from pinfold.service.records.store import Rows
@@ -24,6 +25,14 @@ T = TypeVar("T")
 MAX_EVENTS = 50
 MAX_OUTPUT = 256 * 1024
 _NOTE_FORMAT = 1
+
+
+def read_note(note: bytes) -> dict[str, Any] | None:
+    with suppress(ValueError):
+        match json.loads(note):
+            case {"format": format, "notes": dict(notes)} if format == _NOTE_FORMAT:
+                return notes
+    return None
 
 
 class ManagedSandbox:
@@ -74,6 +83,10 @@ class ManagedSandbox:
         """The sandbox's one `kind(box)`, which lasts until it ends or is rolled back."""
         return self.attached(kind, lambda: kind(self.box))
 
+    def view(self, kind: Callable[[ProcessTable], T]) -> T:
+        """As `part`, for a view of the sandbox's processes."""
+        return self.attached(kind, lambda: kind(self.part(ProcessTable)))
+
     async def detach_all(self) -> None:
         while self._attached:
             if close := getattr(self._attached.popitem()[1], "aclose", None):
@@ -87,9 +100,11 @@ class ManagedSandbox:
         note = json.dumps({"format": _NOTE_FORMAT, "notes": self.notes})
         await offload(lambda: self.handle.keep(self.id, note.encode()))
 
-    def take_over(self, handle: LocalHandle) -> None:
-        self.started = sandbox_over(handle)
-        self.notes = json.loads(handle.note or b"")["notes"]
+    def take_over(self, handle: LocalHandle) -> bool:
+        """False if its note is damaged, or is a later release's."""
+        if (notes := read_note(handle.note or b"")) is not None:
+            self.started, self.notes = sandbox_over(handle), notes
+        return notes is not None
 
     def touch(self) -> None:
         """Someone used it, which puts off its expiry if it was made that way."""

@@ -43,25 +43,25 @@ async def ready_snapshot(store: Store, tenant: str, id: str) -> SnapshotRecord:
 
 
 class LocalNode:
-    def __init__(self, settings: ServerSettings, state: str, store: Store, shared: bool) -> None:
-        self._settings = settings
-        self._state = state
-        self._store = store
+    def __init__(self, settings: ServerSettings, state: str, store: Store) -> None:
+        self.settings = settings
+        self.state = state
+        self.store = store
         self._buckets = f"{state}/server/buckets"
         self._volumes = volumes.Volumes(state)
-        self.images = Images(state, store, shared)
+        self.images = Images(state, store, shared=bool(settings.tenants))
         self.transfer: SnapshotTransfer | None = None
         # More launches at once only make each slower, and starve the sandboxes that are running.
         self._launches = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)) + 2)
 
     async def stored_snapshot(self, tenant: str, id: str) -> str:
-        return await self._at_hand(await ready_snapshot(self._store, tenant, id))
+        return await self._at_hand(await ready_snapshot(self.store, tenant, id))
 
     async def _at_hand(self, record: SnapshotBacked) -> str:
         """The id by which the library knows its files, which are fetched if need be."""
         if self.transfer and record.in_registry:
             await self.transfer.fetch(record)
-        elif record.node != self._store.node:
+        elif record.node != self.store.node:
             message = (
                 f"the snapshot is on the node {record.node}. To use snapshots on any node, the "
                 "operator sets snapshot_repository."
@@ -84,7 +84,7 @@ class LocalNode:
     async def _root(self, tenant: str, request: CreateRequest) -> dict[str, Any]:
         """The image is pulled if it is missing."""
         if request.template:
-            template = await self._store.templates.get(tenant, request.template)
+            template = await self.store.templates.get(tenant, request.template)
             return {"snapshot": await self._at_hand(template)}
         if request.snapshot:
             return {"snapshot": await self.stored_snapshot(tenant, request.snapshot)}
@@ -99,7 +99,7 @@ class LocalNode:
     ) -> dict[str, Any]:
         """Those of `hosting.create`, but for volumes. `root` stands for the request's image."""
         egress = request.egress or Egress()
-        limits = request.limits._asdict() if self._settings.enforce_limits else {}
+        limits = request.limits._asdict() if self.settings.enforce_limits else {}
         return {
             **(root or await self._root(tenant, request)),
             **limits,
@@ -108,7 +108,7 @@ class LocalNode:
             "network": await compute(len(egress.rules), egress.policy),
             "intercept": request.intercept,
             "tools": False,
-            "runtime": self._settings.runtime,
+            "runtime": self.settings.runtime,
             **({"own_home": request.home} if request.home else {}),
         }
 
@@ -142,13 +142,13 @@ class LocalNode:
             raise
 
     def _bind(self, record: SandboxRecord, number: int, mount: VolumeMount) -> Bind:
-        source, tenant = mount.source, self._settings.tenant(record.tenant)
+        source, tenant = mount.source, self.settings.tenant(record.tenant)
         if isinstance(source, Bucket):
             folder = f"{self._buckets}/{record.family}-{number}"
-            may_reach = partial(checks.may_reach, self._settings)
+            may_reach = partial(checks.may_reach, self.settings)
             path = buckets.mount(source, mount.sub_path, mount.read_only, folder, may_reach)
         elif isinstance(source, Claim) and (
-            shared := self._settings.shared_volume(record.tenant, source.name)
+            shared := self.settings.shared_volume(record.tenant, source.name)
         ):
             path = volumes.beneath(shared, mount.sub_path, not mount.read_only, 0o777)
         elif isinstance(source, Claim):
@@ -156,8 +156,8 @@ class LocalNode:
             top = self._volumes.claim(record.tenant, source.name, record.id, *terms)
             path = volumes.beneath(top, mount.sub_path, True, 0o777)
         else:
-            allowed = self._settings.allow_host_paths + tenant.allow_host_paths
-            top = volumes.host_folder(source.path, allowed, self._state, not mount.read_only)
+            allowed = self.settings.allow_host_paths + tenant.allow_host_paths
+            top = volumes.host_folder(source.path, allowed, self.state, not mount.read_only)
             path = volumes.beneath(top, mount.sub_path, not mount.read_only, None)
         return path, "/" + os.path.normpath(mount.path).lstrip("/"), not mount.read_only
 

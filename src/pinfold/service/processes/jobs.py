@@ -1,102 +1,75 @@
 """Commands and terminals that clients know by their pid, and that run on when a client leaves.
 
-execd is the record of which are running, and serves each reader by itself. Their ids carry a mark,
-so a later server tells them from kernels and hooks, though it knows less of how they were started.
+execd serves each reader by itself, so nothing is logged here.
 """
 
 from __future__ import annotations
 
 import signal
-from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any
 
 from pinfold.client.processes import FROM_NOW, AsyncProcess, attach
-from pinfold.client.sandbox import AsyncSandbox, handle_of
-from pinfold.service.processes import table
-from pinfold.service.tenants.fairness import meter
+from pinfold.client.sandbox import handle_of
+from pinfold.service.processes.table import Kind, Launch, ProcessTable
 from pinfold.spec.errors import StateError
 from pinfold.spec.values import ProcessInfo
 
-_SLACK = 64  # Launches that are remembered beyond those known to be running.
-
-
-class Launch(NamedTuple):
-    argv: tuple[str, ...]
-    env: Mapping[str, str] = {}
-    cwd: str | None = None
-    tag: str | None = None
+_SLACK = 64  # Starts after which the jobs that have ended are forgotten.
 
 
 class Jobs:
-    """Those of one sandbox. A job is named by its pid or by its tag."""
+    """A job is named by its pid or by its tag."""
 
-    def __init__(self, box: AsyncSandbox) -> None:
-        self._box = box
-        self._known: dict[int, tuple[AsyncProcess, Launch]] = {}  # By pid.
-        self._prune_at = _SLACK
+    def __init__(self, table: ProcessTable) -> None:
+        self._table = table
+        self._unpruned = 0
         self._has_bash = False
 
     async def start(
-        self,
-        launch: Launch,
-        *,
-        user: str | None,
-        timeout: float | None,
-        stdin: bool,
-        terminal: tuple[int, int] | None,
+        self, launch: Launch, stdin: bool, terminal: tuple[int, int] | None, **how: Any
     ) -> AsyncProcess:
-        """`terminal` is columns and rows. The caller reads the process, or detaches from it."""
-        meter.get().share.require_room()
-        if len(self._known) >= self._prune_at:
+        """The caller reads the process, or detaches from it."""
+        self._unpruned += 1
+        if self._unpruned > _SLACK:
             await self.running()
-        argv, id = await self._runnable(launch.argv), table.fresh(table.JOB)
-        box, cwd, env = self._box, launch.cwd, launch.env
-        if terminal:
-            cols, rows = terminal
-            process = await box.terminal(
-                argv, cols=cols, rows=rows, cwd=cwd, env=env, timeout=timeout, user=user, id=id
-            )
-        else:
-            process = await box.start(
-                argv, cwd=cwd, env=env, stdin=stdin, timeout=timeout, user=user, id=id
-            )
-        self._known[process.pid] = process, launch
-        return process
+        how |= {"cwd": launch.cwd, "env": launch.env} | ({} if terminal else {"stdin": stdin})
+        argv = await self._runnable(launch.argv)
+        job = await self._table.start(argv, launch, terminal, id=Kind.JOB.new_id(), **how)
+        job.settled.set()  # Its reader is not one of the table's.
+        return job.process
 
     async def _runnable(self, argv: tuple[str, ...]) -> tuple[str, ...]:
         """Clients take bash for granted, and small images have only sh."""
         if argv[0] == "/bin/bash" and not self._has_bash:
-            self._has_bash = await self._box.rootfs.exists("/bin/bash")
+            self._has_bash = await self._table.box.rootfs.exists("/bin/bash")
             if not self._has_bash:
                 return ("/bin/sh", *argv[1:])
         return argv
 
     async def running(self) -> list[tuple[ProcessInfo, Launch]]:
-        before = dict(self._known)  # One that starts meanwhile is not in the answer.
-        found = [p for p in await self._box.processes() if table.kind_of(p.id) == table.JOB]
-        for pid in before.keys() - {info.pid for info in found}:
-            if self._known.get(pid) is before[pid]:
-                del self._known[pid]
-        self._prune_at = len(self._known) + _SLACK
-        return [(info, self._launch_of(info)) for info in found]
-
-    def _launch_of(self, info: ProcessInfo) -> Launch:
-        known = self._known.get(info.pid)
-        return known[1] if known and known[0].id == info.id else Launch((info.command,))
+        table, self._unpruned = self._table, 0
+        # Before asking, as one that starts meanwhile is not in the answer.
+        known = {id for id, entry in table.entries.items() if entry.kind is Kind.JOB}
+        found = await table.running(Kind.JOB)
+        for id in known - found.keys():
+            table.forget(id)
+        return [(info, table.launch_of(id, info)) for id, info in found.items()]
 
     async def follow(self, name: int | str) -> AsyncProcess:
         """A running job, with what it writes from now on."""
         for info, launch in await self.running():
             if name in (info.pid, launch.tag):
-                process = await attach(handle_of(self._box).channel(), info.id, FROM_NOW)
-                self._known.setdefault(info.pid, (process, launch))
+                process = await attach(handle_of(self._table.box).channel(), info.id, FROM_NOW)
+                self._table.track(process, launch).settled.set()
                 return process
-        raise StateError(f"no command with that {_kind(name)} is running", "no_such_process")
+        kind = "pid" if isinstance(name, int) else "tag"
+        raise StateError(f"no command with that {kind} is running", "no_such_process")
 
     async def handle(self, name: int | str) -> AsyncProcess:
         """For writing to a job, which may have ended, and not for reading."""
-        if isinstance(name, int) and name in self._known:
-            return self._known[name][0]
+        for entry in reversed(self._table.entries.values()):
+            if entry.kind is Kind.JOB and entry.process.pid == name:
+                return entry.process
         process = await self.follow(name)
         process.detach()
         return process
@@ -106,7 +79,3 @@ class Jobs:
         process = await self.follow(name)
         process.detach()
         await (process.kill() if number == signal.SIGKILL else process.signal(number))
-
-
-def _kind(name: int | str) -> str:
-    return "pid" if isinstance(name, int) else "tag"

@@ -13,11 +13,11 @@ import re
 import shlex
 import string
 from collections import deque
-from collections.abc import Mapping
+from typing import Any
 
 from pinfold.client.processes import AsyncProcess
-from pinfold.client.sandbox import AsyncSandbox
-from pinfold.service.processes.commands import Command, Commands
+from pinfold.service.processes.commands import Commands
+from pinfold.service.processes.table import ProcessTable, TrackedProcess
 from pinfold.spec.errors import FileError, StateError, printable
 from pinfold.spec.sandbox import check_path, check_text
 
@@ -116,23 +116,14 @@ def _as_word(path: str) -> str:
 class ShellSession:
     """Its commands run one after another."""
 
-    def __init__(self, id: str) -> None:
-        self.id = id
-        self.latest: Command | None = None
+    def __init__(self, id: str, commands: Commands) -> None:
+        self.id, self._commands = id, commands
+        self.latest: TrackedProcess | None = None
         self.deleted = False
         self._turn = asyncio.Lock()
         self._processes: deque[AsyncProcess] = deque(maxlen=_SWEPT)
 
-    async def run(
-        self,
-        commands: Commands,
-        command: str,
-        *,
-        cwd: str | None = None,
-        env: Mapping[str, str] | None = None,
-        timeout: float | None = None,
-        key: str | None = None,
-    ) -> Command:
+    async def run(self, command: str, cwd: str | None = None, **how: Any) -> TrackedProcess:
         """The caller reads its `output`. `env` is beneath the session's own variables."""
         place = _as_word(check_path("cwd", cwd)) if cwd else ""
         words = shlex.join([check_text("the command", command, empty=True), place])
@@ -142,9 +133,7 @@ class ShellSession:
                 await self.latest.settled.wait()
             if self.deleted:
                 raise _missing(self.id)
-            self.latest = await commands.start(
-                script, text=command, env=env, timeout=timeout, key=key
-            )
+            self.latest = await self._commands.start(script, text=command, **how)
             self._processes.append(self.latest.process)
             return self.latest
 
@@ -161,15 +150,15 @@ def _missing(id: str) -> StateError:
 class Shells:
     """The sessions of one sandbox."""
 
-    def __init__(self, box: AsyncSandbox) -> None:
-        self._box = box
+    def __init__(self, table: ProcessTable) -> None:
+        self._box, self._commands = table.box, Commands(table)
         self._sessions: dict[str, ShellSession] = {}
 
     async def create(self, cwd: str | None = None) -> ShellSession:
         if len(self._sessions) >= MAX_SESSIONS:
             message = f"a sandbox has at most {MAX_SESSIONS} sessions; delete some"
             raise StateError(message, "too_many_requests")
-        session = ShellSession(os.urandom(16).hex())
+        session = ShellSession(os.urandom(16).hex(), self._commands)
         first = f"cd -- {shlex.quote(cwd)}\n" if cwd else ""
         await self._box.rootfs.write(_state_file(session.id), first, mode=0o600)
         self._sessions[session.id] = session
@@ -181,7 +170,7 @@ class Shells:
                 re.fullmatch(r"[0-9a-f]{32}", id) and await self._box.rootfs.exists(_state_file(id))
             ):
                 raise _missing(id)
-            self._sessions.setdefault(id, ShellSession(id))
+            self._sessions.setdefault(id, ShellSession(id, self._commands))
         return self._sessions[id]
 
     async def delete(self, id: str) -> None:

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
+from typing import Any
 
-from pinfold.client.processes import AsyncProcess
-from pinfold.client.sandbox import AsyncSandbox
-from pinfold.service.processes import table
-from pinfold.service.processes.commands import find_process, name_of
-from pinfold.service.tenants.fairness import meter, pace_output
-from pinfold.service.tenants.tail import Tail
+from pinfold.service.processes.commands import MAX_TEXT
+from pinfold.service.processes.table import Kind, Launch, ProcessTable, TrackedProcess
 from pinfold.spec.errors import PinfoldError, StateError, printable
 from pinfold.spec.values import Output, Result
 
 MAX_TERMINALS = 256
-SCROLLBACK = 1 << 20
 _AHEAD = 8  # Pieces that may wait for a slow viewer, before the program has to.
 
 
@@ -50,116 +46,90 @@ class TerminalSession:
     """Its program starts when it is first viewed. With no `command`, that is a shell."""
 
     def __init__(
-        self,
-        box: AsyncSandbox,
-        id: str,
-        command: str | None = None,
-        cwd: str | None = None,
-        env: Mapping[str, str] | None = None,
+        self, table: ProcessTable, id: str, command: str | None = None, **how: Any
     ) -> None:
         self.id = id
-        self.process: AsyncProcess | None = None
-        self.outcome: Result | PinfoldError | None = None
-        self.scrollback = Tail(SCROLLBACK, meter.get().share.tails)
+        self.entry: TrackedProcess | None = None
         self.viewer: Viewer | None = None
-        self._box, self._command, self._cwd, self._env = box, command, cwd, env
+        self._table, self._command, self._how = table, command, how | {"id": int(id, 16)}
         self._starting = asyncio.Lock()
-        self._pump: asyncio.Task[None] | None = None
+
+    @property
+    def outcome(self) -> Result | PinfoldError | None:
+        return (self.entry.result or self.entry.failure) if self.entry else None
 
     async def view(self, since: int = 0, *, take_over: bool = False, pipes: bool = False) -> Viewer:
         """With `pipes`, a program that starts now gets those in place of a terminal."""
         async with self._starting:
             if self.viewer and not take_over:
                 raise StateError("this terminal has a viewer; take it over", "already_connected")
-            if self.process is None:
-                self.follow(await self._start(pipes))
+            log = (self.entry or self.follow(await self._start(pipes))).log
             if self.viewer:
                 self.viewer.replaced = True
                 self.viewer.close()
-            offset = min(max(since, self.scrollback.start), self.scrollback.end)
-            self.viewer = Viewer(offset, self.scrollback.since(offset))
+            offset = min(max(since, log.start), log.end)
+            self.viewer = Viewer(offset, log.since(offset))
             if self.outcome:
                 self.viewer.close()
             return self.viewer
 
-    async def _start(self, pipes: bool) -> AsyncProcess:
-        box, cwd, env, id = self._box, self._cwd, self._env, int(self.id, 16)
-        meter.get().share.require_room()
+    async def _start(self, pipes: bool) -> TrackedProcess:
+        command, launch = self._command, Launch(((self._command or "")[:MAX_TEXT],))
         if pipes:
-            return await box.start(
-                self._command or 'exec "$0"', cwd=cwd, env=env, stdin=True, id=id
+            return await self._table.start(
+                command or 'exec "$0"', launch, None, stdin=True, **self._how
             )
-        return await box.terminal(self._command, cwd=cwd, env=env, id=id)
+        return await self._table.start(command, launch, (80, 24), **self._how)
 
     def leave(self, viewer: Viewer) -> None:
         viewer.close()
         if self.viewer is viewer:
             self.viewer = None
 
-    def follow(self, process: AsyncProcess) -> None:
-        self.process = process
-        self._pump = asyncio.create_task(self._relay(process))
+    def follow(self, entry: TrackedProcess) -> TrackedProcess:
+        self.entry = entry
+        self._table.follow(entry, self._show)
+        return entry
 
-    async def _relay(self, process: AsyncProcess) -> None:
-        try:
-            async for piece in process:
-                await pace_output(len(piece.data))
-                self.scrollback.add(piece.data)
-                if self.viewer:
-                    await self.viewer.show(piece)
-            self.outcome = await process.wait()
-        except PinfoldError as error:
-            self.outcome = error
-        self.scrollback.finish()
-        if self.viewer:
+    async def _show(self, piece: Output | None) -> None:
+        if self.viewer and piece:
+            await self.viewer.show(piece)
+        elif self.viewer:
             self.viewer.close()
 
 
 class Terminals:
-    """Those of one sandbox. A terminal's id is its process's, so a later server finds it too."""
+    """A terminal's id is its process's, so a later server finds it too."""
 
-    def __init__(self, box: AsyncSandbox) -> None:
-        self._box = box
+    def __init__(self, table: ProcessTable) -> None:
+        self._table = table
         self._terminals: dict[str, TerminalSession] = {}
+        self._finding = asyncio.Lock()
 
-    def create(
-        self,
-        command: str | None = None,
-        *,
-        cwd: str | None = None,
-        env: Mapping[str, str] | None = None,
-    ) -> TerminalSession:
+    def create(self, command: str | None = None, **how: Any) -> TerminalSession:
         if len(self._terminals) >= MAX_TERMINALS:
             ended = next((id for id, each in self._terminals.items() if each.outcome), None)
             if ended is None:
                 message = f"a sandbox has at most {MAX_TERMINALS} terminals; delete some"
                 raise StateError(message, "too_many_requests")
-            self._terminals.pop(ended).scrollback.close()
-        id = name_of(table.fresh(table.TERMINAL))
-        self._terminals[id] = TerminalSession(self._box, id, command, cwd, env)
-        return self._terminals[id]
+            self._forget(ended)
+        id = f"{Kind.TERMINAL.new_id():016x}"
+        return self._terminals.setdefault(id, TerminalSession(self._table, id, command, **how))
 
     async def find(self, id: str) -> TerminalSession:
-        if id not in self._terminals and (process := await self._still_running(id)):
-            terminal = self._terminals.setdefault(id, TerminalSession(self._box, id))
-            if terminal.process is None:
-                terminal.follow(process)
+        async with self._finding:
+            lost = id not in self._terminals and id in await self._table.running(Kind.TERMINAL)
+            if lost and (entry := await self._table.attach(id)):
+                self._terminals.setdefault(id, TerminalSession(self._table, id)).follow(entry)
         if id not in self._terminals:
             raise StateError(f"there is no terminal '{printable(id, 80)}'", "terminal_not_found")
         return self._terminals[id]
 
-    async def _still_running(self, id: str) -> AsyncProcess | None:
-        ids = (info.id for info in await self._box.processes())
-        running = {name_of(each) for each in ids if table.kind_of(each) == table.TERMINAL}
-        return await find_process(self._box, id) if id in running else None
-
     async def delete(self, id: str) -> None:
-        terminal = await self.find(id)
-        if terminal.process:
-            await terminal.process.kill()
-        self._terminals.pop(id, None)
-        terminal.scrollback.close()
+        if entry := (await self.find(id)).entry:
+            await entry.process.kill()
+        self._forget(id)
 
-    async def aclose(self) -> None:
-        for terminal in self._terminals.values():
-            terminal.scrollback.close()
+    def _forget(self, id: str) -> None:
+        self._terminals.pop(id, None)
+        self._table.forget(id)

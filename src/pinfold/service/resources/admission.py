@@ -1,7 +1,8 @@
 """What must hold across nodes: quotas, pools' bounds, idempotency keys, and volumes' places.
 
 Each check runs in the transaction that adds the row, during the tenant's turn, so of two nodes
-that want the last of something one gets it. A create that needs no check takes no turn.
+that want the last of something one gets it. A create that needs no check takes no turn, and
+nor does a server on its own.
 """
 
 from __future__ import annotations
@@ -86,7 +87,8 @@ class Admission:
             if claims:
                 self._take_volumes(db, record, claims)
 
-        return guard if counted or claims or record.retry_key or pool_most is not None else None
+        needed = counted or claims or record.retry_key or pool_most is not None
+        return guard if needed and self._settings.role else None
 
     def _check_quota(self, db: sa.Connection, wanted: Use) -> None:
         tenant = wanted.tenant
@@ -125,7 +127,7 @@ class Admission:
             if quota is not None and used >= quota:
                 raise capacity.over_quota("max_snapshots", quota)
 
-        return None if quota is None else guard
+        return guard if quota is not None and self._settings.role else None
 
     def check_new_pool(self, db: sa.Connection, record: PoolRecord) -> None:
         _turn(db, record.tenant)

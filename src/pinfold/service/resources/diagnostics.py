@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection
 from datetime import UTC, datetime
 
-from pinfold.service.core import Service
 from pinfold.service.records.model import IDLE, SandboxRecord
 from pinfold.service.records.states import Status
+from pinfold.service.resources.sandboxes import Sandboxes
 from pinfold.service.tenants.fairness import pace
 from pinfold.spec.errors import PinfoldError, printable
 from pinfold.spec.network import format_endpoint
@@ -17,11 +17,11 @@ def _time(moment: float) -> str:
     return datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-async def events(service: Service, tenant: str, id: str, scopes: Collection[str]) -> list[str]:
+async def events(sandboxes: Sandboxes, tenant: str, id: str, scopes: Collection[str]) -> list[str]:
     """Lines, oldest first. The scopes are lifecycle, process and network."""
-    record = await service.sandboxes.get(tenant, id)
+    record = await sandboxes.get(tenant, id)
     found = [(e.time, f"{e.scope} {e.text}") for e in record.events if e.scope in scopes]
-    managed = service.lifecycle.managed.get(id)
+    managed = sandboxes.managed(id)
     if "network" in scopes and managed and managed.started:
         for e in await managed.started.network_log():
             await pace()
@@ -34,10 +34,10 @@ async def events(service: Service, tenant: str, id: str, scopes: Collection[str]
     return lines
 
 
-async def inspect(service: Service, tenant: str, id: str) -> str:
-    record = await service.sandboxes.get(tenant, id)
+async def inspect(sandboxes: Sandboxes, tenant: str, id: str) -> str:
+    record = await sandboxes.get(tenant, id)
     facts = _facts(record)
-    if (managed := service.lifecycle.managed.get(id)) and record.state is Status.RUNNING:
+    if (managed := sandboxes.managed(id)) and record.state is Status.RUNNING:
         try:
             facts |= {
                 f"usage.{name}": value for name, value in vars(await managed.box.usage()).items()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 
 from pinfold.backends.local import hosting
@@ -20,10 +20,12 @@ from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node.local import LocalNode
 from pinfold.service.records.model import SandboxRecord
 from pinfold.service.records.states import Status
-from pinfold.service.records.store import Guard, Store
+from pinfold.service.records.store import Guard
 from pinfold.service.tasks import Tasks, explained, log
+from pinfold.service.tenants import capacity
+from pinfold.service.tenants.capacity import Use
 from pinfold.service.tenants.fairness import TenantShares
-from pinfold.spec.errors import PinfoldError
+from pinfold.spec.errors import PinfoldError, StateError
 from pinfold.spec.states import State
 from pinfold.spec.values import Result
 
@@ -34,21 +36,20 @@ _LOST = "its processes are gone: the machine restarted, or they were killed from
 
 
 class Lifecycle:
-    def __init__(
-        self, store: Store, node: LocalNode, token: Callable[[str], str], shares: TenantShares
-    ) -> None:
+    def __init__(self, node: LocalNode, token: Callable[[str], str], shares: TenantShares) -> None:
+        self.node = node
         self.managed: dict[str, ManagedSandbox] = {}
-        self._rows = store.sandboxes
-        self._here = store.node
-        self._node = node
+        self.draining = False
+        self.unsettled = False  # The records may not say what is so.
+        self.claiming = asyncio.Lock()  # For the table of volumes.
+        self._rows = node.store.sandboxes
+        self._here = node.store.node
         self._token = token
         self._shares = shares
         self._endings = Tasks()
         self._released: set[str] = set()
         self._entering: set[str] = set()
-        self._unsaved: dict[
-            str, ManagedSandbox
-        ] = {}  # They have ended, and the store may not know.
+        self._unsaved: dict[str, ManagedSandbox] = {}  # Ended, but the store may not know.
 
     def _enter(self, record: SandboxRecord) -> ManagedSandbox:
         self.managed[record.id] = self._manage(record)
@@ -58,6 +59,12 @@ class Lifecycle:
         return ManagedSandbox(
             record, self._token(record.id), self._rows, self._shares.of(record.tenant)
         )
+
+    def admit(self, wanted: Use, warm: Iterable[Use]) -> None:
+        if self.draining:
+            raise StateError("the node is shutting down. Try again.", "server_full")
+        running = (Use(each.record.tenant, each.record.request) for each in self.managed.values())
+        capacity.admit(self.node.settings, self.node.state, wanted, [*running, *warm])
 
     async def begin(
         self, record: SandboxRecord, start: Start, guard: Guard | None
@@ -142,7 +149,7 @@ class Lifecycle:
             family = {
                 o.id for o in self.managed.values() if o.record.family == managed.record.family
             }
-            await self._node.release(managed.record, last_of_family=family <= self._released)
+            await self.node.release(managed.record, last_of_family=family <= self._released)
 
     def inspect(self, managed: ManagedSandbox) -> None:
         """End it if it is due to, or has died."""
@@ -158,12 +165,12 @@ class Lifecycle:
         kept = await offload(hosting.recover)
         for record in await self._rows.unended(node=self._here):
             managed = self._enter(record)
-            if record.id in kept:
-                managed.take_over(kept.pop(record.id))
+            if record.id in kept and managed.take_over(kept[record.id]):
+                del kept[record.id]
         for handle in kept.values():
             await offload(handle.close)
         await asyncio.gather(*map(self._resume_care, list(self.managed.values())))
-        await self._node.keep_only([managed.record for managed in self.managed.values()])
+        await self.node.keep_only([managed.record for managed in self.managed.values()])
 
     async def _resume_care(self, managed: ManagedSandbox) -> None:
         record = managed.record
@@ -222,7 +229,7 @@ class Lifecycle:
         """End the records of sandboxes whose processes are known to be gone."""
         for managed in list(map(self._enter, await self._rows.unended(node=self._here))):
             await self.end(managed, Status.TERMINATED, reason, message)
-        await self._node.keep_only([])
+        await self.node.keep_only([])
 
     async def close(self) -> None:
         """Stop looking after the sandboxes, which run on."""

@@ -2,34 +2,30 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from pinfold.service.records.model import CreateRequest, SnapshotRecord
-from pinfold.service.records.store import Query
+from pinfold.service.records.store import Query, Store
+from pinfold.service.resources.pools import Pools
 from pinfold.spec.errors import PinfoldError
-
-if TYPE_CHECKING:
-    from pinfold.service.core import Service
 
 _MAX_NAMESAKES = 10_000
 
 
-async def snapshots_named(service: Service, tenant: str, name: str) -> list[SnapshotRecord]:
+async def snapshots_named(store: Store, tenant: str, name: str) -> list[SnapshotRecord]:
     """The one with that id, or else those with that name, newest first."""
     try:
-        return [await service.snapshots.get(tenant, name)]
+        return [await store.snapshots.get(tenant, name)]
     except PinfoldError as error:
         if not error.code.endswith("not_found"):
             raise
     query = Query(("Creating", "Ready"), [("name", name)], size=_MAX_NAMESAKES)
-    return (await service.snapshots.page(tenant, query))[0]
+    return (await store.snapshots.page(tenant, query))[0]
 
 
-async def find(service: Service, tenant: str, name: str) -> CreateRequest | None:
+async def find(store: Store, pools: Pools, tenant: str, name: str) -> CreateRequest | None:
     """A request for the pool, the template or the snapshot of that name, tried in that order."""
-    if any(pool.name == name for pool in await service.pools.all(tenant)):
+    if any(pool.name == name for pool in await pools.all(tenant)):
         return CreateRequest(pool=name)
     if name.startswith("tpl_"):
-        return CreateRequest(template=(await service.templates.get(tenant, name)).id)
-    found = await snapshots_named(service, tenant, name)
+        return CreateRequest(template=(await store.templates.get(tenant, name)).id)
+    found = await snapshots_named(store, tenant, name)
     return CreateRequest(snapshot=found[0].id) if found else None

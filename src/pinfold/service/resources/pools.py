@@ -6,7 +6,6 @@ import asyncio
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from pinfold.backends.local import hosting
 from pinfold.backends.local.template import Template
@@ -15,14 +14,11 @@ from pinfold.client.sandbox import AsyncSandbox
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node import checks
 from pinfold.service.records.model import CreateRequest, PoolRecord, PoolSize, SandboxTemplate
-from pinfold.service.resources.lifecycle import Start
+from pinfold.service.resources.lifecycle import Lifecycle, Start
 from pinfold.service.settings import ServerSettings
-from pinfold.service.tasks import PATIENCE, explained, log
+from pinfold.service.tasks import PATIENCE, Tasks, explained, log
 from pinfold.service.tenants.capacity import Use
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError
-
-if TYPE_CHECKING:
-    from pinfold.service.core import Service
 
 MAX_POOLS = 256
 
@@ -94,16 +90,16 @@ def exhausted(name: str, most: int) -> StateError:
 
 
 class Pools:
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._rows = service.store.pools
+    def __init__(self, lifecycle: Lifecycle, tasks: Tasks) -> None:
+        self._life, self._node, self._tasks = lifecycle, lifecycle.node, tasks
+        self._rows = self._node.store.pools
         self._pools: dict[str, WarmPool] = {}
         self._changing = asyncio.Lock()
 
     async def recover(self) -> None:
         for record in await self._rows.unended():
             self._pools[record.id] = WarmPool(record, record.size.warm)
-        for record in configured(self._service.settings):
+        for record in configured(self._node.settings):
             self._pools[record.id] = WarmPool(record, record.size.warm, configured=True)
         for each in self._pools.values():
             self._start_filling(each)
@@ -113,16 +109,16 @@ class Pools:
 
     def _start_filling(self, pool: WarmPool) -> asyncio.Task[None]:
         pool.failure = None
-        pool.filling = self._service.tasks.spawn(self._fill(pool))
+        pool.filling = self._tasks.spawn(self._fill(pool))
         return pool.filling
 
     async def _fill(self, pool: WarmPool) -> None:
         record = pool.record
         try:
-            settings = await self._service.node.box_settings(
-                record.tenant, record.template.request()
-            )
-            kernels = self._service.settings.pools[record.name].kernels if pool.configured else None
+            if pool.stock:
+                return await pool.stock.resize(pool.warm, PATIENCE)
+            settings = await self._node.box_settings(record.tenant, record.template.request())
+            kernels = self._node.settings.pools[record.name].kernels if pool.configured else None
             if pool.warm:
                 stock = Stock(pool.warm, Template(hosting.create(**settings)), kernels)
                 await stock.start()
@@ -153,7 +149,7 @@ class Pools:
         return pool.stock.ready if pool and pool.stock else 0, self._in_use(record)
 
     def _in_use(self, pool: PoolRecord) -> int:
-        records = (managed.record for managed in self._service.lifecycle.managed.values())
+        records = (managed.record for managed in self._life.managed.values())
         return sum(r.tenant == pool.tenant and r.request.pool == pool.name for r in records)
 
     def uses(self) -> Iterator[Use]:
@@ -168,7 +164,7 @@ class Pools:
         remarks: Mapping[str, int],
     ) -> PoolRecord:
         """Returns when it is full, or sooner if that takes long."""
-        settings = self._service.settings
+        settings = self._node.settings
         await checks.check_request(settings, template.request().but(timeout=settings.max_timeout))
         record = _record(tenant, name, template, size).model_copy(update={"remarks": dict(remarks)})
         if failure := await self._add(record):
@@ -184,7 +180,7 @@ class Pools:
                 raise exists(record.name)
             if len(await self.all(record.tenant)) >= MAX_POOLS:
                 raise too_many()
-            self._service.admit(pool.use())
+            self._life.admit(pool.use(), self.uses())
             self._pools[record.id] = pool
             try:
                 await self._rows.add(record)
@@ -201,14 +197,15 @@ class Pools:
         async with self._changing:
             pool = self._find(tenant, name, to_change=True)
             if (more := size.warm - pool.warm) > 0:
-                self._service.admit(pool.use()._replace(count_=more))
+                self._life.admit(pool.use()._replace(count_=more), self.uses())
             record, pool.warm = resized(pool.record, size, remarks), size.warm
             try:
                 await self._rows.update(record)
                 pool.record = record
             finally:
                 pool.warm = pool.record.size.warm
-            await pool.empty()
+            if not (pool.stock and pool.warm):
+                await pool.empty()
             filling = self._start_filling(pool)
         await asyncio.wait([filling], timeout=PATIENCE)
         return pool.record
@@ -221,13 +218,12 @@ class Pools:
             del self._pools[pool.record.id]
             await pool.empty()
 
-    async def fill(
-        self, tenant: str, request: CreateRequest
+    def fill(
+        self, record: PoolRecord, request: CreateRequest
     ) -> tuple[CreateRequest, Start, int | None]:
         """The request with what the pool fixes, the way to start it, and how many may be in use."""
         if request.egress or request.mounts or request.intercept or request.snapshot:
             raise InvalidError("a pool fixes its sandboxes' root, network and volumes")
-        record = await self.get(tenant, request.pool or "")
         template, most = record.template, record.size.most
         if most is not None and self._in_use(record) >= most:
             raise exhausted(record.name, most)
@@ -238,9 +234,7 @@ class Pools:
             stock = pool.stock if pool and pool.record.template == template else None
             if stock and stock.ready and not request.env:
                 return await stock.take()
-            return await self._service.node.launch(
-                managed.record, stock.template.root() if stock else None
-            )
+            return await self._node.launch(managed.record, stock.template.root() if stock else None)
 
         own = {
             "env": template.env | request.env,

@@ -8,7 +8,6 @@ import json
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, nullcontext
-from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from pinfold.client.sandbox import AsyncSandbox
@@ -19,24 +18,28 @@ from pinfold.service.node.local import ready_snapshot
 from pinfold.service.records.model import Bucket, CreateRequest, SandboxRecord, new_id
 from pinfold.service.records.states import ENDED, Status
 from pinfold.service.records.store import Query
-from pinfold.service.resources.lifecycle import Start
-from pinfold.service.routing import declinable
+from pinfold.service.resources.admission import Admission
+from pinfold.service.resources.lifecycle import Lifecycle, Start
+from pinfold.service.resources.pools import Pools
+from pinfold.service.routing import Router, declinable
 from pinfold.service.tasks import PATIENCE
 from pinfold.service.tenants import tokens
 from pinfold.service.tenants.capacity import Use
+from pinfold.service.tenants.keys import Keys
+from pinfold.service.tenants.tokens import Signer
 from pinfold.spec.errors import InvalidError, StateError
-
-if TYPE_CHECKING:
-    from pinfold.service.core import Service
 
 _HOLD = 600  # How long a call into a sandbox waits for it to start.
 
 
 class Sandboxes:
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._life = service.lifecycle
-        self._rows = service.store.sandboxes
+    def __init__(
+        self, lifecycle: Lifecycle, pools: Pools, router: Router, keys: Keys, signer: Signer
+    ) -> None:
+        self._life, self._pools, self._router = lifecycle, pools, router
+        self._node, self._keys, self._signer = lifecycle.node, keys, signer
+        self._settings, self._rows = self._node.settings, self._node.store.sandboxes
+        self._admission = Admission(self._settings, self._node.store)
         self._retries: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
 
     async def create(
@@ -48,7 +51,7 @@ class Sandboxes:
         """
         if retry_key is None:
             return await self._started(await self.begin(tenant, request))
-        key, fingerprint = self._service.digest("retry", retry_key), self._fingerprint(request)
+        key, fingerprint = self._signer.digest("retry", retry_key), self._fingerprint(request)
         async with self._retries.setdefault((tenant, key), asyncio.Lock()):
             earlier = await self._rows.by_handle(tenant, key)
             earlier += [o.record for o in self._life.managed.values() if o.record.retry_key == key]
@@ -60,7 +63,7 @@ class Sandboxes:
                     raise StateError(message, "idempotency_conflict")
                 managed = self._life.managed.get(record.id)
                 if managed is None:
-                    await self._service.defer(record)
+                    await self._router.defer(record)
                     return record
                 break
             else:
@@ -68,32 +71,34 @@ class Sandboxes:
         return await self._started(managed)
 
     def _fingerprint(self, request: CreateRequest) -> str:
-        unstored = [
-            request.login,
-            request.env,
-            request.metadata,
-            request.egress and dict(request.egress),
-        ]
+        egress = request.egress and dict(request.egress)
+        unstored = [request.login, request.env, request.metadata, egress]
         unstored += [(s.key_id, s.secret) for m in request.mounts if type(s := m.source) is Bucket]
         text = json.dumps([request.model_dump(mode="json"), unstored], sort_keys=True)
-        return self._service.digest("order", hashlib.sha256(text.encode()).hexdigest())
+        return self._signer.digest("order", hashlib.sha256(text.encode()).hexdigest())
 
     async def begin(self, tenant: str, request: CreateRequest, **more: object) -> ManagedSandbox:
         """Check the request and set the sandbox starting."""
-        service = self._service
-        await checks.check_request(service.settings, request)
-        start: Start = lambda managed: service.node.launch(managed.record)  # noqa: E731
+        await checks.check_request(self._settings, request)
+        start: Start = lambda managed: self._node.launch(managed.record)  # noqa: E731
         pool_most = None
         if request.template:
-            request = await service.templates.fill(tenant, request)
+            request = await self._from_template(tenant, request)
         elif request.snapshot and not request.pool:
-            await ready_snapshot(service.store, tenant, request.snapshot)
-        if service.replica:
-            await service.replica.place(tenant, request)
-        if request.pool and not request.template:
-            request, start, pool_most = await service.pools.fill(tenant, request)
+            await ready_snapshot(self._node.store, tenant, request.snapshot)
+        pool = await self._pools.get(tenant, request.pool) if request.pool else None
+        await self._router.place(tenant, request, pool)
+        if pool and not request.template:
+            request, start, pool_most = self._pools.fill(pool, request)
         with declinable():
             return await self._admit(tenant, request, start, pool_most, **more)
+
+    async def _from_template(self, tenant: str, request: CreateRequest) -> CreateRequest:
+        record = await self._node.store.templates.get(tenant, request.template or "")
+        if record.state != "Succeeded":
+            raise InvalidError(f"the template is {record.state}", "template_not_found")
+        fixed = {n: getattr(record.template, n) for n in ("image", "entrypoint", "limits", "gpus")}
+        return request.but(**fixed, env=record.template.env | request.env)
 
     async def _admit(
         self,
@@ -103,12 +108,12 @@ class Sandboxes:
         pool_most: int | None,
         **more: object,
     ) -> ManagedSandbox:
-        service, id, now = self._service, new_id(), time.time()
+        id, now = new_id(), time.time()
         record = SandboxRecord(
             id=id,
             family=id,
             tenant=tenant,
-            node=service.store.node,
+            node=self._node.store.node,
             created=now,
             changed=now,
             state=Status.PENDING,
@@ -116,9 +121,9 @@ class Sandboxes:
             metadata=request.metadata,
             expires=None if request.timeout is None else now + request.timeout,
         ).model_copy(update=more)
-        guard = service.admission.sandbox(record, pool_most) if service.admission else None
-        async with service.claiming if guard and request.mounts else nullcontext():
-            service.admit(Use(tenant, request))
+        guard = self._admission.sandbox(record, pool_most)
+        async with self._life.claiming if guard and request.mounts else nullcontext():
+            self._life.admit(Use(tenant, request), self._pools.uses())
             return await self._life.begin(record, start, guard)
 
     async def _started(self, managed: ManagedSandbox) -> SandboxRecord:
@@ -153,8 +158,12 @@ class Sandboxes:
     async def _absent(self, tenant: str | None, id: str) -> SandboxRecord:
         """The record of one that is not here, and not on a node that could answer in our place."""
         record = await self._life.stored(tenant, id)
-        await self._service.defer(record)
+        await self._router.defer(record)
         return record
+
+    def managed(self, id: str) -> ManagedSandbox | None:
+        """Whoever's it is, if it is here."""
+        return self._life.managed.get(id)
 
     async def page(self, tenant: str, query: Query) -> tuple[list[SandboxRecord], int]:
         return await self._rows.page(tenant, query)
@@ -163,12 +172,10 @@ class Sandboxes:
         self, id: str, *, key: str | None = None, token: str | None = None, paused_ok: bool = False
     ) -> ManagedSandbox:
         """The sandbox, for a caller who has its token or a key of its tenant."""
-        by_token = token and tokens.same(token, self._service.token(id))
+        by_token = token and tokens.same(token, self._signer.token(id))
         if not by_token and not key:
             raise InvalidError("this needs the sandbox's token or an API key", "unauthorized")
-        managed = await self._ready(
-            None if by_token else self._service.keys.tenant(key), id, paused_ok
-        )
+        managed = await self._ready(None if by_token else self._keys.tenant(key), id, paused_ok)
         managed.touch()
         return managed
 
@@ -214,6 +221,22 @@ class Sandboxes:
         async with self.holding(tenant, id, Status.PAUSED) as managed:
             await pausing.resume(managed)
 
+    async def suspend(self, tenant: str, id: str) -> None:
+        async with self.holding(tenant, id, Status.RUNNING) as managed:
+            keep = managed.record.request.auto_pause.keep
+            await pausing.suspend(managed, pausing.retention(self._settings, keep))
+
+    async def set_retention(self, tenant: str, id: str, seconds: int | None) -> None:
+        seconds = pausing.retention(self._settings, seconds)
+        async with self.holding(tenant, id, Status.RUNNING, Status.PAUSED) as managed:
+            await pausing.set_retention(managed, seconds)
+
+    async def ensure_running(self, tenant: str, id: str, seconds: int) -> SandboxRecord:
+        checks.check_lifetime(self._settings, seconds)
+        async with self.holding(tenant, id, Status.RUNNING, Status.PAUSED) as managed:
+            await pausing.ensure_running(managed, seconds)
+        return managed.record
+
     async def renew(self, tenant: str, id: str, expires: float) -> SandboxRecord:
         """Set the time of expiry, which may be sooner than it was."""
         managed = await self._unended(tenant, id)
@@ -221,7 +244,7 @@ class Sandboxes:
             raise StateError("the sandbox never expires, so it cannot be renewed", "no_expiry")
         if expires <= time.time():
             raise InvalidError("the new time of expiry has already passed", "expiry_invalid")
-        checks.check_lifetime(self._service.settings, expires - time.time())
+        checks.check_lifetime(self._settings, expires - time.time())
         await managed.update(expires=expires)
         return managed.record
 
@@ -252,7 +275,7 @@ class Sandboxes:
 
         async def start(child: ManagedSandbox) -> AsyncSandbox:
             async with self.holding(tenant, id, Status.RUNNING, Status.PAUSED):
-                await self._service.node.mount(child.record, fork=True)
+                await self._node.mount(child.record, fork=True)
                 return await parent.box.fork()
 
         async with self.holding(tenant, id, Status.RUNNING, Status.PAUSED) as parent:
@@ -261,7 +284,7 @@ class Sandboxes:
                 metadata=dict(parent.record.metadata if metadata is None else metadata),
                 pool=None,
             )
-            checks.check_lifetime(self._service.settings, request.timeout)
+            checks.check_lifetime(self._settings, request.timeout)
             checks.check_metadata(request.metadata)
             child = await self._admit(tenant, request, start, None, family=parent.record.family)
         return await self._started(child)
@@ -274,11 +297,9 @@ class Sandboxes:
             return managed.box
 
         await self._unended(tenant, id)
-        stored = await self._service.node.stored_snapshot(tenant, snapshot)
+        stored = await self._node.stored_snapshot(tenant, snapshot)
         async with self.holding(tenant, id, Status.RUNNING, Status.PAUSED) as managed:
-            await managed.box.changes(
-                since=stored
-            )  # Refuses a snapshot of another root, harmlessly.
+            await managed.box.changes(stored)  # Refuses a snapshot of another root, harmlessly.
             await managed.tasks.cancel()
             why = "rolling_back", f"to the snapshot {snapshot}"
             await managed.move(Status.PENDING, *why, expires=pausing.expiry_once_running(managed))

@@ -9,22 +9,23 @@ from __future__ import annotations
 import asyncio
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from pinfold.backends.local.snapshots import Snapshot
 from pinfold.concurrency.waiting import offload
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node import snapshot_transfer
+from pinfold.service.node.local import LocalNode
 from pinfold.service.records.database import persist
 from pinfold.service.records.model import SnapshotBacked, SnapshotRecord, new_id
 from pinfold.service.records.states import Status
-from pinfold.service.records.store import Guard, Query, Rows
-from pinfold.service.tasks import PATIENCE, explained, log
+from pinfold.service.records.store import Query, Rows
+from pinfold.service.resources.admission import Admission
+from pinfold.service.resources.pools import Pools
+from pinfold.service.resources.sandboxes import Sandboxes
+from pinfold.service.tasks import PATIENCE, Tasks, explained, log
 from pinfold.service.tenants import capacity
 from pinfold.spec.errors import ImageError, PinfoldError, StateError
-
-if TYPE_CHECKING:
-    from pinfold.service.core import Service
 
 P = TypeVar("P", bound=SnapshotBacked)
 
@@ -47,24 +48,21 @@ async def discard(id: str, stored: str | None) -> None:
 
 
 class Snapshots:
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._rows = service.store.snapshots
+    def __init__(self, node: LocalNode, sandboxes: Sandboxes, pools: Pools, tasks: Tasks) -> None:
+        self._node, self._sandboxes, self._pools, self._tasks = node, sandboxes, pools, tasks
+        self._rows = node.store.snapshots
+        # For adding a record. `require_room` alone cannot see what other nodes are adding.
+        self.guard = Admission(node.settings, node.store).snapshot
         self.counting = asyncio.Lock()  # Held from `require_room` until the new record is stored.
         self.busy = 0
 
-    def guard(self, tenant: str) -> Guard | None:
-        """For adding a record. `require_room` alone cannot see what other nodes are adding."""
-        return self._service.admission.snapshot(tenant) if self._service.admission else None
-
     async def require_room(self, tenant: str) -> None:
         """A template is a snapshot too."""
-        service = self._service
-        capacity.require_disk(service.settings, service.state)
-        if (quota := service.settings.tenant(tenant).max_snapshots) is not None:
+        capacity.require_disk(self._node.settings, self._node.state)
+        if (quota := self._node.settings.tenant(tenant).max_snapshots) is not None:
             query = Query(("Creating", "Ready", "Building", "Succeeded"), size=1)
             used = (await self._rows.page(tenant, query))[1]
-            if used + (await service.store.templates.page(tenant, query))[1] >= quota:
+            if used + (await self._node.store.templates.page(tenant, query))[1] >= quota:
                 raise capacity.over_quota("max_snapshots", quota)
 
     async def take(
@@ -73,7 +71,7 @@ class Snapshots:
         """Returns when it is Ready or Failed, or as Creating if that takes long."""
         states = (Status.RUNNING, Status.PAUSED) if paused_ok else (Status.RUNNING,)
         async with (
-            self._service.sandboxes.holding(tenant, sandbox, *states) as managed,
+            self._sandboxes.holding(tenant, sandbox, *states) as managed,
             self.counting,
         ):
             await self.require_room(tenant)
@@ -81,7 +79,7 @@ class Snapshots:
             record = SnapshotRecord(
                 id=new_id(),
                 tenant=tenant,
-                node=self._service.store.node,
+                node=self._node.store.node,
                 created=now,
                 changed=now,
                 state="Creating",
@@ -90,7 +88,7 @@ class Snapshots:
                 metadata={} if name is None else {"name": name},
             )
             await self._rows.add(record, self.guard(tenant))
-            work = self._service.tasks.spawn(self._capture(managed, record))
+            work = self._tasks.spawn(self._capture(managed, record))
         await asyncio.wait([work], timeout=PATIENCE)
         return work.result() if work.done() else record
 
@@ -100,7 +98,7 @@ class Snapshots:
             try:
                 async with managed.lock:
                     taken = await managed.box.snapshot(stored_name(record.id))
-                outcome = {"state": "Ready", **await self._service.node.pack(taken)}
+                outcome = {"state": "Ready", **await self._node.pack(taken)}
             except Exception as error:
                 outcome = {"state": "Failed", "message": str(explained(error))}
             return await persist(lambda: self._mark(record, **outcome))
@@ -112,18 +110,11 @@ class Snapshots:
         await self._rows.update(record)
         return record
 
-    async def get(self, tenant: str, id: str) -> SnapshotRecord:
-        return await self._rows.get(tenant, id)
-
-    async def page(self, tenant: str, query: Query) -> tuple[list[SnapshotRecord], int]:
-        """The query's `handle` is a sandbox's id."""
-        return await self._rows.page(tenant, query)
-
     async def delete(self, tenant: str, id: str) -> None:
         record = await self._rows.get(tenant, id)
         if record.state == "Creating":
             raise StateError("the snapshot is still being made", "snapshot_not_ready")
-        for pool in await self._service.pools.all(tenant):
+        for pool in await self._pools.all(tenant):
             if pool.template.snapshot == id:
                 message = f"the pool {pool.name} starts from that snapshot"
                 raise StateError(message, "snapshot_in_use")
@@ -139,12 +130,12 @@ class Snapshots:
                 log.warning("a snapshot is still in the registry", extra={"why": str(error)})
                 if error.code != "registry_refused":
                     return
-        if not self._service.replica:
+        if self._node.settings.role != "api":
             await discard(record.id, record.stored)
         await rows.remove(record.id)
 
     async def finish_removals(self) -> None:
-        store = self._service.store
+        store = self._node.store
         for snapshot in await store.snapshots.unended(hidden=True):
             await self.remove(store.snapshots, snapshot)
         for template in await store.templates.unended(hidden=True):
@@ -152,7 +143,7 @@ class Snapshots:
 
     async def drop_copies(self) -> None:
         """On a node: remove the files of those that have been deleted through a replica."""
-        store, prefix = self._service.store, stored_name("")
+        store, prefix = self._node.store, stored_name("")
         named = ((s.name or "", s) for s in await offload(Snapshot.all))
         copies = {name.removeprefix(prefix): s for name, s in named if name.startswith(prefix)}
         kept = await store.snapshots.visible(copies) | await store.templates.visible(copies)
@@ -160,14 +151,14 @@ class Snapshots:
             await offload(copies[id].delete)
 
     async def recover(self) -> None:
-        for record in await self._rows.unended(node=self._service.store.node, hidden=False):
+        for record in await self._rows.unended(node=self._node.store.node, hidden=False):
             if record.state == "Failed" or record.in_registry:
                 continue
             found = await find_stored(record.stored or stored_name(record.id))
             if found is None:
                 message = "its files have been removed" if record.stored else INTERRUPTED
                 await self._mark(record, state="Failed", message=message)
-            elif record.state == "Creating" and self._service.node.transfer:
+            elif record.state == "Creating" and self._node.transfer:
                 await offload(found.delete)
                 await self._mark(record, state="Failed", message=INTERRUPTED)
             elif record.state == "Creating":

@@ -6,21 +6,19 @@ import asyncio
 import re
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node import checks
 from pinfold.service.records.database import persist
-from pinfold.service.records.model import CreateRequest, SandboxTemplate, TemplateRecord, new_id
+from pinfold.service.records.model import SandboxTemplate, TemplateRecord, new_id
 from pinfold.service.records.states import Status
-from pinfold.service.records.store import Query
 from pinfold.service.resources import snapshots
-from pinfold.service.routing import declinable
-from pinfold.service.tasks import explained
+from pinfold.service.resources.lifecycle import Lifecycle
+from pinfold.service.resources.sandboxes import Sandboxes
+from pinfold.service.resources.snapshots import Snapshots
+from pinfold.service.routing import Router, declinable
+from pinfold.service.tasks import Tasks, explained
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError
-
-if TYPE_CHECKING:
-    from pinfold.service.core import Service
 
 _PROBE = r"(?s)cmd://([^\0]+)|tcp://(?:127\.0\.0\.1|localhost):([1-9][0-9]{0,4})"
 _PROBE_SECONDS = 60
@@ -29,9 +27,17 @@ _AGENT_PORT = "44772"  # Clients name execd's, which is ready when the sandbox i
 
 
 class TenantTemplates:
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._rows = service.store.templates
+    def __init__(
+        self,
+        lifecycle: Lifecycle,
+        sandboxes: Sandboxes,
+        snapshots: Snapshots,
+        router: Router,
+        tasks: Tasks,
+    ) -> None:
+        self._life, self._sandboxes, self._snapshots = lifecycle, sandboxes, snapshots
+        self._node, self._router, self._tasks = lifecycle.node, router, tasks
+        self._rows = self._node.store.templates
         self._builds: dict[str, asyncio.Task[None]] = {}
 
     async def create(
@@ -48,11 +54,11 @@ class TenantTemplates:
         if probe is not None and not re.fullmatch(_PROBE, probe):
             raise InvalidError("a readiness probe is cmd://COMMAND or tcp://127.0.0.1:PORT")
         checks.check_metadata(metadata)
-        service, now = self._service, time.time()
+        now = time.time()
         record = TemplateRecord(
             id=f"tpl_{new_id()}",
             tenant=tenant,
-            node=service.store.node,
+            node=self._node.store.node,
             created=now,
             changed=now,
             state="Building",
@@ -63,76 +69,54 @@ class TenantTemplates:
             remarks=dict(remarks),
         )
         request = template.request().but(
-            timeout=min(service.settings.max_timeout or 7200, 7200),
+            timeout=min(self._node.settings.max_timeout or 7200, 7200),
             metadata={_BUILDS: record.id},
         )
-        if service.replica:
-            await service.replica.place(tenant, request)
-        async with service.snapshots.counting:
+        await self._router.place(tenant, request, None)
+        async with self._snapshots.counting:
             with declinable():
-                await service.snapshots.require_room(tenant)
-            managed = await service.sandboxes.begin(tenant, request)
+                await self._snapshots.require_room(tenant)
+            managed = await self._sandboxes.begin(tenant, request)
             try:
-                await self._rows.add(record, service.snapshots.guard(tenant))
+                await self._rows.add(record, self._snapshots.guard(tenant))
             except PinfoldError:
-                await service.lifecycle.end(managed, Status.TERMINATED, "user_delete", "refused")
+                await self._life.end(managed, Status.TERMINATED, "user_delete", "refused")
                 raise
-        self._builds[record.id] = service.tasks.spawn(self._build(record, managed))
+        self._builds[record.id] = self._tasks.spawn(self._build(record, managed))
         return record
 
     async def _build(self, record: TemplateRecord, managed: ManagedSandbox) -> None:
-        sandboxes = self._service.sandboxes
         try:
-            await sandboxes.reach_public(managed.id)
+            await self._sandboxes.reach_public(managed.id)
             await _until_ready(managed, record.probe, record.warmup)
-            async with sandboxes.holding(record.tenant, managed.id, Status.RUNNING):
+            async with self._sandboxes.holding(record.tenant, managed.id, Status.RUNNING):
                 taken = await managed.box.snapshot(snapshots.stored_name(record.id))
-            outcome = {"state": "Succeeded", **await self._service.node.pack(taken)}
+            outcome = {"state": "Succeeded", **await self._node.pack(taken)}
         except Exception as error:
             message = managed.record.message or str(explained(error))
             outcome = {"state": "Failed", "message": message}
         finally:
-            await self._service.lifecycle.end(managed, Status.TERMINATED, "user_delete", "built")
+            await self._life.end(managed, Status.TERMINATED, "user_delete", "built")
         record = record.model_copy(update={**outcome, "changed": time.time()})
         await persist(lambda: self._rows.update(record))
         del self._builds[record.id]
 
-    async def get(self, tenant: str, id: str) -> TemplateRecord:
-        return await self._rows.get(tenant, id)
-
-    async def page(self, tenant: str, query: Query) -> tuple[list[TemplateRecord], int]:
-        return await self._rows.page(tenant, query)
-
     async def delete(self, tenant: str, id: str) -> None:
         record = await self._rows.get(tenant, id)
         if record.state == "Building":
-            await self._service.defer(record)
+            await self._router.defer(record)
         if build := self._builds.pop(id, None):
             build.cancel()
             await asyncio.wait([build])
             record = await self._rows.get(tenant, id)
-        await self._service.snapshots.remove(self._rows, record)
-
-    async def fill(self, tenant: str, request: CreateRequest) -> CreateRequest:
-        record = await self._rows.get(tenant, request.template or "")
-        if record.state != "Succeeded":
-            raise InvalidError(f"the template is {record.state}", "template_not_found")
-        template = record.template
-        return request.but(
-            image=template.image,
-            entrypoint=template.entrypoint,
-            env=template.env | request.env,
-            limits=template.limits,
-            gpus=template.gpus,
-        )
+        await self._snapshots.remove(self._rows, record)
 
     async def recover(self) -> None:
-        lifecycle = self._service.lifecycle
-        for record in await self._rows.unended(node=self._service.store.node):
+        for record in await self._rows.unended(node=self._node.store.node):
             if record.state == "Building":
-                for managed in list(lifecycle.managed.values()):
+                for managed in list(self._life.managed.values()):
                     if managed.record.metadata.get(_BUILDS) == record.id:
-                        await lifecycle.end(
+                        await self._life.end(
                             managed, Status.TERMINATED, "user_delete", "interrupted"
                         )
                 await snapshots.discard(record.id, None)

@@ -1,14 +1,87 @@
+"""The lifecycle API's requests and answers, under the names that its specification gives them."""
+
 from __future__ import annotations
 
 from datetime import datetime
 from typing import Annotated, Literal, Self
 
-from pydantic import AwareDatetime, Field, StrictBool, StrictInt, model_validator
+from pydantic import AwareDatetime, Field, RootModel, StrictBool, StrictInt, model_validator
 
-from pinfold.api.opensandbox.schema.base import PaginationInfo, ResourceLimits
-from pinfold.api.opensandbox.schema.volumes import Volume
-from pinfold.api.parsing import Argv, Filled, Items, Model, Pairs, Short, Text, at_most
+from pinfold.api.parsing import (
+    MAX_PAGE,
+    Argv,
+    Filled,
+    Items,
+    Label,
+    Map,
+    Model,
+    Pairs,
+    Short,
+    Text,
+    at_most,
+)
+from pinfold.service.records.model import NAME
 from pinfold.spec.network import MAX_RULES, Action
+
+
+class ResourceLimits(RootModel[Map[Short, Short]]):
+    pass
+
+
+class ErrorResponse(Model):
+    code: str
+    message: str
+
+
+class PaginationRequest(Model):
+    page: int = Field(1, ge=1)
+    page_size: int = Field(20, ge=1, le=MAX_PAGE)
+
+
+class PaginationInfo(Model):
+    page: int = Field(ge=1)
+    page_size: int = Field(ge=1)
+    total_items: int = Field(ge=0)
+    total_pages: int = Field(ge=0)
+    has_next_page: bool
+
+
+class Host(Model):
+    path: str = Field(pattern=r"^(/|[A-Za-z]:[\\/])", max_length=4095)
+
+
+class PVC(Model):
+    claim_name: str = Field(pattern=f"^{NAME}$", max_length=253)
+    create_if_not_exists: StrictBool = True
+    delete_on_sandbox_termination: StrictBool = False
+    storage_class: Short | None = None
+    storage: Annotated[Short, Field(pattern=r"^\d+(\.\d+)?(Ki|Mi|Gi|Ti|Pi|Ei)?$")] | None = None
+    access_modes: Items[Short] | None = None
+
+
+class OSSFS(Model):
+    bucket: str = Field(min_length=3, max_length=63)
+    endpoint: Filled
+    version: Literal["1.0", "2.0"] = "2.0"
+    options: Annotated[list[Short], at_most(64)] | None = None
+    access_key_id: Filled = Field(repr=False)
+    access_key_secret: Filled = Field(repr=False)
+
+
+class Volume(Model):
+    name: Label
+    host: Host | None = None
+    pvc: PVC | None = None
+    ossfs: OSSFS | None = None
+    mount_path: str = Field(pattern="^/", max_length=4095)
+    read_only: StrictBool = False
+    sub_path: Short | None = None
+
+    @model_validator(mode="after")
+    def _one_backend(self) -> Self:
+        if sum(backend is not None for backend in (self.host, self.pvc, self.ossfs)) != 1:
+            raise ValueError("a volume has exactly one backend: host, pvc or ossfs")
+        return self
 
 
 class ImageAuth(Model):
@@ -192,3 +265,130 @@ class DiagnosticContentResponse(Model):
     content: str
     content_length: int
     truncated: bool
+
+
+class CreateSnapshotRequest(Model):
+    name: Filled | None = None
+
+
+class SnapshotStatus(Model):
+    state: str
+    reason: str | None = None
+    message: str | None = None
+    last_transition_at: datetime | None = None
+
+
+class Snapshot(Model):
+    id: str
+    sandbox_id: str
+    name: str | None = None
+    status: SnapshotStatus
+    created_at: datetime
+
+
+class SnapshotFilter(Model):
+    sandbox_id: str | None = None
+    state: Items[str] | None = None
+
+
+class ListSnapshotsRequest(Model):
+    filter: SnapshotFilter = Field(default_factory=SnapshotFilter)
+    pagination: PaginationRequest | None = None
+
+
+class ListSnapshotsResponse(Model):
+    items: list[Snapshot]
+    pagination: PaginationInfo
+
+
+class FsbTemplateReadiness(Model):
+    probe: Text | None = None
+    warmup_seconds: Annotated[StrictInt, Field(ge=0, le=3600)] | None = None
+
+
+class CreateFsbTemplateRequest(Model):
+    image: Filled
+    publish: Filled
+    resource_limits: ResourceLimits | None = None
+    entrypoint: Annotated[list[Text], at_most(4096)] | None = None
+    env: Map[Annotated[Short, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], Text] | None = None
+    metadata: Pairs | None = None
+    readiness: FsbTemplateReadiness | None = None
+    format: Literal["native", "overlaybd"] = "overlaybd"
+
+
+class FsbTemplateStatus(Model):
+    phase: Literal["Pending", "Building", "Succeeded", "Failed"]
+    manifest_ref: str | None = None
+    message: str | None = None
+
+
+class FsbTemplate(CreateFsbTemplateRequest):
+    template_id: str
+    status: FsbTemplateStatus
+    created_at: datetime
+    updated_at: datetime
+
+
+class ListFsbTemplatesResponse(Model):
+    items: list[FsbTemplate]
+    pagination: PaginationInfo
+
+
+_Count = Annotated[StrictInt, Field(ge=0, le=1_000_000)]
+
+
+class PoolCapacitySpec(Model):
+    buffer_min: _Count
+    buffer_max: _Count
+    pool_min: _Count = 0
+    pool_max: _Count
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.buffer_min > self.buffer_max or max(self.pool_min, self.buffer_min) > self.pool_max:
+            raise ValueError("a minimum is over its maximum, or bufferMin is over poolMax")
+        return self
+
+
+class PoolTemplate(Model):
+    image: Filled | None = None
+    snapshot_id: Filled | None = None
+    entrypoint: Argv | None = None
+    env: Pairs | None = None
+    resource_limits: ResourceLimits | None = None
+    network_policy: NetworkPolicy | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.image is None) == (self.snapshot_id is None):
+            raise ValueError("give exactly one of image and snapshotId")
+        return self
+
+
+class CreatePoolRequest(Model):
+    name: Label
+    template: PoolTemplate
+    capacity_spec: PoolCapacitySpec
+
+
+class UpdatePoolRequest(Model):
+    capacity_spec: PoolCapacitySpec
+
+
+class PoolStatus(Model):
+    total: int
+    allocated: int
+    available: int
+    message: str | None = None
+
+
+class PoolResponse(Model):
+    name: str
+    capacity_spec: PoolCapacitySpec
+    status: PoolStatus
+    created_at: datetime
+
+
+class ListPoolsResponse(Model):
+    items: list[PoolResponse]
