@@ -36,6 +36,7 @@ WHERE = {
     "network.answers": "ANSWERS Real addresses; CANDIDATES Real addresses",
     "network.authority": "LEAVES -",
     "network.enforcer": "ADDRESSES Lookups at once",
+    "network.environment": "GIT_HELPERS git's credential helpers",
     "network.exchange": "EDITED_BODIES Request bodies",
     "network.http2": "BUFFERED What intercepted HTTP/2",
     "network.http2_peer": "STREAMS HTTP/2 streams; FRAME HTTP/2 streams; "

@@ -8,6 +8,7 @@ from typing import Any
 
 from pinfold.backends.local import origin
 from pinfold.backends.local.backend import LocalBackend
+from pinfold.backends.local.network import lacked_network
 from pinfold.backends.local.snapshots import Unstored
 from pinfold.build.dockerfile import Step
 from pinfold.build.settings import StageConfig
@@ -48,6 +49,10 @@ def run(
         if not result.ok:
             cause = "" if result.cause == "exited" else f" ({result.cause})"
             message = f"{printable(step.text, 200)} ended with exit code {result.exit_code}{cause}"
+            if lacked_network(spec, handle.instance):
+                own = step.flags.get("network") == "none"
+                flag = "remove its --network=none" if own else "give --allow HOST or --network open"
+                message += f"; it tried to use the network and has none, so {flag}"
             raise ImageError("\n  ".join([message, *tail]), "build_failed")
         record = handle.history().capture(holder, durable=False)
     return origin.stack(record, state_dir(), "root")

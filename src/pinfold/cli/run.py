@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from pinfold.client.sandbox import AsyncSandbox
 
 _MAX_BLOCKED_SHOWN = 20
+_OFFLINE = (
+    "the command tried to use the network, and the sandbox has none; --allow HOST gives it one "
+    "host, and --network open any public one"
+)
 _CAUSES = {
     "timeout": "the command was ended after {timeout} s",
     "out_of_memory": "the command ran out of memory; --memory sets the limit",
@@ -61,6 +65,7 @@ def _run(flags: dict[str, Any], command: list[str]) -> int:
         if "entrypoint" in settings and handle.about.host_root:
             raise InvalidError("entrypoint needs an image")
         result = foreground.run(handle.about.command(command, settings.get("entrypoint")), timeout)
+        offline = bool(result.exit_code) and _lacked_network(handle)
         if arguments["review"]:
             from pinfold.cli.review import review
 
@@ -71,10 +76,18 @@ def _run(flags: dict[str, Any], command: list[str]) -> int:
         drive(box.close())
         foreground.finish()
     report(handle, settings, result.cause)
+    if offline:
+        say(_OFFLINE)
     if result.signal == _signal.SIGINT:
         dismiss()
         foreground.pass_on_interrupt()
     return result.exit_code or int(foreground.lost_output or not result.ok)
+
+
+def _lacked_network(handle: LocalHandle) -> bool:
+    from pinfold.backends.local.network import lacked_network
+
+    return lacked_network(handle.spec, handle.instance)
 
 
 def create(arguments: dict[str, Any], program: str = "") -> LocalHandle:

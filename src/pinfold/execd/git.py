@@ -54,6 +54,10 @@ def confine(context: Context, fields: ops.Exec) -> tuple[list[str], dict[str, st
         if not name.startswith("GIT_")
         or name.startswith(("GIT_AUTHOR_", "GIT_COMMITTER_", "GIT_SSL_"))
     }
+    # Of the configuration in the environment, only the gateway's credential helpers are kept.
+    quoted = context.env.get("GIT_CONFIG_PARAMETERS", "").split("'")
+    if helpers := [f"'{q}'" for q in quoted if q.startswith("credential.") and ".helper=!" in q]:
+        inherited["GIT_CONFIG_PARAMETERS"] = " ".join(helpers)
     fixed = {
         # git searches the folders below a ceiling, so the ceiling is the workspace's parent.
         "GIT_CEILING_DIRECTORIES": os.path.dirname(context.workspace.path),

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Self
 
 from pinfold.network import loop, netns
 from pinfold.network.enforcer import Enforcer
+from pinfold.network.environment import CA_VARIABLES, git_variables, proxy_variables
 from pinfold.network.listeners import Endpoint, Listeners
 from pinfold.network.settings import GatewayLimits
 from pinfold.network.verdict import judge_address, judge_name
@@ -28,24 +29,12 @@ from pinfold.spec.network import (
 from pinfold.spec.secrets import Vault
 
 if TYPE_CHECKING:
+    from pinfold.network.authority import Authority
     from pinfold.network.netns import Enter
 
 CA_BUNDLE = "/run/pinfold/ca-bundle.pem"
 MAX_MIRRORS = 128
 _SOCKETS_AT_ONCE = 16  # Entering the namespace costs a fork.
-_CA_VARIABLES = (
-    "AWS_CA_BUNDLE",
-    "CARGO_HTTP_CAINFO",
-    "CURL_CA_BUNDLE",
-    "DENO_CERT",
-    "GIT_SSL_CAINFO",
-    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
-    "HTTPLIB2_CA_CERTS",
-    "NODE_EXTRA_CA_CERTS",
-    "PIP_CERT",
-    "REQUESTS_CA_BUNDLE",
-    "SSL_CERT_FILE",
-)
 
 
 def _mirrored(policy: Policy) -> set[Endpoint]:
@@ -110,6 +99,7 @@ class Gateway:
         self._lock = threading.RLock()
         self._owner: int | None = os.getpid()
         self._sandbox: Enter | None = None
+        self._host_environ = environ
         self._held_families: list[int] = []
         self._revision = 1 if vault != Vault() else 0
         verdict_log = VerdictLog(limits, audit)
@@ -132,13 +122,18 @@ class Gateway:
 
     @property
     def env(self) -> dict[str, str]:
-        """Variables for every command in the sandbox."""
-        proxy = f"http://127.0.0.1:{netns.PROXY_PORT}"
-        env = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "localhost,127.0.0.1,::1"}
-        env |= {name.upper(): value for name, value in env.items()}
+        return self.env_beside({})
+
+    def env_beside(self, given: Mapping[str, str]) -> dict[str, str]:
+        """Variables for every command in the sandbox, to be set over those that are `given`."""
+        env = proxy_variables(given, self._host_environ) | git_variables(given, self.vault)
         if CA_BUNDLE in self.files:
-            env |= dict.fromkeys(_CA_VARIABLES, CA_BUNDLE)
-        return env | dict(self.vault.variables)
+            env |= {name: CA_BUNDLE for name in CA_VARIABLES if name not in given}
+        return env | dict(self.vault.variables)  # A placeholder wins over its secret.
+
+    @property
+    def authority(self) -> Authority | None:
+        return self._enforcer.authority
 
     @property
     def files(self) -> dict[str, bytes]:

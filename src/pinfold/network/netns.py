@@ -188,3 +188,21 @@ def sockets(pidfd: int, family: int, count: int) -> tuple[None, list[int]]:
     """Unconnected TCP sockets, with which the host dials the sandbox's loopback."""
     _join(pidfd)
     return None, [socket.socket(family).detach() for _ in range(count)]
+
+
+def was_wanted(pidfd: int) -> tuple[bool, list[int]]:
+    """Whether a sandbox with no gateway has tried to get out, by the kernel's own counters.
+
+    A packet had no route, or went to a closed UDP port, as a DNS query to 127.0.0.1 does.
+    """
+    _join(pidfd)
+    with open("/proc/self/net/snmp") as file:
+        rows = [line.split() for line in file]
+    counts: dict[str, str] = {}
+    for names, values in zip(rows[::2], rows[1::2], strict=True):
+        counts |= {names[0] + name: value for name, value in zip(names, values, strict=True)}
+    if os.path.exists("/proc/self/net/snmp6"):
+        with open("/proc/self/net/snmp6") as file:
+            counts |= dict(map(str.split, file))
+    telling = ("Ip:OutNoRoutes", "Ip6OutNoRoutes", "Udp:NoPorts")
+    return any(counts.get(name, "0") != "0" for name in telling), []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 if TYPE_CHECKING:
@@ -58,12 +58,23 @@ class Origin(NamedTuple):
     id_swap: tuple[int, int] = (0, 0)
 
 
+class Trust(NamedTuple):
+    """The certificates that a gateway brings, as PEM."""
+
+    path: str  # Where the sandbox finds them all.
+    bundle: bytes
+    variables: Sequence[str]  # Those by which clients find a bundle.
+    certificate: bytes  # Of the sandbox's own CA. Empty if it has none.
+    subject_hash: str
+
+
 class Extras(NamedTuple):
     """What an edge or the network adds."""
 
     programs: Sequence[str] = ()
-    env: Mapping[str, str] = {}
+    env: Callable[[Mapping[str, str]], Mapping[str, str]] | None = None  # From those so far.
     files: Mapping[str, bytes] = {}
+    trust: Trust | None = None
     host_network: bool = False
     binds: Sequence[tuple[str, str, bool]] = ()  # A real host path, its place, and if writable.
     hosted: bool = False  # It is a server's, and runs strangers' code.

@@ -33,7 +33,7 @@ from pinfold.rootfs.mount import (
     in_root_tree,
     within,
 )
-from pinfold.rootfs.plan import Extras, Layout, Origin, Plan, Tree
+from pinfold.rootfs.plan import Extras, Layout, Origin, Plan, Tree, Trust
 from pinfold.rootfs.scaffold import nearest, open_source
 from pinfold.rootfs.shares import WORKSPACE, Shares, real_workspace
 from pinfold.rootfs.tools import SYSTEM_PATH, Tools
@@ -91,7 +91,11 @@ class Planner:
         self._python = staged_python.folder(self._state)
         self._cpus = _choose_cpus(spec.limits.cpus)
         mounts += self._kernel_mounts() + self._network_files(extras)
-        self.env |= {**origin.env, **spec.env, **extras.env}  # A placeholder wins over its secret.
+        self.env |= {**origin.env, **spec.env}
+        if extras.env:
+            self.env |= extras.env(self.env)
+        if extras.trust:
+            mounts += self._trust(extras.trust, mounts + self._shares.mounts)
         if spec.gpus:
             mounts += self._gpus()
         mounts += self._shares.mounts
@@ -231,6 +235,20 @@ class Planner:
         else:
             files = {"/etc/hosts": _HOSTS} | files
         return [File(content, path) for path, content in files.items()]
+
+    def _trust(self, trust: Trust, mounts: list[Mount]) -> list[Mount]:
+        from pinfold.rootfs.preview import Preview
+        from pinfold.rootfs.trust import TrustPlan
+        from pinfold.trees.stack import Forest
+
+        etc = [ReadOnly(self._etc, "/etc")] if self._etc else []
+        cwd = os.path.join(self.workspace, self._spec.cwd or self._origin.workdir or "")
+        with Forest() as forest:
+            preview = Preview(etc + mounts, self.trees, self._image, forest)
+            found = TrustPlan(trust, preview, self.env, cwd, self._image)
+        self.env |= found.variables
+        self.notices += found.notices
+        return found.mounts
 
     def _gpus(self) -> list[Mount]:
         from pinfold.rootfs import gpus

@@ -5,14 +5,25 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pinfold.backends.local.instance import Instance, warn
+from pinfold.network import netns
 from pinfold.network.inbound import Inbound
-from pinfold.rootfs.plan import Extras
-from pinfold.spec.errors import StateError
+from pinfold.rootfs.plan import Extras, Trust
+from pinfold.spec.errors import PinfoldError, StateError
 from pinfold.spec.network import Network, NetworkLog, Policy
 from pinfold.spec.sandbox import Spec
 
 if TYPE_CHECKING:
     from pinfold.network.gateway import Gateway
+
+
+def lacked_network(spec: Spec, instance: Instance) -> bool:
+    """Whether a sandbox that has no network, and still runs, has tried to use one."""
+    if spec.network and spec.network.mode != "deny":
+        return False
+    try:
+        return bool(instance.machine.enter(netns.was_wanted)[0])
+    except (PinfoldError, OSError):
+        return False  # It has ended. This is only for a hint.
 
 
 class Networking:
@@ -71,7 +82,14 @@ class Networking:
     def add_to(self, extras: Extras) -> Extras:
         if self._gateway is None:
             return extras._replace(host_network=self._on_host)
-        return extras._replace(env=self._gateway.env, files=self._gateway.files)
+        from pinfold.network.environment import CA_VARIABLES
+        from pinfold.network.gateway import CA_BUNDLE
+
+        files, ca, trust = self._gateway.files, self._gateway.authority, None
+        if bundle := files.pop(CA_BUNDLE, None):
+            own = (ca.certificate, ca.subject_hash) if ca else (b"", "")
+            trust = Trust(CA_BUNDLE, bundle, CA_VARIABLES, *own)
+        return extras._replace(env=self._gateway.env_beside, files=files, trust=trust)
 
     def attach(self, instance: Instance) -> None:
         self.inbound.attach(None if self._on_host else instance.machine.enter)
