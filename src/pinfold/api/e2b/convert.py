@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -9,6 +10,7 @@ from pydantic import Field
 from pinfold.api.e2b.network import Outbound
 from pinfold.api.e2b.wire import lacking
 from pinfold.api.parsing import Filled, Items, Label, Map, Model, Pairs
+from pinfold.host import cgroups
 from pinfold.service.core import Service
 from pinfold.service.managed import pausing
 from pinfold.service.records.model import HOST_IMAGE, AutoPause, Claim, CreateRequest, VolumeMount
@@ -87,6 +89,15 @@ def _refuse_what_we_lack(body: NewSandbox) -> None:
         raise lacking("network.expose_localhost_ports=False", instead)
 
 
+@cache
+def usual_cpus(role: str | None) -> int | None:
+    """An older systemd delegates memory and not CPU. Only a limit that was asked for is refused.
+
+    A cluster's sandboxes run on other machines, so what this one lacks says nothing of them.
+    """
+    return _CPUS if role or "cpu" in cgroups.diagnose().controllers else None
+
+
 async def create_request(service: Service, tenant: str, body: NewSandbox) -> CreateRequest:
     _refuse_what_we_lack(body)
     name, network = body.template, body.network
@@ -102,7 +113,9 @@ async def create_request(service: Service, tenant: str, body: NewSandbox) -> Cre
     mask = network.mask_request_host
     return start.but(
         env=body.env_vars or {},
-        limits=parse_limits(memory=memory, cpus=body.cpu_count or _CPUS),
+        limits=parse_limits(
+            memory=memory, cpus=body.cpu_count or usual_cpus(service.settings.role)
+        ),
         egress=egress,
         intercept=network.rules is not None,
         secure_access=network.allow_public_traffic is False,
