@@ -137,7 +137,7 @@ async def interrupt_command(managed: Reached, id: str) -> Response:
         except StateError:
             raise InvalidError(str(error), "unknown_command") from None
     if command and command.result is None:
-        await interrupt(command)
+        await interrupt(command, managed.handle.channel())
     return Response()
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from pinfold.backends.channel import Channel, within
 from pinfold.service.processes.table import Kind, Launch, ProcessTable, TrackedProcess, id_for_key
 from pinfold.spec.errors import StateError, printable
 
@@ -15,18 +16,22 @@ MAX_TEXT = 4096
 _GRACE = 3
 
 
-async def interrupt(command: TrackedProcess) -> None:
+async def interrupt(command: TrackedProcess, channel: Channel) -> None:
     """Ask it to end, and then kill whatever is left of it."""
+
+    async def settled(seconds: float | None) -> bool:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(command.settled.wait(), seconds)
+        return command.settled.is_set()
+
     try:
         await command.process.signal(signal.SIGTERM)
     except StateError as error:
         if error.code not in ("process_ended", "no_such_process"):
             raise
-    with suppress(TimeoutError):
-        await asyncio.wait_for(command.settled.wait(), _GRACE)
+    await within(channel, _GRACE, settled)
     await command.process.kill()
-    with suppress(TimeoutError):
-        await asyncio.wait_for(command.settled.wait(), _GRACE)
+    await within(channel, _GRACE, settled)
 
 
 class Commands:
