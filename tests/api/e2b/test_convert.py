@@ -1,7 +1,7 @@
 import pytest
 
 from pinfold.api.e2b import convert
-from pinfold.host.cgroups import Diagnosis
+from pinfold.host.cgroups.parent import Diagnosis
 
 
 @pytest.mark.parametrize(
@@ -11,5 +11,5 @@ def test_cpus_that_nobody_asked_for_are_limited_only_where_they_can_be(
     monkeypatch, missing, role, cpus
 ):
     found = Diagnosis(2, "/", dict.fromkeys(missing, "it is not delegated"))
-    monkeypatch.setattr(convert.cgroups, "diagnose", lambda: found)
+    monkeypatch.setattr(convert, "diagnose", lambda: found)
     assert convert.usual_cpus.__wrapped__(role) == cpus

@@ -10,7 +10,7 @@ from pydantic import Field
 from pinfold.api.e2b.network import Outbound
 from pinfold.api.e2b.wire import lacking
 from pinfold.api.parsing import Filled, Items, Label, Map, Model, Pairs
-from pinfold.host import cgroups
+from pinfold.host.cgroups.discovery import diagnose
 from pinfold.service.core import Service
 from pinfold.service.managed import pausing
 from pinfold.service.records.model import HOST_IMAGE, AutoPause, Claim, CreateRequest, VolumeMount
@@ -95,7 +95,7 @@ def usual_cpus(role: str | None) -> int | None:
 
     A cluster's sandboxes run on other machines, so what this one lacks says nothing of them.
     """
-    return _CPUS if role or "cpu" in cgroups.diagnose().controllers else None
+    return _CPUS if role or "cpu" in diagnose().controllers else None
 
 
 async def create_request(service: Service, tenant: str, body: NewSandbox) -> CreateRequest:
