@@ -25,7 +25,8 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from benchmarks.measure import LIMITS
-from pinfold.host.cgroups import Cgroup, find_parent
+from pinfold.host.cgroups.discovery import find_parent
+from pinfold.host.cgroups.group import Cgroup
 from pinfold.host.cgroups.mounts import Hierarchies
 
 PACKAGES = ("docker.io", "containerd", "runc", "tini", "libdevmapper1.02.1")

@@ -8,7 +8,8 @@ import time
 from collections import Counter, namedtuple
 from pathlib import Path
 
-from pinfold.host import cgroups
+from pinfold.host.cgroups.discovery import find_parent
+from pinfold.host.cgroups.group import Cgroup
 from pinfold.kernel import process
 
 PATIENCE = 110  # It only turns a hang into a failure.
@@ -77,7 +78,7 @@ class Census:
     def __init__(self, home):
         self.home = Path(home)
         process.prctl(process.PR_SET_CHILD_SUBREAPER, 1)
-        parent = cgroups.find_parent(os.getpid())
+        parent = find_parent(os.getpid())
         self._outer = set(parent.folders.values()) if parent.version == 1 else set()
         own = {f"{folder}/census-{os.getpid()}" for folder in self._outer}
         for folder in own:
@@ -90,7 +91,7 @@ class Census:
 
     def close(self):
         for name in self.cgroups() if self._outer else ():
-            cgroups.Cgroup(1, {"freezer" if "/freezer/" in name else "other": name}).thaw()
+            Cgroup(1, {"freezer" if "/freezer/" in name else "other": name}).thaw()
         until(lambda: not kill(self.processes()), self.processes)
         for folder in self._outer:
             Path(folder, "cgroup.procs").write_text("0")

@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from pinfold.host.cgroups import CONTROLLERS, Cgroup, Parent, find_parent
+from pinfold.host.cgroups.discovery import find_parent
+from pinfold.host.cgroups.group import Cgroup
+from pinfold.host.cgroups.parent import CONTROLLERS, Parent
 from pinfold.spec.errors import HostError, InvalidError, StateError
 from tests.support import eventually, need
 
@@ -256,7 +258,7 @@ def test_the_package_keeps_to_the_keepers_import_budget():
 import __future__, errno, os, select, sys, time
 sys.path.append({source!r})
 before = set(sys.modules)
-import pinfold.host.cgroups
+import pinfold.host.cgroups.discovery
 print(*[name for name in set(sys.modules) - before if not name.startswith("pinfold")])
 """
     assert subprocess.check_output([sys.executable, "-ISBc", code], text=True).split() == []

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from pinfold.host.cgroups import Cgroup, find_parent, systemd
-from pinfold.host.cgroups.group import LEAF
+from pinfold.host.cgroups import systemd
+from pinfold.host.cgroups.discovery import find_parent
+from pinfold.host.cgroups.group import LEAF, Cgroup
 from pinfold.host.cgroups.mounts import UNIFIED, Hierarchies
 from tests.support import eventually, need, need_program
 
@@ -19,7 +20,8 @@ from tests.support import eventually, need, need_program
 PROBE = """
 import json, os, sys
 sys.path.append(sys.argv[1])
-from pinfold.host import cgroups
+from pinfold.host.cgroups.discovery import diagnose
+from pinfold.host.cgroups.discovery import find_parent
 
 def own():
     return open("/proc/self/cgroup").read()
@@ -31,7 +33,7 @@ def in_child(work):
     assert os.waitpid(pid, 0)[1] == 0
 
 def keeper():
-    parent = cgroups.find_parent(os.getppid())
+    parent = find_parent(os.getppid())
     group = parent.create(f"probe-{os.getpid()}", default_pids=10)
     in_child(group.join)
     assert group.remove()
@@ -40,7 +42,7 @@ def keeper():
 
 for _ in range(int(sys.argv[2])):
     before = own()
-    foreseen = sorted(cgroups.diagnose().missing)
+    foreseen = sorted(diagnose().missing)
     assert own() == before
     in_child(keeper)
 """

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from pinfold.host import cgroups
+from pinfold.host.cgroups.discovery import diagnose
 from pinfold.host.ids import MISSING_BUBBLEWRAP, Ids, find_program
 from pinfold.spec.errors import HostError, printable
 
@@ -239,7 +239,7 @@ def _subordinate_ids() -> Finding:
 
 
 def _cgroups() -> Finding:
-    found = cgroups.diagnose()
+    found = diagnose()
     if not found.missing:
         return Finding("cgroups", "ok", f"v{found.version}, with {', '.join(found.controllers)}")
     detail = f"no {', '.join(found.missing)}, so the limits that need them are refused"

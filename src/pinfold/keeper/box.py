@@ -16,7 +16,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from pinfold.host.cgroups import Parent
+    from pinfold.host.cgroups.parent import Parent
     from pinfold.keeper.supervisor import Launch
 
 

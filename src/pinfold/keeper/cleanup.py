@@ -5,7 +5,7 @@ from __future__ import annotations
 import fcntl
 import os
 
-from pinfold.host.cgroups import Cgroup
+from pinfold.host.cgroups.group import Cgroup
 from pinfold.host.ids import become_root
 from pinfold.kernel.paths import AT_FDCWD, RESOLVE_NO_SYMLINKS, openat2
 from pinfold.rootfs import layers

@@ -20,7 +20,9 @@ import gc
 import os
 import sys
 
-from pinfold.host import cgroups, wire
+from pinfold.host import wire
+from pinfold.host.cgroups.discovery import find_parent
+from pinfold.host.cgroups.parent import Parent
 from pinfold.host.ids import Ids, become_root
 from pinfold.keeper import cleanup
 from pinfold.keeper.box import Box
@@ -44,7 +46,7 @@ class KeeperServer:
         self._boxes: set[Box] = set()
         self._jobs: set[int] = set()
         self._copies: set[str] = set()
-        self._parent: cgroups.Parent | None = None
+        self._parent: Parent | None = None
         self._given = _socket.socket(fileno=_CONTROL_FD)  # To the caller, or listening for one.
         self._given.setblocking(True)
         self._loop.private.add(self._given)
@@ -170,7 +172,7 @@ class KeeperServer:
             if copy and copy not in self._copies:
                 fcntl.flock(os.open(copy, os.O_RDONLY), fcntl.LOCK_SH)
                 self._copies.add(copy)
-        self._parent = self._parent or cgroups.find_parent(self._caller)
+        self._parent = self._parent or find_parent(self._caller)
         self._boxes.add(Box(launch, self._parent, self._forget))
 
     def _call(

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from pinfold.host.cgroups import Cgroup
+    from pinfold.host.cgroups.group import Cgroup
     from pinfold.rootfs.plan import Plan
 
 

@@ -1,7 +1,6 @@
 """The values that `planner` takes and gives."""
 
-from __future__ import annotations
-
+# Annotations are not postponed here: compiling each field's would slow every start.
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
@@ -37,7 +36,7 @@ class Plan(TypedDict):
     id_swap: tuple[int, int]  # The ids inside that are an ordinary caller's own.
     owners: dict[str, tuple[int, int]]  # Of the host paths to bind, less those within another.
     capabilities: list[str]
-    mounts: list[Row]
+    mounts: "list[Row]"
     trees: dict[str, Tree]
     folders: list[tuple[str, int, tuple[int, int]]]  # To make in the root tree: path, mode, owner.
     limits: tuple[int | None, float | None, int | None]  # Memory, CPUs and processes.
@@ -74,7 +73,7 @@ class Extras(NamedTuple):
     programs: Sequence[str] = ()
     env: Callable[[Mapping[str, str]], Mapping[str, str]] | None = None  # From those so far.
     files: Mapping[str, bytes] = {}
-    trust: Trust | None = None
+    trust: "Trust | None" = None
     host_network: bool = False
     binds: Sequence[tuple[str, str, bool]] = ()  # A real host path, its place, and if writable.
     hosted: bool = False  # It is a server's, and runs strangers' code.

@@ -76,7 +76,7 @@ class LocalHandle:
     @property
     def about(self) -> About:
         instance = self._instance or self.instance
-        config = instance.start.lease.image.config if instance.start.lease else None
+        config = instance.rootfs.lease.image.config if instance.rootfs.lease else None
         layout = instance.layout
         return About(
             layout.workspace,

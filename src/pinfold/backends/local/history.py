@@ -38,7 +38,7 @@ class _Tree:
         self.lowers = [*filter(None, [own["review"]]), *own["layers"]] if own else []
         self.index = instance.index(name if own else "source")
         inherits = own and not own["review"]
-        self.inherited = instance.start.base.layers.get(name, []) if inherits else []
+        self.inherited = instance.rootfs.base.layers.get(name, []) if inherits else []
         self.last: str | None = None  # The layer of the last capture.
         self.view: dict[str, Any] = {"overlay": bool(self.lowers)}
         if own:
@@ -72,8 +72,8 @@ class History:
         self._trees = [
             _Tree(instance, name) for name in ["root", "workspace"][: 2 if separate else 1]
         ]
-        lease = instance.start.lease
-        self._image = instance.start.base.image
+        lease = instance.rootfs.lease
+        self._image = instance.rootfs.base.image
         self._image_layers = lease.layers if lease else []
 
     def _require_capturable(self) -> None:
@@ -106,7 +106,7 @@ class History:
             record: Record = {
                 "ids": ids().key,
                 "image": self._image,
-                "user": instance.start.base.user,
+                "user": instance.rootfs.base.user,
                 "home": instance.layout.home,
                 "workspace": instance.layout.workspace,
                 "source": instance.layout.source,
@@ -204,7 +204,7 @@ class History:
             return tree.lowers
         below = self._image_layers if tree.name == "root" else []
         stored = below + origin.stack(since, self._instance.state, tree.name)
-        return [self._instance.start.base.copies.get(layer, layer) for layer in stored]
+        return [self._instance.rootfs.base.copies.get(layer, layer) for layer in stored]
 
     def check_rollback(self, record: Record) -> None:
         self._require_capturable()

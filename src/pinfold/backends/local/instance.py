@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from pinfold.backends.base import CLOSED
 from pinfold.backends.local.connection import FORKED, Connection
-from pinfold.backends.local.origin import ONE_ID, Record, Start, acquire
+from pinfold.backends.local.origin import ONE_ID, Record, RootfsLease, acquire
 from pinfold.concurrency import cancellation
 from pinfold.concurrency.waiting import drive
 from pinfold.host.keeper_client import KeeperClient, ids, owner
@@ -69,8 +69,8 @@ class Instance:
             # A writable volume asks the same of an image's ids as any other writable folder.
             writes = (*spec.rw, *(source for source, _, writable in extras.binds if writable))
             asked = spec._replace(rw=writes)
-            self.start, origin = acquire(asked, record, self.state, scratch, progress)
-            failing.callback(self.start.close)
+            self.rootfs, origin = acquire(asked, record, self.state, scratch, progress)
+            failing.callback(self.rootfs.close)
             try:
                 notices = self._boot(origin, extras, scratch)
             except OSError as error:
@@ -91,21 +91,21 @@ class Instance:
         self.process = os.getpid()
 
     def _boot(self, origin: Origin, extras: Extras, scratch: str) -> list[str]:
-        shift = ids().real_root and self.spec.filesystem != "host"
+        idmapped = ids().real_root and self.spec.filesystem != "host"
         try:
-            return self._launch(origin, extras, scratch, shift)
+            return self._launch(origin, extras, scratch, idmapped)
         except HostError as error:
             if error.code != "no_staging":
                 raise
             # These never run as the host's root.
             if origin.root or extras.hosted or not can(self.spec.runtime, "unmapped_root"):
                 raise HostError(str(error), "launch_failed") from None
-            notices = self._launch(origin, extras, scratches.new(), shift=False)
+            notices = self._launch(origin, extras, scratches.new(), idmapped=False)
             return [_NOT_SHIFTED.format(reason=error), *notices]
 
-    def _launch(self, origin: Origin, extras: Extras, scratch: str, shift: bool) -> list[str]:
+    def _launch(self, origin: Origin, extras: Extras, scratch: str, idmapped: bool) -> list[str]:
         self.scratch = scratch
-        planner = Planner(self.spec, origin, extras, ids(), self.state, scratch, shift)
+        planner = Planner(self.spec, origin, extras, ids(), self.state, scratch, idmapped)
         self.layout = planner.layout
         self.guards = Guards(self.layout.guarded) if self.layout.guarded else None
         for name in self.layout.trees:
@@ -115,7 +115,7 @@ class Instance:
             self._connect(runtime_named(self.spec.runtime).start(planner.plan))
             self._greet(planner.setup)
         except PinfoldError as error:
-            if error.code in ("sandbox_lost", "launch_failed", *["no_staging"] * (not shift)):
+            if error.code in ("sandbox_lost", "launch_failed", *["no_staging"] * (not idmapped)):
                 from pinfold.host.doctor import explain_failure
 
                 raise explain_failure(str(error)) from None
@@ -254,8 +254,8 @@ class Instance:
             self.require_running()
             disk = self.disk.baseline if self.disk else None
             run = Run(self.paused, self.machine.scaffold, disk, self.machine.state)
-            manifest = encode(Manifest(spec, self.layout, self.start.base, run, hosting))
-            image = [self.start.lease.fileno()] if self.start.lease else []
+            manifest = encode(Manifest(spec, self.layout, self.rootfs.base, run, hosting))
+            image = [self.rootfs.lease.fileno()] if self.rootfs.lease else []
             self.machine.keep(key, manifest, image)
 
     @classmethod
@@ -267,7 +267,7 @@ class Instance:
         try:
             spec, self.layout, base, run, hosting = decode(manifest)
             self._begin(spec, held.scratch)
-            self.start = Start.again(base, self.state)
+            self.rootfs = RootfsLease.again(base, self.state)
         except Exception:
             held.socket.close()
             Machine(held, {}).remove()
@@ -288,7 +288,7 @@ class Instance:
         """Return once every process and temporary file is gone."""
         if os.getpid() == self.process:
             notices = self._end(awaits_deletion)
-            self.start.close()
+            self.rootfs.close()
             warn((self.guards.close() if self.guards else []) + notices)
 
     def _end(self, awaits_deletion: bool = True) -> list[str]:
@@ -300,4 +300,4 @@ class Instance:
     def __del__(self) -> None:
         if hasattr(self, "machine") and os.getpid() == self.process:
             self.machine.release()
-            self.start.close()
+            self.rootfs.close()

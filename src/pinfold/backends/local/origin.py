@@ -60,14 +60,14 @@ def image_store(state: str) -> ImageStore:
     return ImageStore(f"{state}/images", owner)
 
 
-class Start:
+class RootfsLease:
     """Keeps a sandbox's image in the store. Its scratch folder pins the layers of its snapshot."""
 
     def __init__(self, base: Base, lease: Lease | None) -> None:
         self.base, self.lease = base, lease
 
     @classmethod
-    def again(cls, base: Base, state: str) -> Start:
+    def again(cls, base: Base, state: str) -> RootfsLease:
         return cls(base, image_store(state).acquire(base.image, pull=False) if base.image else None)
 
     def close(self) -> None:
@@ -77,7 +77,7 @@ class Start:
 
 def acquire(
     spec: Spec, record: Record | None, state: str, scratch: str, progress: Progress | None
-) -> tuple[Start, Origin]:
+) -> tuple[RootfsLease, Origin]:
     user = spec.user or (record["user"] if record else None)
     base, origin = Base(None, user, record["trees"] if record else {}, {}), Origin()
     if record:
@@ -89,14 +89,14 @@ def acquire(
     if not (ref := spec.image or (record["image"] if record else None)):
         if user:
             raise InvalidError("user needs an image; a sandbox on the host's root has one user")
-        return Start(base, None), origin
+        return RootfsLease(base, None), origin
     lease = image_store(state).acquire(ref, progress)
     try:
         origin = _on_image(origin, spec, base, lease, scratch)
     except BaseException:
         lease.close()
         raise
-    return Start(base._replace(image=lease.image.id), lease), origin
+    return RootfsLease(base._replace(image=lease.image.id), lease), origin
 
 
 def _on_image(origin: Origin, spec: Spec, base: Base, lease: Lease, scratch: str) -> Origin:
