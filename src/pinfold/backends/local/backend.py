@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from pinfold.spec.sandbox import Spec
 
 class Kept(NamedTuple):
     id: str
-    holder: keeper_client.KeeperClient
+    folder: str  # Its keeper's.
 
 
 class LocalBackend:
@@ -37,20 +38,29 @@ class LocalBackend:
 
     def open(self, id: str) -> LocalHandle:
         """Take it over from whoever had it. Its state is `stopped` if it has ended meanwhile."""
-        if id not in self._kept and id not in (kept.id for kept in self.list()):
-            raise StateError(f"there is no sandbox {printable(id, 100)}", "sandbox_not_found")
-        return LocalHandle.taken_over(id, *Instance.take_over(self._kept[id].holder, id))
+        if id not in self._kept:
+            self.list()
+        for holder in _holders():
+            if self._kept.get(id) == Kept(id, holder.folder):
+                return LocalHandle.taken_over(id, *Instance.take_over(holder, id))
+        raise StateError(f"there is no sandbox {printable(id, 100)}", "sandbox_not_found")
 
     def list(self) -> tuple[Kept, ...]:
-        from pinfold.host import lasting
-
-        self._kept = _kept_by(keeper_client.keeper())
-        for holder in lasting.retired(state_dir()):
+        self._kept = {}
+        for holder in _holders():
             with suppress(StateError):  # It has just been killed, and its sandboxes with it.
                 self._kept |= _kept_by(holder)
         return tuple(self._kept.values())
 
 
+def _holders() -> Iterator[keeper_client.KeeperClient]:
+    """A retired keeper is connected only for its turn, as it cannot end while it is."""
+    from pinfold.host import lasting
+
+    yield keeper_client.keeper()
+    yield from lasting.retired(state_dir())
+
+
 def _kept_by(holder: keeper_client.KeeperClient) -> dict[str, Kept]:
     with closing(holder.ask(("kept",))) as sock:
-        return {id: Kept(id, holder) for id in wire.result(sock)[0]}
+        return {id: Kept(id, holder.folder) for id in wire.result(sock)[0]}
