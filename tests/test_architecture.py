@@ -8,7 +8,7 @@ ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src/pinfold"
 MAP = (ROOT / "ARCHITECTURE.md").read_text()
 QUOTED = set(re.findall(r"`([a-z][a-z0-9_.]*)`", MAP))
-NOT_MODULES = {"pinfold.__all__", "openat2", "drive", "typing"}
+NOT_MODULES = {"pinfold.__all__", "pyproject.toml", "openat2", "drive", "typing"}
 
 
 def test_every_package_and_module_on_the_map_exists():
