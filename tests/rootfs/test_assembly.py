@@ -15,6 +15,7 @@ from pinfold.backends.local.connection import Connection
 from pinfold.host.ids import find_program
 from pinfold.host.keeper_client import ids
 from pinfold.kernel.mounts import CLONE_NEWNS
+from pinfold.protocol import ops
 from pinfold.rootfs import shares
 from pinfold.runtimes import base, bubblewrap
 from tests.cli.rig import PINFOLD, descendants, fails, tree, write
@@ -70,12 +71,12 @@ def test_a_link_that_is_there_only_while_bubblewrap_mounts_diverts_nothing(
     monkeypatch.setattr(bubblewrap, "find_program", lambda _: str(gated))
     send = Connection.open
 
-    def swap_before_execd_checks(self, op, *args, **options):
-        if op == "setup":
+    def swap_before_execd_checks(self, request, *args, **options):
+        if request.op is ops.SETUP:
             with swapped(project / "part", outside / "private"):
                 (outside / "go").touch()
                 eventually(lambda: has_mounted(project))
-        return send(self, op, *args, **options)
+        return send(self, request, *args, **options)
 
     monkeypatch.setattr(Connection, "open", swap_before_execd_checks)
     options = {"plain": {}, "review": {"review": True}, "image": {"image": busybox}}[how]
