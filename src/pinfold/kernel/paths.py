@@ -21,6 +21,16 @@ AT_FDCWD = -100
 cookie = [0, 0]
 
 
+class Fd(int):
+    """A descriptor that `with` closes."""
+
+    def __enter__(self) -> int:
+        return int(self)
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self)
+
+
 def c_path(path: str | bytes) -> bytes:
     raw = os.fsencode(path)
     if b"\0" in raw:  # C would stop there, and act on a different path.

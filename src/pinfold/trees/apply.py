@@ -6,7 +6,7 @@ import errno
 import os
 import stat
 
-from pinfold.kernel.paths import syncfs
+from pinfold.kernel.paths import Fd, syncfs
 from pinfold.kernel.rewrite import ACL, OVERFLOW_ID, inherit, overwrite, without_acl
 from pinfold.spec.errors import FileError, printable
 from pinfold.trees.content import copy_content, read_attributes, write_attributes
@@ -14,7 +14,7 @@ from pinfold.trees.failures import GONE, failure
 from pinfold.trees.index import Index, id_view, stamp
 from pinfold.trees.layer import FEW
 from pinfold.trees.stack import Forest, StackEntry, lookup, names_in
-from pinfold.trees.tree import DiskTree, Fd, join, split
+from pinfold.trees.tree import DiskTree, join, split
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import stat
 
+from pinfold.kernel.paths import Fd
 from pinfold.spec.errors import FileError
 from pinfold.trees.failures import GONE, failure
 from pinfold.trees.index import Index, Stamp, settle, stamp, time_to_settle
 from pinfold.trees.layer import Ids, LayerWriter
 from pinfold.trees.scaffold import Scaffold, hide_scaffold
 from pinfold.trees.stack import Forest
-from pinfold.trees.tree import DiskTree, Fd, is_whiteout, join, open_file, read_link, split
+from pinfold.trees.tree import DiskTree, is_whiteout, join, open_file, read_link, split
 
 # One wait settles a tree at rest. More would let a busy writer slow the capture down.
 _WAITS = 2

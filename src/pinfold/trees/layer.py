@@ -6,11 +6,11 @@ import errno
 import os
 import stat
 
-from pinfold.kernel.paths import syncfs
+from pinfold.kernel.paths import Fd, syncfs
 from pinfold.spec.errors import FileError
 from pinfold.trees.content import copy_content, read_attributes, write_attributes
 from pinfold.trees.remove import remove_tree
-from pinfold.trees.tree import Fd, is_whiteout, make_opaque, open_file, read_link
+from pinfold.trees.tree import is_whiteout, make_opaque, open_file, read_link
 
 Ids = tuple[int, int]
 

@@ -6,7 +6,7 @@ import errno
 import os
 import stat
 
-from pinfold.kernel.paths import RESOLVE_BENEATH, RESOLVE_NO_SYMLINKS, openat2
+from pinfold.kernel.paths import RESOLVE_BENEATH, RESOLVE_NO_SYMLINKS, Fd, openat2
 from pinfold.trees.crawl import borrow, give_back
 
 TYPE_CHECKING = False
@@ -15,16 +15,6 @@ if TYPE_CHECKING:
 
 _OPAQUE = "user.overlay.opaque"
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
-
-
-class Fd(int):
-    """A descriptor that `with` closes."""
-
-    def __enter__(self) -> int:
-        return int(self)
-
-    def __exit__(self, *_: object) -> None:
-        os.close(self)
 
 
 def join(folder: str, name: str) -> str:
