@@ -46,7 +46,7 @@ def _named(child, parent):
     """A keeper's template, and the bubblewrap around it, are "template". Its forks are not."""
     with contextlib.suppress(OSError):
         under_keeper = parent.name == "pinfold-keeper" and child.name == "bwrap"
-        if under_keeper and _arguments(child).endswith(b"\0template\0"):
+        if under_keeper and _arguments(child).endswith(b"\0zygote\0"):
             return child._replace(name="template")
         if parent.name == "template" and _arguments(parent).startswith(b"bwrap\0"):
             return child._replace(name="template")

@@ -10,6 +10,7 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
+from tests.faults.descriptors import Exhausted
 from tests.faults.ground import Ground, mount_small_disk
 from tests.faults.library import Library
 from tests.faults.served import Served
@@ -21,6 +22,7 @@ PARTS = {
     "library-disk": Library,
     "server-disk": Served,
     "steps": Stepped,
+    "descriptors": Exhausted,
 }
 _TRIES = 40  # For a moment at which there is something to hit.
 _SLOW = ("server", "everything")  # Each costs a start of the server.
@@ -59,8 +61,8 @@ def strike_each(part, stage, options, landed):
 def inject(part, options):
     ground, landed, stage = Ground(Path(options.inside), options.seed), Counter(), None
     try:
-        if part == "steps":
-            Stepped(ground, options.quick).run(options.only, landed)
+        if part in ("steps", "descriptors"):
+            PARTS[part](ground, options.quick).run(options.only, landed)
         else:
             strike_each(part, stage := PARTS[part](ground), options, landed)
         lost = 0

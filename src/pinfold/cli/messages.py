@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 
-from pinfold.spec.errors import PinfoldError, printable
+from pinfold.spec.errors import PinfoldError, out_of_descriptors, printable
 
 OWN_FAILURE, INTERRUPTED, READER_GONE = 125, 130, 141
 
@@ -52,7 +52,7 @@ def report_failure(error: BaseException) -> int:
         return INTERRUPTED
     if isinstance(error, BrokenPipeError):
         return READER_GONE
-    if isinstance(error, PinfoldError):
+    if isinstance(error := out_of_descriptors(error) or error, PinfoldError):
         say(str(error))
     elif isinstance(error, OSError):
         say(printable(_explain(error)))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from pinfold.client.blocking import Sandbox, wrap_sandbox
 from pinfold.client.sandbox import AsyncSandbox, handle_of, interpreter_of, sandbox_over
 from pinfold.concurrency.waiting import Bell, drive, offload
-from pinfold.spec.errors import PinfoldError, StateError
+from pinfold.spec.errors import ExplainingExhaustion, PinfoldError, StateError
 from pinfold.spec.sandbox import check_int
 
 if TYPE_CHECKING:
@@ -31,7 +31,8 @@ class Stock:
         self.template = template
         self._kernels: dict[str, str] = {}
         if kernels:
-            from pinfold.client.notebook.interpreter import check_kernels
+            with ExplainingExhaustion():
+                from pinfold.client.notebook.interpreter import check_kernels
 
             self._kernels = check_kernels(kernels)
         self._process = os.getpid()

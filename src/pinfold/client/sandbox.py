@@ -12,7 +12,7 @@ from pinfold.client.files import AsyncFiles, change
 from pinfold.client.processes import MAX_OUTPUT, AsyncProcess, Command, Data
 from pinfold.concurrency.waiting import offload
 from pinfold.protocol import frames, ops
-from pinfold.spec.errors import InvalidError, PatchError
+from pinfold.spec.errors import ExplainingExhaustion, InvalidError, PatchError
 from pinfold.spec.limits import Quantity
 from pinfold.spec.sandbox import (
     RuntimeName,
@@ -120,9 +120,10 @@ class AsyncSandbox:
     ) -> None:
         settings = {k: v for k, v in locals().items() if k not in ("self", "snapshot")}
         require_linux()
-        from pinfold.backends.local.backend import LocalBackend
+        with ExplainingExhaustion():
+            from pinfold.backends.local.backend import LocalBackend
 
-        self._bind(LocalBackend().create(make_spec(**settings), snapshot))
+            self._bind(LocalBackend().create(make_spec(**settings), snapshot))
 
     def _bind(self, handle: Handle) -> Self:
         self._handle = handle
@@ -379,7 +380,8 @@ class AsyncSandbox:
             HostError: No Python in the sandbox has ipykernel.
             StateError: The kernel does not start, or is busy past the timeout.
         """
-        from pinfold.client.notebook.interpreter import collect
+        with ExplainingExhaustion():
+            from pinfold.client.notebook.interpreter import collect
 
         cell = interpreter_of(self).stream(code, context, language, timeout, max_output)
         return await collect(cell, on_output)
@@ -550,7 +552,8 @@ class AsyncSandbox:
             InvalidError: A rule is wrong, and nothing was changed.
             StateError: The sandbox is closed, or is on the host's network.
         """
-        from pinfold.spec.network import checked_rules, checked_targets
+        with ExplainingExhaustion():
+            from pinfold.spec.network import checked_rules, checked_targets
 
         change = checked_rules(rules), checked_targets(remove)
         return await offload(partial(self._handle.patch_network_policy, *change))
@@ -568,7 +571,8 @@ class AsyncSandbox:
             InvalidError: The policy is wrong, and nothing was changed.
             StateError: The sandbox is closed, or is on the host's network.
         """
-        from pinfold.spec.network import Policy
+        with ExplainingExhaustion():
+            from pinfold.spec.network import Policy
 
         if not isinstance(policy, Policy):
             raise InvalidError("the policy must be a pinfold.Policy", "network_policy_invalid")
@@ -701,8 +705,9 @@ def handle_of(box: AsyncSandbox) -> Handle:
 
 def interpreter_of(box: AsyncSandbox) -> Interpreter:
     if not box._interpreters:
-        from pinfold.client.notebook.interpreter import Interpreter
-        from pinfold.client.notebook.kernel import Pythons
+        with ExplainingExhaustion():
+            from pinfold.client.notebook.interpreter import Interpreter
+            from pinfold.client.notebook.kernel import Pythons
 
         about = box._handle.about
         made = Interpreter(box._handle.channel, Pythons(about.host_root, about.tools))

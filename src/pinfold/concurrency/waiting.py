@@ -18,6 +18,7 @@ from time import monotonic
 from typing import Any, Generic, Literal, TypeVar
 
 from pinfold.concurrency import cancellation
+from pinfold.spec.errors import out_of_descriptors
 
 T = TypeVar("T")
 
@@ -49,13 +50,17 @@ def blocking() -> bool:
 
 
 def drive(coroutine: Coroutine[Any, Any, T]) -> T:
-    before = _mode.driver
+    before, handled = _mode.driver, sys.exception()
     try:
         _mode.driver = _task()
         coroutine.send(None)
     except StopIteration as stop:
         value: T = stop.value
         return value
+    except Exception as error:
+        if clearer := out_of_descriptors(error, handled):
+            raise clearer from None
+        raise
     finally:
         _mode.driver = before
         coroutine.close()
@@ -199,7 +204,7 @@ class _Job(Generic[T]):
         try:
             self.results.append(self._work())
         except BaseException as error:
-            self.errors.append(error)
+            self.errors.append(out_of_descriptors(error) or error)
         self.bell.ring()
         if self.abandoned:
             self.tidy()

@@ -21,7 +21,7 @@ from pinfold.kernel.mounts import (
     setns,
     unshare,
 )
-from pinfold.spec.errors import HostError
+from pinfold.spec.errors import HostError, raise_if_exhausted
 from pinfold.spec.ids import ID_COUNT
 
 # Above the ranges that useradd and systemd hand out, and below 2**31, which some tools mistake.
@@ -62,7 +62,8 @@ def _subordinate(kind: str, count: int) -> int | None:
     try:
         with open(f"/etc/sub{kind}", errors="replace") as file:
             rows = [line.strip().split(":") for line in file]
-    except OSError:
+    except OSError as error:
+        raise_if_exhausted(error)
         return None
     for row in rows:
         numeric = len(row) == 3 and row[1].isdecimal() and row[2].isdecimal()

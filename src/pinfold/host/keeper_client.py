@@ -58,6 +58,13 @@ class KeeperClient:
             pass  # An earlier server started it, or the program reaps for itself.
         return False
 
+    def discard(self, scratch: str) -> None:
+        try:
+            with no_fork:
+                wire.send(self._control, scratch)
+        except OSError:
+            pass  # It has gone, and the next keeper sweeps up.
+
     def ask(self, request: tuple[Any, ...], fds: Sequence[int] = ()) -> _socket.socket:
         """Send a request, on a socket of its own. `wire.hang_up` calls the request off."""
         with no_fork:  # It also keeps two threads from sending at once.
@@ -223,6 +230,13 @@ def keeper() -> KeeperClient:
         if state not in _keepers or not _keepers[state].alive():
             _keepers[state] = _starters.get(state, _start_embedded)(state)
         return _keepers[state]
+
+
+def discard_soon(scratch: str) -> None:
+    """Have its keeper remove a scratch folder. Unlike a request, this takes no descriptor."""
+    for found in list(_keepers.values()):
+        if found.folder == os.path.dirname(scratch):
+            found.discard(scratch)
 
 
 def ids() -> Ids:

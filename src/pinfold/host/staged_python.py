@@ -12,6 +12,7 @@ import sys
 from _blake2 import blake2s
 
 from pinfold.protocol import STAGED_PATH
+from pinfold.spec.errors import raise_if_exhausted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,14 +34,15 @@ def sources() -> list[str]:
     """execd's source files, relative to the package."""
     found = []
     for package in PACKAGES:
-        for top, _, names in os.walk(f"{SOURCE}/{package}"):
+        for top, _, names in os.walk(f"{SOURCE}/{package}", onerror=raise_if_exhausted):
             found += [f"{top}/{name}"[len(SOURCE) + 1 :] for name in names if name.endswith(".py")]
     return sorted(found)
 
 
 def shared_files() -> list[str]:
     """What every sandbox finds, read-only, in the staged `share` folder."""
-    walk = [entry for entry in os.walk(f"{SOURCE}/share") if "__pycache__" not in entry[0]]
+    found = os.walk(f"{SOURCE}/share", onerror=raise_if_exhausted)
+    walk = [entry for entry in found if "__pycache__" not in entry[0]]
     return sorted(f"{top}/{name}"[len(SOURCE) + 1 :] for top, _, names in walk for name in names)
 
 

@@ -5,7 +5,7 @@ ever read here.
 
 They are also the same code, except when a server takes sandboxes over from a retired keeper.
 `VERSION` covers what passes then: the framing, errors, the requests "kept" and "take_over", and a
-lease's "keep", "stop" and "remove". The greeting and SIGTERM are the same in every release.
+lease's "keep", "thaw", "stop" and "remove". The greeting and SIGTERM never change.
 """
 
 from __future__ import annotations
@@ -36,9 +36,12 @@ def send(sock: _socket.socket, message: Any, fds: Sequence[int] = ()) -> None:
 
 
 def receive(sock: _socket.socket) -> tuple[Any, list[int]]:
-    """The next message and its descriptors. EOFError when the other end has gone."""
+    """The next message and its descriptors. EOFError when the other end has gone.
+
+    OSError if there was no room for its descriptors. The message is lost, but not the next.
+    """
     try:
-        head, rights, _, _ = sock.recvmsg(
+        head, rights, flags, _ = sock.recvmsg(
             8, _socket.CMSG_SPACE(4 * _MAX_FDS), _socket.MSG_CMSG_CLOEXEC
         )
         size = int.from_bytes(head, "little")
@@ -50,7 +53,15 @@ def receive(sock: _socket.socket) -> tuple[Any, list[int]]:
     fds = [fd for _, _, data in rights for fd in memoryview(data).cast("i")]
     if not head or len(body) < size:
         raise EOFError
+    if flags & _socket.MSG_CTRUNC:
+        for fd in fds:
+            os.close(fd)
+        raise no_room()
     return marshal.loads(body), fds
+
+
+def no_room() -> OSError:
+    return OSError(24, os.strerror(24))  # EMFILE.
 
 
 def hang_up(sock: _socket.socket) -> None:
@@ -63,6 +74,7 @@ def hang_up(sock: _socket.socket) -> None:
 
 
 def send_failure(sock: _socket.socket, error: BaseException) -> None:
+    error = errors.out_of_descriptors(error) or error
     try:
         if isinstance(error, errors.PinfoldError):
             known = next(c for c in type(error).__mro__ if c.__module__ == errors.__name__)

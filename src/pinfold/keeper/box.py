@@ -20,9 +20,14 @@ if TYPE_CHECKING:
     from pinfold.keeper.supervisor import Launch
 
 
-def _put_aside(manifest: bytes) -> int:
+def _put_aside(manifest: bytes, beside: list[int]) -> int:
     """On the heap, a thousand manifests would slow each of the keeper's forks."""
-    fd = process.memfd_create()
+    try:
+        fd = process.memfd_create()
+    except OSError:
+        for fd in beside:
+            os.close(fd)
+        raise
     os.set_inheritable(fd, False)
     with open(fd, "wb", closefd=False) as file:
         file.write(manifest)
@@ -33,8 +38,8 @@ class Box:
     """One sandbox, from launch to removal. It lasts while the caller holds `lease` open.
 
     The lease carries, in order: the launcher's report, PID 1's id on the host, an answer to each
-    "stop" and "keep", the notices from cleaning up, and word that its files are gone. Once it is
-    kept, the sandbox outlasts its lease, and only "remove" ends it.
+    "thaw", "stop" and "keep", the notices from cleaning up, and word that its files are gone. Once
+    it is kept, the sandbox outlasts its lease, and only "remove" ends it.
     """
 
     def __init__(self, launch: Launch, parent: Parent, gone: Callable[[Box], None]) -> None:
@@ -93,11 +98,17 @@ class Box:
     def _read_lease(self) -> None:
         try:
             (verb, *arguments), fds = wire.receive(self._lease)
+            if verb == "thaw":
+                self._cgroup.thaw()
+                return self._tell(None)
+            manifest = _put_aside(arguments[1], fds) if verb == "keep" else -1
         except EOFError:
             return self.stop(remove=True) if self.key is None else self._drop_lease()
+        except OSError as error:
+            return wire.send_failure(self._lease, error)
         if verb == "keep":
             self._let_go()
-            self.key, self._kept = arguments[0], [_put_aside(arguments[1]), *fds]
+            self.key, self._kept = arguments[0], [manifest, *fds]
             return self._tell(None)
         self._answer_stop = verb == "stop"
         return self.stop(remove=verb == "remove")

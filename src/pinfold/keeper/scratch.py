@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pinfold.host.keeper_client import enter, ids, keeper
+from pinfold.host.keeper_client import discard_soon, enter, ids, keeper
 from pinfold.spec.errors import HostError, PinfoldError
 
 
@@ -28,7 +28,7 @@ def discard(path: str) -> None:
         try:
             enter(_remove, path)
         except (PinfoldError, OSError):
-            pass  # The keeper tries again when it ends.
+            discard_soon(path)
 
 
 def _remove(path: str) -> tuple[None, list[int]]:

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 _CONTROL_FD = 3
 _LOCK_FD = 4
+_RESERVED = {"launch": 64, "call": 8}
 
 
 class KeeperServer:
@@ -134,16 +135,22 @@ class KeeperServer:
     def _accept(self) -> None:
         assert self._control
         try:
-            _, passed = wire.receive(self._control)
+            abandoned, passed = wire.receive(self._control)
         except EOFError:
             return self._forget_caller() if any(box.key for box in self._boxes) else self._end()
-        if not passed:  # Out of descriptors. The caller sees its socket close.
+        except OSError:  # The caller sees its socket close.
             return None
+        if abandoned:  # A scratch folder, from a caller with no descriptor to ask on.
+            return self._discard(abandoned)
         sock = _socket.socket(fileno=passed[0])
         sock.setblocking(True)
         fds: list[int] = []
         try:
             (verb, *arguments), fds = wire.receive(sock)
+            # The last few are kept for running sandboxes, and for children, which inherit ours.
+            most = self._loop.files[1] - min(self._loop.files[1] // 4, _RESERVED.get(verb, 0))
+            if max([*passed, *fds]) >= most:
+                raise wire.no_room()
             if verb == "launch":
                 self._launch(Launch(self._loop, sock, arguments[0], arguments[1], fds[0]))
             elif verb == "kept":
@@ -165,6 +172,12 @@ class KeeperServer:
             for fd in fds:
                 os.close(fd)
         return None
+
+    def _discard(self, scratch: str) -> None:
+        try:
+            self._loop.fork(lambda: cleanup.remove_each([scratch], self._ids), None, lambda: None)
+        except OSError:
+            pass  # The last sweep will do it.
 
     def _launch(self, launch: Launch) -> None:
         # The lock keeps a staged copy from being pruned. A sandbox may outlast its caller.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import selectors
 import socket
 import sys
 import threading
@@ -34,7 +35,14 @@ def run(work: Coroutine[Any, Any, T]) -> T:
     global _loop
     with _lock:
         if _loop is None:
-            _loop = asyncio.SelectorEventLoop()
+            try:
+                selector = selectors.DefaultSelector()
+                for end in socket.socketpair():  # A loop that fails half made complains of it.
+                    end.close()
+                _loop = asyncio.SelectorEventLoop(selector)
+            except OSError:
+                work.close()
+                raise
             threading.Thread(target=_loop.run_forever, name=_THREAD, daemon=True).start()
         loop = _loop
     return asyncio.run_coroutine_threadsafe(work, loop).result()

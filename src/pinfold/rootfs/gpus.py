@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pinfold.rootfs.mount import Device, Mount, Symlink, System
-from pinfold.spec.errors import HostError
+from pinfold.spec.errors import HostError, raise_if_exhausted
 from pinfold.spec.limits import Gpus
 
 # NVIDIA's own images already search the first. On a host root, /usr is read-only.
@@ -190,12 +190,14 @@ def _is_64_bit(library: Path) -> bool:
     try:
         with library.open("rb") as file:
             return file.read(5) == b"\x7fELF\x02"
-    except OSError:
+    except OSError as error:
+        raise_if_exhausted(error)
         return False
 
 
 def _text(path: Path) -> str:
     try:
         return os.fsdecode(path.read_bytes())
-    except OSError:
+    except OSError as error:
+        raise_if_exhausted(error)
         return ""

@@ -9,6 +9,7 @@ import time
 from _blake2 import blake2s
 
 from pinfold.rootfs.host_config import HostConfig, epoch, status
+from pinfold.spec.errors import raise_if_exhausted
 
 _INSTALLATION = blake2s(os.fsencode(__file__), digest_size=4).hexdigest()
 _TRUSTED_FOR = 1.0  # Seconds. Looking at every source would be a twentieth of each create.
@@ -36,7 +37,8 @@ def _read(index: str) -> HostConfig | None:
     try:
         with open(index, "rb") as file:
             return HostConfig(*marshal.loads(file.read()))
-    except (OSError, EOFError, ValueError, TypeError):
+    except (OSError, EOFError, ValueError, TypeError) as error:
+        raise_if_exhausted(error)
         return None
 
 

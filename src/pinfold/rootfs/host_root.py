@@ -6,6 +6,7 @@ import os
 import pwd
 
 from pinfold.rootfs.mount import File, Mount, Symlink, System
+from pinfold.spec.errors import raise_if_exhausted
 
 HOSTNAME = "pinfold"
 
@@ -64,7 +65,8 @@ def text_of(path: str) -> str | None:
     try:
         with open(path, "rb") as file:
             return os.fsdecode(file.read())
-    except OSError:
+    except OSError as error:
+        raise_if_exhausted(error)
         return None
 
 

@@ -30,7 +30,7 @@ from pinfold.rootfs.mount import (
 )
 from pinfold.rootfs.scaffold import open_source
 from pinfold.rootfs.undo import placeholders_in_use
-from pinfold.spec.errors import InvalidError, printable
+from pinfold.spec.errors import InvalidError, printable, raise_if_exhausted
 from pinfold.spec.sandbox import Spec
 
 if TYPE_CHECKING:
@@ -451,5 +451,6 @@ def _outermost(paths: list[str]) -> list[str]:
 def _is_empty(folder: str) -> bool:
     try:
         return not os.listdir(folder)
-    except OSError:
+    except OSError as error:
+        raise_if_exhausted(error)
         return False

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 
 from pinfold.rootfs.host_root import is_system
 from pinfold.rootfs.mount import Mount, ReadOnly, System, follow_links, within
+from pinfold.spec.errors import raise_if_exhausted
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -122,7 +123,8 @@ class Tools:
         try:
             with open(config, encoding="utf-8-sig", errors="replace") as file:
                 rows = [line.partition("=") for line in file.read(65536).splitlines()]
-        except OSError:
+        except OSError as error:
+            raise_if_exhausted(error)
             return
         for key, _, value in rows:
             if (
@@ -150,7 +152,8 @@ class Tools:
         try:
             with os.scandir(folder) as scan:
                 entries = {entry.name: entry.is_symlink() for entry in scan}
-        except OSError:
+        except OSError as error:
+            raise_if_exhausted(error)
             return
         for name in [name for name, is_link in entries.items() if is_link][:_MAX_LINKS_IN_A_BIN]:
             if "/" in os.readlink(f"{folder}/{name}"):
@@ -179,6 +182,7 @@ def _is_python(prefix: str) -> bool:
 def _python_libraries(prefix: str) -> list[str]:
     try:
         names = os.listdir(f"{prefix}/lib")
-    except OSError:
+    except OSError as error:
+        raise_if_exhausted(error)
         return []
     return [f"{prefix}/lib/{name}" for name in names if name.startswith(("python", "pypy"))]

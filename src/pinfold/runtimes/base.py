@@ -43,7 +43,7 @@ class Machine:
     """A sandbox's processes and its scratch folder, from launch until `remove`.
 
     As it stands, execd is the host's process `pid`. A runtime for which more is true extends it.
-    Only one thread at a time may call `stop`, `keep` or `remove`.
+    Only one thread at a time may call `thaw`, `stop`, `keep` or `remove`.
 
     Attributes:
         socket: execd's SEQPACKET socket, which whoever talks to execd takes over.
@@ -59,6 +59,7 @@ class Machine:
         self.scaffold: dict[str, list[str]] = {}
         self.removed = self._released = False
         self._execd: list[Pidfd] = []
+        self._taken_over = held.pidfd is not None
 
     @classmethod
     def launch(cls, plan: Plan, order: Mapping[str, Any], state: dict[str, Any]) -> Self:
@@ -128,11 +129,18 @@ class Machine:
         return self.cgroup.freeze() if self.freezes_all else self._signal_execd(_SIGSTOP)
 
     def thaw(self) -> None:
-        return self.cgroup.thaw() if self.freezes_all else self._signal_execd(_SIGCONT)
+        """It needs no new descriptor, or a lack of them could leave the sandbox frozen."""
+        if self.freezes_all:
+            try:
+                self.cgroup.thaw()
+            except OSError:
+                self._ask(("thaw",))
+        elif self._execd or self._taken_over:
+            self._signal_execd(_SIGCONT)
 
     def _signal_execd(self, number: int) -> None:
         try:
-            self._execd = self._execd or self._find_execd()  # So a thaw needs no new descriptor.
+            self._execd = self._execd or self._find_execd()
             for process in self._execd:
                 process.signal(number)
         except ProcessLookupError:

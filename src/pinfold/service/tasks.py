@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from pinfold.spec.errors import PinfoldError
+from pinfold.spec.errors import PinfoldError, out_of_descriptors
 
 T = TypeVar("T")
 
@@ -57,6 +57,7 @@ class Tasks:
 
 def explained(error: Exception) -> PinfoldError:
     """`error` as a caller may see it. Anything unforeseen goes to the log alone."""
+    error = out_of_descriptors(error) or error
     if isinstance(error, PinfoldError):
         return error
     log.error("unexpected failure", exc_info=error)

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import sys
+
+_ENFILE, _EMFILE = 23, 24
+_NO_DESCRIPTORS = "Too many open files"
+
 
 class PinfoldError(Exception):
     """Pinfold could not do what was asked. A command that fails is a result, never this."""
@@ -80,3 +85,42 @@ def printable(text: str, limit: int = 2000) -> str:
     """Text from a sandbox, an image or a file, made safe for one line of a terminal or a log."""
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:limit])
     return shown + "…" if len(text) > limit else shown
+
+
+def out_of_descriptors(
+    error: BaseException, handled: BaseException | None = None
+) -> PinfoldError | None:
+    """What to raise in place of `error`, if a lack of descriptors lies behind it.
+
+    `handled` is the exception that the caller was handling already, which is no cause of ours.
+    """
+    cause: BaseException | None = error
+    while isinstance(cause, Exception) and cause is not handled:
+        # The dynamic loader and bubblewrap give only text.
+        said = isinstance(cause, ImportError | HostError) and _NO_DESCRIPTORS in str(cause)
+        if said or (isinstance(cause, OSError) and cause.errno in (_ENFILE, _EMFILE)):
+            message = (
+                f"{_NO_DESCRIPTORS}. Close some sandboxes or files, or raise the limit with "
+                "`ulimit -n`, or with LimitNOFILE under systemd."
+            )
+            former = type(error) if isinstance(error, PinfoldError) else HostError
+            return both(HostError, former, message, "out_of_descriptors")
+        cause = cause.__context__
+    return None
+
+
+def raise_if_exhausted(error: BaseException) -> None:
+    """For a handler that takes a file to be absent. A lack of descriptors says nothing of it."""
+    if isinstance(error, OSError) and error.errno in (_ENFILE, _EMFILE):
+        raise error
+
+
+class ExplainingExhaustion:
+    """For a block of a public call that is under neither `drive` nor `offload`, which do this."""
+
+    def __enter__(self) -> None:
+        self._handled = sys.exception()
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is not None and (clearer := out_of_descriptors(error, self._handled)):
+            raise clearer from None

@@ -9,6 +9,7 @@ import errno
 import os
 import stat
 
+from pinfold.spec.errors import raise_if_exhausted
 from pinfold.trees import links
 from pinfold.trees.stack import Forest, StackEntry, names_in, resolve, survey
 from pinfold.trees.tree import DiskTree, join
@@ -64,5 +65,6 @@ class View:
                 return ""
             with open(node.tree.open_file(real), "rb") as file:
                 return os.fsdecode(file.read(limit))
-        except OSError:
+        except OSError as error:
+            raise_if_exhausted(error)
             return ""

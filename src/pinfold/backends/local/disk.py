@@ -12,12 +12,12 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from pinfold.concurrency.waiting import drive
 from pinfold.protocol import ops
-from pinfold.spec.errors import PinfoldError, StateError
+from pinfold.spec.errors import PinfoldError, StateError, out_of_descriptors
 from pinfold.trees.usage import usage
 
 if TYPE_CHECKING:
@@ -29,15 +29,6 @@ _LONGEST_UNMEASURED = 1.0
 
 def own_folders(instance: Instance) -> list[str]:
     return [os.path.realpath(f"{instance.scratch}/{name}") for name in instance.layout.trees]
-
-
-@contextmanager
-def _ending_on_failure(instance: Instance) -> Iterator[None]:
-    try:
-        yield
-    except (PinfoldError, OSError) as error:
-        message = f"the sandbox was ended, as its disk use cannot be measured: {error}"
-        instance.connection.close(StateError(message, "sandbox_lost"))
 
 
 class DiskLimit:
@@ -82,7 +73,9 @@ class DiskLimit:
         moved = abs(before - self._free)
         self._stale |= moved > 0
         if moved or self._unclaimed:
-            was, self._cpu = self._cpu, instance.machine.cgroup.cpu_seconds()
+            was, self._cpu = self._cpu, None
+            with suppress(OSError):
+                self._cpu = instance.machine.cgroup.cpu_seconds()
             if was is None or was != self._cpu:
                 self._moved, moved = self._moved + self._unclaimed + moved, 0
             self._unclaimed = moved
@@ -93,13 +86,23 @@ class DiskLimit:
     def _overdue(self) -> bool:
         return self._stale and time.monotonic() > self._due
 
+    @contextmanager
+    def _ending_on_failure(self, instance: Instance) -> Iterator[None]:
+        try:
+            yield
+        except (PinfoldError, OSError) as error:
+            # Descriptors may be back at the next round, and until then it cannot be over.
+            if not (lack := out_of_descriptors(error)) or self._may_be_over():
+                why = f"the sandbox was ended, as its disk use cannot be measured: {lack or error}"
+                instance.connection.close(StateError(why, "sandbox_lost"))
+
     def patrol(self, known: dict[int, int]) -> None:
         """Never waits: one thread patrols for all, and each measurement has a thread of its own."""
         if not (instance := self._running()) or not self._lock.acquire(blocking=False):
             return
         with ExitStack() as held:
             held.callback(self._lock.release)
-            with _ending_on_failure(instance):
+            with self._ending_on_failure(instance):
                 self._note_free(instance, known)
             if not (self._may_be_over() or (self._moved and self._overdue())):
                 if not (self._overdue() and _idle_turn.acquire(blocking=False)):
@@ -108,7 +111,7 @@ class DiskLimit:
             handed = held.pop_all()
 
         def measure() -> None:
-            with handed, _ending_on_failure(instance):
+            with handed, self._ending_on_failure(instance):
                 self._measure(instance)
 
         try:
@@ -131,9 +134,9 @@ class DiskLimit:
                     raise
 
     def _measure(self, instance: Instance) -> None:
-        started, self._free = time.monotonic(), self._free_now({})
-        self._moved, self._unclaimed, self._stale = 0, 0, False
+        started, free = time.monotonic(), self._free_now({})
         before, self.used = self.used, max(0, instance.job(usage, self._paths) - self.baseline)
+        self._free, self._moved, self._unclaimed, self._stale = free, 0, 0, False
         self._due = time.monotonic() + max(_LONGEST_UNMEASURED, 20 * (time.monotonic() - started))
         full = self.used >= self._limit
         grew = full and self.used > before

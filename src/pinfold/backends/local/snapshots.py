@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from pinfold.host.state import state_dir, write_whole
 from pinfold.spec.errors import (
+    ExplainingExhaustion,
     FileError,
     HostError,
     ImageError,
@@ -22,6 +23,7 @@ from pinfold.spec.errors import (
     PinfoldWarning,
     both,
     printable,
+    raise_if_exhausted,
 )
 from pinfold.spec.sandbox import (
     StrPath,
@@ -47,12 +49,19 @@ _ID = r"[0-9a-f]{16}"
 _FIRST_NAMES = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}"  # All that the first release allowed.
 
 
+@contextmanager
+def _explained() -> Iterator[None]:
+    with ExplainingExhaustion():
+        yield
+
+
 class Snapshot:
     """A sandbox's files at one moment. `Snapshot(ref)` finds a stored one by its id or its name.
 
     A name may be used again, and then means the newest snapshot that has it.
     """
 
+    @_explained()
     def __init__(self, ref: str) -> None:
         require_linux("a snapshot on this machine")
         self._state, ref = state_dir(), check_snapshot_ref(ref)
@@ -78,6 +87,7 @@ class Snapshot:
         return hash(self.id)
 
     @classmethod
+    @_explained()
     def all(cls) -> list[Snapshot]:
         """Every stored snapshot, newest first."""
         require_linux("a snapshot on this machine")
@@ -89,6 +99,7 @@ class Snapshot:
                 pass  # Deleted meanwhile.
         return found
 
+    @_explained()
     def delete(self) -> None:
         """Sandboxes and snapshots that were made from it are not affected."""
         folder = f"{self._state}/snapshots/{self.id}"
@@ -100,6 +111,7 @@ class Snapshot:
         if self.image:  # Last, so that no snapshot is ever left without its image.
             origin.image_store(self._state).release(f"snapshot:{self.id}")
 
+    @_explained()
     def to_image(self, name: str) -> str:
         """Store it as an OCI image, with its workspace where it was inside. Gives its id."""
         record, store = self._record, origin.image_store(self._state)
@@ -115,6 +127,7 @@ class Snapshot:
             config = {"User": record["user"]} if record["user"] else {}
             return store.commit(self.image, stack, config, name, "pinfold snapshot").id
 
+    @_explained()
     def export(self, target: StrPath | BinaryIO, name: str | None = None) -> None:
         """Write it as a tar of an OCI layout, which `docker load` also reads.
 
@@ -198,6 +211,7 @@ def _load(state: str, id: str) -> Stored | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError) as error:
+        raise_if_exhausted(error)
         raise ImageError(f"cannot read {printable(path)}: {error}", "snapshot_corrupt") from None
     if (found := record.get("format") if isinstance(record, dict) else None) != FORMAT:
         message = f"snapshot {id} has format {shown(found)}, and this Pinfold reads {FORMAT}"

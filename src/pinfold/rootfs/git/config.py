@@ -8,7 +8,7 @@ import stat
 
 from pinfold.host.ids import find_program
 from pinfold.kernel.atfork import no_fork
-from pinfold.spec.errors import HostError, printable
+from pinfold.spec.errors import HostError, printable, raise_if_exhausted
 
 _PATIENCE = 10
 _MAX_BYTES = 16 << 20
@@ -115,7 +115,8 @@ def content(path: str, limit: int) -> bytes:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb") as file:
             info = os.fstat(file.fileno())
             return file.read(min(limit, info.st_size)) if stat.S_ISREG(info.st_mode) else b""
-    except OSError:
+    except OSError as error:
+        raise_if_exhausted(error)
         return b""
 
 
@@ -127,7 +128,8 @@ def folders(path: str) -> list[str]:
     try:
         with os.scandir(path) as scan:
             found = [entry.path for entry in scan if entry.is_dir(follow_symlinks=False)]
-    except OSError:
+    except OSError as error:
+        raise_if_exhausted(error)
         return []
     return [] if os.path.islink(path) else sorted(found)
 

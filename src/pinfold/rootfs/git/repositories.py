@@ -14,7 +14,7 @@ import os
 from pinfold.rootfs.git import config
 from pinfold.rootfs.git.search import search
 from pinfold.rootfs.mount import Symlink, follow_links, within
-from pinfold.spec.errors import InvalidError, printable
+from pinfold.spec.errors import InvalidError, printable, raise_if_exhausted
 
 MAX_REPOSITORIES = 400
 _MAX_ALTERNATES = 20
@@ -220,7 +220,8 @@ class Repositories:
         try:
             with os.scandir(hooks) as scan:
                 linked = [entry.path for entry in scan if entry.is_symlink()]
-        except OSError:
+        except OSError as error:
+            raise_if_exhausted(error)
             return
         for hook in linked:
             self._freeze(hook)
@@ -262,7 +263,7 @@ def _is_or_was_git_folder(path: str) -> bool:
 def _tips(git_dir: str) -> list[str]:
     """Ids that a repository's refs hold. None is read through a link, which could be a lender's."""
     files = [f"{git_dir}/HEAD"]
-    for folder, _, names in os.walk(f"{git_dir}/refs"):
+    for folder, _, names in os.walk(f"{git_dir}/refs", onerror=raise_if_exhausted):
         files += [f"{folder}/{name}" for name in names]
         if len(files) > _MAX_TIPS:
             break
@@ -300,7 +301,7 @@ def _confirms(git_dir: str, common: str, checkout: str) -> bool:
 
 def _change_stamps(checkout: str) -> list[bytes]:
     stamps = []
-    for folder, _, names in os.walk(checkout):
+    for folder, _, names in os.walk(checkout, onerror=raise_if_exhausted):
         for name in names[:100]:
             seconds, nanoseconds = divmod(os.lstat(f"{folder}/{name}").st_ctime_ns, 10**9)
             stamps.append(seconds.to_bytes(4) + nanoseconds.to_bytes(4))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from pinfold.spec.errors import raise_if_exhausted
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
@@ -22,7 +24,8 @@ def search(
         try:
             with os.scandir(folder) as scan:
                 found = {entry.name: entry.is_dir(follow_symlinks=False) for entry in scan}
-        except OSError:
+        except OSError as error:
+            raise_if_exhausted(error)
             closed(folder)
             continue
         if ".git" in found:

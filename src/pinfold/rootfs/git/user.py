@@ -7,6 +7,7 @@ import os
 from pinfold.kernel.paths import AT_FDCWD, RESOLVE_NO_SYMLINKS, openat2
 from pinfold.rootfs.git import config, settings
 from pinfold.rootfs.mount import File, Mount, follow_links, within
+from pinfold.spec.errors import raise_if_exhausted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -40,7 +41,8 @@ def mounts(
 def _text(path: str) -> str:
     try:
         fd = openat2(AT_FDCWD, path, os.O_PATH, RESOLVE_NO_SYMLINKS)
-    except OSError:
+    except OSError as error:
+        raise_if_exhausted(error)
         return ""
     try:
         return config.text(f"/proc/self/fd/{fd}", MAX_FILE_BYTES)
