@@ -1,10 +1,7 @@
 """What is released stays supported, so the public surface changes only on purpose."""
 
-import ast
 import difflib
-from pathlib import Path
 
-import pinfold
 from tests.rigs import surface
 
 
@@ -15,11 +12,3 @@ def test_the_public_surface_is_the_listed_one():
         f"{changes}\n\nA line that has been released must stay. Make a new name private, or list "
         "it with: .venv/bin/python -m tests.rigs.surface"
     )
-
-
-def test_type_checkers_and_the_interpreter_see_the_same_exports():
-    tree = ast.parse(Path(pinfold.__file__).read_text())
-    [typed] = [node.body for node in tree.body if isinstance(node, ast.If)]
-    imported = {alias.name: node.module for node in typed for alias in node.names}
-    assert imported == {name: getattr(pinfold, name).__module__ for name in pinfold.__all__}
-    assert sorted(" ".join(pinfold._MODULES.values()).split()) == sorted(pinfold.__all__)

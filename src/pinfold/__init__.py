@@ -6,101 +6,9 @@ The names in `__all__` are the library. Every module beneath this one is private
 from __future__ import annotations
 
 # Each name is imported on first use, since execd's host, the keeper and the command line all start
-# here and each needs only a little.
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from pinfold.backends.local.review import AsyncReview
-    from pinfold.backends.local.snapshots import Snapshot
-    from pinfold.backends.remote.handle import RemoteSnapshot
-    from pinfold.client.blocking import Files, Process, Review, Sandbox, Watch
-    from pinfold.client.files import AsyncFiles, AsyncWatch
-    from pinfold.client.notebook.values import CellError, CellText, CodeContext, Display, Execution
-    from pinfold.client.pool import AsyncPool, Pool
-    from pinfold.client.processes import AsyncProcess
-    from pinfold.client.sandbox import AsyncSandbox
-    from pinfold.client.server import (
-        AsyncRemoteSandbox,
-        AsyncServer,
-        RemoteSandbox,
-        Server,
-        connect,
-    )
-    from pinfold.spec.errors import (
-        FileError,
-        HostError,
-        ImageError,
-        InvalidError,
-        PatchError,
-        PinfoldError,
-        PinfoldWarning,
-        StateError,
-    )
-    from pinfold.spec.network import NetworkEvent, NetworkLog, Policy, Rule
-    from pinfold.spec.secrets import Auth, Binding, Credential, Substitution, Vault
-    from pinfold.spec.values import (
-        Change,
-        FileInfo,
-        Listing,
-        Output,
-        ProcessInfo,
-        Result,
-        SandboxInfo,
-        Usage,
-    )
+# here and each needs only a little. Editors and type checkers read __init__.pyi.
 
 __version__ = "0.1.0"
-
-__all__ = [
-    "AsyncFiles",
-    "AsyncPool",
-    "AsyncProcess",
-    "AsyncRemoteSandbox",
-    "AsyncReview",
-    "AsyncSandbox",
-    "AsyncServer",
-    "AsyncWatch",
-    "Auth",
-    "Binding",
-    "CellError",
-    "CellText",
-    "Change",
-    "CodeContext",
-    "Credential",
-    "Display",
-    "Execution",
-    "FileError",
-    "FileInfo",
-    "Files",
-    "HostError",
-    "ImageError",
-    "InvalidError",
-    "Listing",
-    "NetworkEvent",
-    "NetworkLog",
-    "Output",
-    "PatchError",
-    "PinfoldError",
-    "PinfoldWarning",
-    "Policy",
-    "Pool",
-    "Process",
-    "ProcessInfo",
-    "RemoteSandbox",
-    "RemoteSnapshot",
-    "Result",
-    "Review",
-    "Rule",
-    "Sandbox",
-    "SandboxInfo",
-    "Server",
-    "Snapshot",
-    "StateError",
-    "Substitution",
-    "Usage",
-    "Vault",
-    "Watch",
-    "connect",
-]
 
 _MODULES = {
     "client.server": "AsyncRemoteSandbox AsyncServer RemoteSandbox Server connect",
@@ -119,6 +27,7 @@ _MODULES = {
     "spec.network": "NetworkEvent NetworkLog Policy Rule",
     "spec.secrets": "Auth Binding Credential Substitution Vault",
 }
+__all__ = sorted(" ".join(_MODULES.values()).split())  # noqa: PLE0605
 
 
 def __getattr__(name: str) -> object:

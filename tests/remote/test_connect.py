@@ -8,8 +8,7 @@ import httpx2
 import pytest
 
 import pinfold
-from pinfold import InvalidError, StateError
-from pinfold.backends.remote.handle import AsyncRemoteSandbox, RemoteSandbox
+from pinfold import AsyncRemoteSandbox, InvalidError, RemoteSandbox, StateError
 from pinfold.backends.remote.transport import refusal
 from pinfold.concurrency.waiting import drive
 from pinfold.protocol import ops
@@ -162,3 +161,9 @@ def test_a_volume_is_under_the_servers_rules(remote, served, tmp_path):
     with remote.sandbox(volumes=["on-the-server:/a"]):
         assert "in use" in served.command("volume", "rm", "on-the-server").stderr
     assert served.command("volume", "rm", "on-the-server").returncode == 0
+
+
+def test_a_listed_sandbox_can_be_kept_in_a_set(remote):
+    with remote.sandbox(metadata={"test": "hash"}):
+        first, again = (remote.list(metadata={"test": "hash"})[0] for _ in range(2))
+    assert len({first, again}) == 1

@@ -33,8 +33,8 @@ HEADER = """\
 # To rewrite this file:  .venv/bin/python -m tests.rigs.surface
 """
 # Callers make these, and errors. Only Pinfold makes the others, so their constructors are private.
-_CONSTRUCTED = """AsyncPool AsyncSandbox Binding Credential Policy Pool Rule Sandbox Snapshot
-    Substitution Vault"""
+CONSTRUCTED = """AsyncPool AsyncSandbox Binding Credential Policy Pool Rule Sandbox Snapshot
+    Substitution Vault""".split()  # noqa: SIM905
 _PROTOCOLS = ("__enter__", "__aenter__", "__iter__", "__aiter__", "__await__")
 _CODE = re.compile(r"[a-z]+(_[a-z0-9]+)*|[A-Z]+(_[A-Z0-9]+)*")
 
@@ -60,7 +60,7 @@ def _signature(name, function, end=""):
     yield from (f"{name}(..., {each})" for each in added)
 
 
-def _attributes(kind):
+def attributes(kind):
     body = ast.parse(textwrap.dedent(inspect.getsource(kind)))
     for node in ast.walk(body):
         stored = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
@@ -73,14 +73,14 @@ def _class(name, kind):
     bases = [base.__name__ for base in kind.__mro__[1:-1]]
     public = [b for b in bases if b in (*pinfold.__all__, "list", "tuple", "Exception", "Warning")]
     yield f"class {name}" + "".join(f" < {base}" for base in public[:1])
-    if name in _CONSTRUCTED.split() or name == "PinfoldError":
+    if name in CONSTRUCTED or name == "PinfoldError":
         yield from _signature(name, kind.__init__)
     if issubclass(kind, tuple):
         yield f"{name} unpacks as {', '.join(kind._fields)}"
     own = [each for each in kind.__mro__ if each.__module__.startswith("pinfold")]
     # What a public base has is listed under that.
     own = [each for each in own if not public or each not in _mro(public[0])]
-    members = {n for each in own for n in (*vars(each), *_attributes(each))}
+    members = {n for each in own for n in (*vars(each), *attributes(each))}
     for member in sorted(n for n in members if not n.startswith("_") or n in _PROTOCOLS):
         value = getattr(kind, member, None)
         if inspect.isroutine(value):

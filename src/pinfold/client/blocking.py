@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterator
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
+import pinfold
 from pinfold.client.files import AsyncFiles, AsyncWatch
 from pinfold.client.processes import AsyncProcess
 from pinfold.client.sandbox import AsyncSandbox
 from pinfold.concurrency.waiting import drive
-from pinfold.spec.sandbox import StrPath
-from pinfold.spec.values import Change, Output
+from pinfold.spec.values import Change, Output, ProcessInfo
 
 if TYPE_CHECKING:
     from pinfold.backends.local.review import AsyncReview
@@ -19,16 +20,46 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 U = TypeVar("U")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _blocking_type(hint: str) -> str:
+    if hint.startswith("AsyncGenerator["):
+        return f"{hint[len('Async') : -1]}, None]"
+    hint = hint.replace(" | AsyncIterable[bytes]", "").replace("pinfold.Async", "Async")
+    return hint.replace("Async", "pinfold.")
+
+
+def _as_twin(call: F, method: Any) -> F:
+    """Give `call` the docstring and signature of `method`, but with the blocking types."""
+    hints = {name: _blocking_type(hint) for name, hint in method.__annotations__.items()}
+    # It never runs. `inspect` and `typing` read it, so that neither has to be imported here.
+    names = method.__globals__ | {"pinfold": pinfold, "Generator": Generator}
+    shown = FunctionType(method.__code__, names, None, method.__defaults__, method.__closure__)
+    shown.__kwdefaults__, shown.__annotations__ = method.__kwdefaults__, hints
+    shown.__doc__ = method.__doc__
+    functools.update_wrapper(call, shown)
+    return call
 
 
 def _giving(
     wrap: Callable[[T], U], method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]
 ) -> Callable[Concatenate[Any, P], U]:
-    @functools.wraps(method)
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> U:
         return wrap(drive(method(self._twin, *args, **kwargs)))
 
-    return call
+    return _as_twin(call, method)
+
+
+def _plainly(
+    wrap: Callable[[T], U], method: Callable[Concatenate[Any, P], T]
+) -> Callable[Concatenate[Any, P], U]:
+    """For a method that is no coroutine."""
+
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> U:
+        return wrap(method(self._twin, *args, **kwargs))
+
+    return _as_twin(call, method)
 
 
 def _blocking(
@@ -48,18 +79,11 @@ def _iterate(items: AsyncIterator[T]) -> Generator[T, None, None]:
         drive(generator.aclose())
 
 
-def _iterating(
-    method: Callable[Concatenate[Any, P], AsyncIterator[T]],
-) -> Callable[Concatenate[Any, P], Generator[T, None, None]]:
-    @functools.wraps(method)
-    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Generator[T, None, None]:
-        return _iterate(method(self._twin, *args, **kwargs))
-
-    return call
-
-
 class Process:
     __doc__ = AsyncProcess.__doc__
+    id: int
+    pid: int
+    info: ProcessInfo
 
     def __init__(self, twin: AsyncProcess) -> None:
         self._twin = twin
@@ -73,10 +97,7 @@ class Process:
     def __iter__(self) -> Iterator[Output]:
         return _iterate(aiter(self._twin))
 
-    def detach(self) -> None:
-        """Stop reading. Iterating or waiting attaches again, from where this left off."""
-        self._twin.detach()
-
+    detach = _plainly(lambda _: None, AsyncProcess.detach)
     wait = _blocking(AsyncProcess.wait)
     write = _blocking(AsyncProcess.write)
     close_stdin = _blocking(AsyncProcess.close_stdin)
@@ -100,10 +121,12 @@ class Watch:
     def __iter__(self) -> Iterator[Change]:
         return _iterate(aiter(self._twin))
 
-    def close(self) -> None:
-        self._twin.close()
-
+    close = _plainly(lambda _: None, AsyncWatch.close)
     get = _blocking(AsyncWatch.get)
+
+
+def _files(twin: AsyncFiles) -> Files:
+    return Files(twin)
 
 
 class Files:
@@ -112,16 +135,8 @@ class Files:
     def __init__(self, twin: AsyncFiles) -> None:
         self._twin = twin
 
-    def as_user(self, user: str | int) -> Files:
-        """The same files, with the rights of another of an image's users."""
-        return Files(self._twin.as_user(user))
-
-    def stream(
-        self, path: StrPath, *, offset: int = 0, length: int | None = None
-    ) -> Iterator[bytes]:
-        """A file of any size, in pieces."""
-        return _iterate(self._twin.stream(path, offset=offset, length=length))
-
+    as_user = _plainly(_files, AsyncFiles.as_user)
+    stream = _plainly(_iterate, AsyncFiles.stream)
     read = _blocking(AsyncFiles.read)
     write = _blocking(AsyncFiles.write)
     stat = _blocking(AsyncFiles.stat)
@@ -136,29 +151,53 @@ class Files:
 
 
 class Review:
-    """The changes that `review=True` has held back. Closing the sandbox discards them."""
+    """The changes to a workspace that `review=True` has held back.
+
+    The sandbox's processes have ended, so what is shown is what gets applied. Closing the sandbox
+    discards whatever was not applied.
+
+    Attributes:
+        changes: Each path that differs from the host's directory.
+    """
+
+    changes: list[Change]
 
     def __init__(self, twin: AsyncReview) -> None:
         self._twin = twin
         self.changes = twin.changes
 
     def diff(self) -> bytes:
-        """The changes in git's format, less the objects, refs and logs in git's own folders."""
+        """Show the changes as a diff in git's format.
+
+        Returns:
+            The diff, without the objects, refs and logs in git's own directories.
+
+        Raises:
+            StateError: The sandbox is closed.
+        """
         return drive(self._twin.diff())
 
     def apply(self) -> list[str]:
-        """Write the changes to the host's folder. Gives the paths that were left alone."""
+        """Write the changes to the host's directory.
+
+        Returns:
+            The protected paths that were left as they were.
+
+        Raises:
+            FileError: The host changed one of the same paths meanwhile. The code is "conflict", and
+                nothing was written.
+            StateError: They have been applied already, or the sandbox is closed.
+        """
         return drive(self._twin.apply())
 
 
 def _starting(init: Callable[Concatenate[Any, P], None]) -> Callable[Concatenate[Any, P], None]:
-    @functools.wraps(init)
     def start(self: Sandbox, /, *args: P.args, **kwargs: P.kwargs) -> None:
         twin = AsyncSandbox.__new__(AsyncSandbox)
         init(twin, *args, **kwargs)
         self._adopt(drive(twin.__aenter__()))
 
-    return start
+    return _as_twin(start, init)
 
 
 def wrap_sandbox(twin: AsyncSandbox) -> Sandbox:
@@ -172,10 +211,10 @@ def twin_of(box: Sandbox) -> AsyncSandbox:
 
 
 class Sandbox:
-    """A sandbox, which starts at once. It may be used from any thread.
-
-    docs/library.md describes every setting.
-    """
+    __doc__ = "A sandbox, which starts at once. It may be used from any thread.\n"
+    __doc__ += (AsyncSandbox.__doc__ or "").partition("\n")[2]
+    files: Files
+    rootfs: Files
 
     __init__ = _starting(AsyncSandbox.__init__)
 
@@ -212,7 +251,7 @@ class Sandbox:
     processes = _blocking(AsyncSandbox.processes)
     patch = _blocking(AsyncSandbox.patch)
     run_code = _blocking(AsyncSandbox.run_code)
-    stream_code = _iterating(AsyncSandbox.stream_code)
+    stream_code = _plainly(_iterate, AsyncSandbox.stream_code)
     languages = _blocking(AsyncSandbox.languages)
     create_context = _blocking(AsyncSandbox.create_context)
     contexts = _blocking(AsyncSandbox.contexts)

@@ -245,8 +245,13 @@ async def attach(channel: Channel, id: int, start: int) -> AsyncProcess:
 class AsyncProcess:
     """A command that runs while the caller does other things. Iterate over it for its output.
 
-    While attached, it loses no output, and waits when 1 MiB is unread. Once detached, or when this
-    object is dropped, it runs freely and its last 1 MiB is kept.
+    While it is attached no output is lost, so the command blocks once 1 MiB is unread. When it is
+    detached, or this object is dropped, it runs freely and its last 1 MiB is kept.
+
+    Attributes:
+        id: The number by which the sandbox's `attach` finds it again.
+        pid: Its process id inside the sandbox.
+        info: Its entry in the sandbox's `processes`.
     """
 
     def __init__(self, channel: Channel, stream: Stream[ops.Exit], info: ProcessInfo) -> None:
@@ -315,9 +320,19 @@ class AsyncProcess:
             self._queue.bell.ring()
 
     async def wait(self, timeout: float | None = None, *, max_output: int = MAX_OUTPUT) -> Result:
-        """Wait for the end. The result has whatever output nobody has iterated over.
+        """Wait for the process to end.
 
-        If `timeout` passes first, the process runs on and StateError has the code "still_running".
+        Args:
+            timeout: The most seconds to wait. With 0 it only polls, and with None it has no limit.
+            max_output: The most bytes to keep of each of stdout and stderr.
+
+        Returns:
+            Its result, with the output that nobody has iterated over.
+
+        Raises:
+            StateError: The timeout passed, with the code "still_running", and the process runs on.
+                Or the sandbox is closed or lost.
+            InvalidError: An argument is wrong.
         """
         seconds = 0 if timeout == 0 else check_timeout(timeout)
         if self._result is None:
@@ -365,7 +380,7 @@ class AsyncProcess:
                 return output.result(await stream.result())
 
     def detach(self) -> None:
-        """Stop reading. Iterating or waiting attaches again, from where this left off."""
+        """Stop reading its output. Iterating or waiting attaches again, from the same place."""
         if (stream := self._stream) is not None and not stream.ended:
             self._stream = None
             stream.cancel()
@@ -380,11 +395,24 @@ class AsyncProcess:
             await stream.result()
 
     async def write(self, data: Data) -> None:
-        """Write to its standard input, or type at its terminal."""
+        """Write to its standard input, or type at its terminal.
+
+        Args:
+            data: Bytes, or a string to write as UTF-8.
+
+        Raises:
+            StateError: It has ended ("process_ended") or has no open input ("stdin_closed"), or the
+                sandbox is paused or closed.
+            InvalidError: An argument is wrong.
+        """
         await self._act(ops.INPUT({**self._name, "close": False}), as_bytes("data", data))
 
     async def close_stdin(self) -> None:
-        """End its input. At a terminal, this types Ctrl-D."""
+        """Close its standard input, or type Ctrl-D at its terminal. It is fine if it has ended.
+
+        Raises:
+            StateError: The sandbox is paused, closed or lost.
+        """
         try:
             await self._act(ops.INPUT({**self._name, "close": True}), b"")
         except StateError as error:
@@ -392,15 +420,37 @@ class AsyncProcess:
                 raise
 
     async def resize(self, cols: int, rows: int) -> None:
+        """Resize its terminal.
+
+        Args:
+            cols: The width, in characters.
+            rows: The height, in lines.
+
+        Raises:
+            InvalidError: It has no terminal, or a size is out of range.
+            StateError: It has ended, or the sandbox is paused or closed.
+        """
         await self._act(ops.RESIZE({**self._name, **terminal_size(cols, rows)}))
 
     async def signal(self, number: int) -> None:
-        """Send a signal to its process group."""
+        """Send a signal to its process group.
+
+        Args:
+            number: The signal's number on Linux, such as 15 for SIGTERM.
+
+        Raises:
+            InvalidError: The number is no signal.
+            StateError: It has ended, or the sandbox is paused or closed.
+        """
         checked = check_int("signal", number, 1, 64)
         await self._act(ops.SIGNAL({**self._name, "signal": checked, "group": True}))
 
     async def kill(self) -> None:
-        """Kill it and everything that it started. It is fine if they have ended."""
+        """Kill it and everything that it started. It is fine if they have ended.
+
+        Raises:
+            StateError: The sandbox is paused, closed or lost.
+        """
         try:
             await self._act(ops.END(self._name))
         except StateError as error:

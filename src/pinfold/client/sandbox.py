@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mappi
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
+import pinfold
 from pinfold.backends.base import Handle
 from pinfold.client import processes
 from pinfold.client.files import AsyncFiles, change
@@ -24,7 +25,7 @@ from pinfold.spec.sandbox import (
     make_spec,
     require_linux,
 )
-from pinfold.spec.values import Change, ProcessInfo, Result, Usage
+from pinfold.spec.values import Change, ProcessInfo, Result, Unloaded, Usage
 
 if TYPE_CHECKING:
     import socket
@@ -32,11 +33,11 @@ if TYPE_CHECKING:
     from pinfold.backends.local.review import AsyncReview
     from pinfold.backends.local.snapshots import Snapshot
     from pinfold.client.notebook.interpreter import Interpreter
-    from pinfold.client.notebook.values import CellText, CodeContext, Display, Execution
-    from pinfold.spec.network import NetworkLog, Policy, Rule
-    from pinfold.spec.secrets import Vault
+else:
+    socket = Unloaded("socket")
 
 T = TypeVar("T")
+S = TypeVar("S", bound="AsyncSandbox")
 
 
 class AsyncSandbox:
@@ -100,20 +101,20 @@ class AsyncSandbox:
         userns: bool = False,
         filesystem: Literal["workspace", "host"] = "workspace",
         image: str | None = None,
-        snapshot: Snapshot | str | None = None,
+        snapshot: pinfold.Snapshot | str | None = None,
         user: str | int | None = None,
         memory: Quantity | None = None,
         cpus: Quantity | None = None,
         pids: Quantity | None = None,
         disk: Quantity | None = None,
         gpus: str | int | Sequence[int] | None = None,
-        network: Literal["deny", "allowlist", "open", "host"] | Policy | None = None,
+        network: Literal["deny", "allowlist", "open", "host"] | pinfold.Policy | None = None,
         allow: Iterable[str] = (),
         allow_subdomains: Iterable[str] = (),
         deny: Iterable[str] = (),
         trusted_urls: Iterable[str] = (),
         allow_private: bool = False,
-        secrets: Sequence[str] | Vault = (),
+        secrets: Sequence[str] | pinfold.Vault = (),
         audit: StrPath | None = None,
         runtime: RuntimeName | None = None,
         volumes: Iterable[str | Sequence[StrPath]] = (),
@@ -135,7 +136,7 @@ class AsyncSandbox:
     def __repr__(self) -> str:
         return f"<sandbox {self.id}>"
 
-    def __await__(self) -> Generator[Any, None, Self]:
+    def __await__(self: S) -> Generator[Any, None, S]:  # Jedi cannot follow Self here.
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
@@ -159,7 +160,11 @@ class AsyncSandbox:
         return await offload(work, interrupted="finish" if self._handle.in_process else "detach")
 
     async def close(self) -> None:
-        """End every process and remove every temporary file. Calling it again is fine."""
+        """End every process and remove every temporary file. Calling it again is fine.
+
+        Raises:
+            StateError: It is on a server that cannot be reached, and may still be running there.
+        """
         await self._complete(self._handle.close)
 
     def _command(self, command: Command | None, *settings: object) -> ops.Exec:
@@ -355,13 +360,13 @@ class AsyncSandbox:
     async def run_code(
         self,
         code: str,
-        context: CodeContext | str | None = None,
+        context: pinfold.CodeContext | str | None = None,
         *,
         language: str | None = None,
         timeout: float | None = None,
         max_output: int = MAX_OUTPUT,
-        on_output: Callable[[CellText | Display], object] | None = None,
-    ) -> Execution:
+        on_output: Callable[[pinfold.CellText | pinfold.Display], object] | None = None,
+    ) -> pinfold.Execution:
         """Run a cell in a Jupyter kernel, whose variables last from one call to the next.
 
         Args:
@@ -389,12 +394,12 @@ class AsyncSandbox:
     def stream_code(
         self,
         code: str,
-        context: CodeContext | str | None = None,
+        context: pinfold.CodeContext | str | None = None,
         *,
         language: str | None = None,
         timeout: float | None = None,
         max_output: int = MAX_OUTPUT,
-    ) -> AsyncGenerator[CellText | Display | Execution, None]:
+    ) -> AsyncGenerator[pinfold.CellText | pinfold.Display | pinfold.Execution, None]:
         """Run a cell as `run_code` does, and iterate over it. Leaving early interrupts the cell.
 
         Args:
@@ -430,7 +435,7 @@ class AsyncSandbox:
         cwd: StrPath | None = None,
         env: Mapping[str, str] | None = None,
         user: str | int | None = None,
-    ) -> CodeContext:
+    ) -> pinfold.CodeContext:
         """Start a kernel with variables of its own.
 
         Args:
@@ -449,7 +454,7 @@ class AsyncSandbox:
         """
         return await interpreter_of(self).create(language, cwd, env, user)
 
-    async def contexts(self) -> list[CodeContext]:
+    async def contexts(self) -> list[pinfold.CodeContext]:
         """List the code contexts.
 
         Returns:
@@ -460,7 +465,7 @@ class AsyncSandbox:
         """
         return await interpreter_of(self).contexts()
 
-    async def interrupt_context(self, context: CodeContext | str | None = None) -> None:
+    async def interrupt_context(self, context: pinfold.CodeContext | str | None = None) -> None:
         """Interrupt the cell that is running, if one is. The variables stay.
 
         Args:
@@ -471,7 +476,7 @@ class AsyncSandbox:
         """
         await interpreter_of(self).interrupt(context)
 
-    async def restart_context(self, context: CodeContext | str | None = None) -> None:
+    async def restart_context(self, context: pinfold.CodeContext | str | None = None) -> None:
         """Give a context a new kernel, with no variables.
 
         Args:
@@ -483,7 +488,7 @@ class AsyncSandbox:
         """
         await interpreter_of(self).restart(context)
 
-    async def delete_context(self, context: CodeContext | str) -> None:
+    async def delete_context(self, context: pinfold.CodeContext | str) -> None:
         """Kill a context's kernel and everything that its cells started.
 
         Args:
@@ -525,7 +530,7 @@ class AsyncSandbox:
         chosen = port if host_port is None else check_port(host_port, 0)
         return await offload(partial(self._handle.publish, check_port(port), chosen))
 
-    async def network_policy(self) -> Policy:
+    async def network_policy(self) -> pinfold.Policy:
         """Read the network policy.
 
         Returns:
@@ -537,8 +542,8 @@ class AsyncSandbox:
         return await offload(self._handle.network_policy)
 
     async def patch_network_policy(
-        self, rules: Iterable[Rule] = (), *, remove: Iterable[str] = ()
-    ) -> Policy:
+        self, rules: Iterable[pinfold.Rule] = (), *, remove: Iterable[str] = ()
+    ) -> pinfold.Policy:
         """Change the network policy, and close the connections that it no longer allows.
 
         Args:
@@ -558,7 +563,7 @@ class AsyncSandbox:
         change = checked_rules(rules), checked_targets(remove)
         return await offload(partial(self._handle.patch_network_policy, *change))
 
-    async def replace_network_policy(self, policy: Policy) -> Policy:
+    async def replace_network_policy(self, policy: pinfold.Policy) -> pinfold.Policy:
         """Replace the network policy, and close the connections that it no longer allows.
 
         Args:
@@ -578,7 +583,7 @@ class AsyncSandbox:
             raise InvalidError("the policy must be a pinfold.Policy", "network_policy_invalid")
         return await offload(partial(self._handle.replace_network_policy, policy))
 
-    async def network_log(self) -> NetworkLog:
+    async def network_log(self) -> pinfold.NetworkLog:
         """Read what the gateway has allowed and blocked. This still works after `close`.
 
         Returns:
@@ -616,7 +621,9 @@ class AsyncSandbox:
         """
         await self._complete(self._handle.resume)
 
-    async def changes(self, since: Snapshot | str | None = None) -> list[Change]:
+    async def changes(
+        self, since: pinfold.Snapshot | pinfold.RemoteSnapshot | str | None = None
+    ) -> list[Change]:
         """List the files that were added, changed and removed.
 
         Args:
@@ -632,7 +639,7 @@ class AsyncSandbox:
         """
         return await offload(partial(self._handle.changes, since), interrupted="stop")
 
-    async def review(self) -> AsyncReview:
+    async def review(self) -> pinfold.AsyncReview:
         """End every process, and look at the changes that `review=True` has held back.
 
         Returns:
@@ -644,7 +651,7 @@ class AsyncSandbox:
         review: AsyncReview = await offload(self._handle.review)
         return review
 
-    async def snapshot(self, name: str | None = None) -> Snapshot:
+    async def snapshot(self, name: str | None = None) -> pinfold.Snapshot:
         """Store the files, but not the processes, as they are at one moment.
 
         Args:
@@ -678,7 +685,7 @@ class AsyncSandbox:
         child = await offload(work, lambda child: child.close(), interrupted="stop")
         return object.__new__(type(self))._bind(child)
 
-    async def rollback(self, snapshot: Snapshot | str) -> None:
+    async def rollback(self, snapshot: pinfold.Snapshot | pinfold.RemoteSnapshot | str) -> None:
         """End every process and put the files back, those of a host workspace included.
 
         Args:

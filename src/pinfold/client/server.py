@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import builtins
-import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Concatenate, Literal, ParamSpec, Self, cast
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, Self, cast
 
 from pinfold.backends.remote.backend import RemoteBackend
 from pinfold.backends.remote.handle import RemoteHandle, RemoteSnapshot
 from pinfold.backends.remote.transport import Transport
-from pinfold.client.blocking import Sandbox, _blocking, _giving
+from pinfold.client.blocking import Sandbox, _blocking, _giving, _plainly
 from pinfold.client.sandbox import AsyncSandbox
 from pinfold.concurrency.waiting import drive, offload
 from pinfold.spec.limits import Quantity
@@ -19,8 +18,6 @@ from pinfold.spec.runtimes import DEFAULT
 from pinfold.spec.sandbox import StrPath, check_int, make_spec
 from pinfold.spec.secrets import Vault
 from pinfold.spec.values import SandboxInfo
-
-P = ParamSpec("P")
 
 
 class AsyncRemoteSandbox(AsyncSandbox):
@@ -203,16 +200,6 @@ class AsyncServer:
         await offload(lambda: self._backend.kill(id))
 
 
-def _started(
-    method: Callable[Concatenate[AsyncServer, P], AsyncRemoteSandbox],
-) -> Callable[Concatenate[Any, P], RemoteSandbox]:
-    @functools.wraps(method)
-    def start(self: Server, /, *args: P.args, **kwargs: P.kwargs) -> RemoteSandbox:
-        return RemoteSandbox(method(self.aio, *args, **kwargs))
-
-    return start
-
-
 class Server:
     """A Pinfold server. `connect` gives one.
 
@@ -220,6 +207,9 @@ class Server:
         aio: The same server, for asyncio.
         url: Its address.
     """
+
+    aio: AsyncServer
+    url: str
 
     def __init__(self, backend: RemoteBackend) -> None:
         self.aio = self._twin = AsyncServer(backend)
@@ -235,8 +225,8 @@ class Server:
         """Close idle connections. Close its sandboxes first."""
         self.aio._backend.transport.close()
 
-    sandbox = _started(AsyncServer.sandbox)
-    get = _started(AsyncServer.get)
+    sandbox = _plainly(RemoteSandbox, AsyncServer.sandbox)
+    get = _plainly(RemoteSandbox, AsyncServer.get)
     list = _blocking(AsyncServer.list)
     logs = _blocking(AsyncServer.logs)
     kill = _blocking(AsyncServer.kill)

@@ -6,7 +6,7 @@ import base64
 import binascii
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from urllib.parse import quote, unquote
 
 from pinfold.network.refusal import GatewayError, oversized
@@ -39,7 +39,7 @@ def _may_climb(path: str) -> bool:
     return True
 
 
-def path_matches(patterns: tuple[str, ...], path: str) -> bool:
+def path_matches(patterns: Sequence[str], path: str) -> bool:
     if "/*" in patterns:
         return True
     return not _may_climb(path) and any(

@@ -9,7 +9,12 @@ _NO_DESCRIPTORS = "Too many open files"
 
 
 class PinfoldError(Exception):
-    """Pinfold could not do what was asked. A command that fails is a result, never this."""
+    """Pinfold could not do what was asked. A command that fails is a result, never this.
+
+    Args:
+        message: What failed and what to do. Its wording may change between releases.
+        code: The stable name of the failure, kept as `code`. Each class has a default.
+    """
 
     code = "internal"
 

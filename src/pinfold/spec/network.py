@@ -10,7 +10,7 @@ import ipaddress
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pinfold.spec.errors import InvalidError, printable
 
@@ -162,6 +162,12 @@ class Policy:
     default: Action = "deny"
     trusted: tuple[Rule, ...] = ()
 
+    if TYPE_CHECKING:  # It takes lists, and keeps tuples.
+
+        def __init__(
+            self, rules: Iterable[Rule] = (), default: Action = "deny", trusted: Iterable[Rule] = ()
+        ) -> None: ...
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "rules", tuple(self.rules))
         object.__setattr__(self, "trusted", tuple(self.trusted))
@@ -174,7 +180,7 @@ class Policy:
 
 
 def checked_rules(rules: object) -> tuple[Rule, ...]:
-    return Policy(tuple(rules) if isinstance(rules, Iterable) else (None,)).rules  # type: ignore[arg-type]
+    return Policy(rules if isinstance(rules, Iterable) else [None]).rules  # type: ignore[list-item]
 
 
 def checked_targets(targets: Iterable[str]) -> set[str]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -76,7 +76,7 @@ class Auth:
     """
 
     kind: Literal["bearer", "basic", "apiKey", "customHeaders", "passthrough"] = "passthrough"
-    headers: tuple[tuple[str, str, str], ...] = ()
+    headers: Sequence[tuple[str, str, str]] = ()
 
     def __post_init__(self) -> None:
         _freeze(self, "headers")
@@ -159,7 +159,7 @@ class Substitution:
 
     credential: str
     placeholder: str
-    places: tuple[str, ...] = ("header",)
+    places: Sequence[str] = ("header",)
 
     def __post_init__(self) -> None:
         _freeze(self, "places")
@@ -192,13 +192,13 @@ class Binding:
     """
 
     name: str
-    hosts: tuple[str, ...]
+    hosts: Sequence[str]
     auth: Auth = Auth()
-    substitutions: tuple[Substitution, ...] = ()
-    schemes: tuple[str, ...] = ("https",)
-    ports: tuple[int, ...] = ()
-    methods: tuple[str, ...] = ()
-    paths: tuple[str, ...] = ("/*",)
+    substitutions: Sequence[Substitution] = ()
+    schemes: Sequence[str] = ("https",)
+    ports: Sequence[int] = ()
+    methods: Sequence[str] = ()
+    paths: Sequence[str] = ("/*",)
 
     def __post_init__(self) -> None:
         _freeze(self, "hosts", "substitutions", "schemes", "ports", "methods", "paths")
@@ -233,9 +233,9 @@ class Vault:
             cannot go in a header.
     """
 
-    credentials: tuple[Credential, ...] = ()
-    bindings: tuple[Binding, ...] = ()
-    variables: tuple[tuple[str, str], ...] = ()
+    credentials: Sequence[Credential] = ()
+    bindings: Sequence[Binding] = ()
+    variables: Sequence[tuple[str, str]] = ()
 
     def __post_init__(self) -> None:
         _freeze(self, "credentials", "bindings", "variables")

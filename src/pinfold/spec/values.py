@@ -22,7 +22,8 @@ class _Value:
         return type(other) is type(self) and vars(other) == vars(self)
 
     def __hash__(self) -> int:
-        return hash(tuple(vars(self).values()))
+        # A dict cannot be hashed, and equal values are still equal without it.
+        return hash(frozenset(each for each in vars(self).items() if type(each[1]) is not dict))
 
     def __repr__(self) -> str:
         parts = []
@@ -35,8 +36,15 @@ class _Value:
 class Result(_Value):
     """How a command ended, and what it wrote.
 
-    `exit_code` is a shell's: 128 plus the signal's number for a signal, and 124 for a timeout.
-    `truncated` says that the command wrote more than is here.
+    Attributes:
+        exit_code: As in a shell: 124 for a timeout, 126 or 127 if it could not start, and 128 plus
+            the signal's number for a signal.
+        cause: Why it ended.
+        signal: The signal that ended it, if one did.
+        stdout_bytes: Its standard output, exactly.
+        stderr_bytes: Its standard error, exactly.
+        truncated: Whether it wrote more than is here.
+        duration: How long it ran, in seconds.
     """
 
     exit_code: int
@@ -49,14 +57,17 @@ class Result(_Value):
 
     @property
     def ok(self) -> bool:
+        """Whether it exited by itself, with the status 0."""
         return self.exit_code == 0 and self.cause == "exited"
 
     @property
     def stdout(self) -> str:
+        """Its standard output as UTF-8, with U+FFFD for invalid bytes."""
         return self.stdout_bytes.decode("utf-8", "replace")
 
     @property
     def stderr(self) -> str:
+        """Its standard error as UTF-8, with U+FFFD for invalid bytes."""
         return self.stderr_bytes.decode("utf-8", "replace")
 
 
@@ -68,7 +79,15 @@ class Output(NamedTuple):
 
 
 class ProcessInfo(_Value):
-    """`started` is in seconds since the epoch, and `pid` is as the sandbox sees it."""
+    """A command that is running.
+
+    Attributes:
+        id: The number by which the sandbox's `attach` finds it.
+        pid: Its process id inside the sandbox.
+        command: Its command line.
+        terminal: Whether it runs on a terminal.
+        started: When it started, in seconds since the epoch.
+    """
 
     id: int
     pid: int
@@ -78,7 +97,18 @@ class ProcessInfo(_Value):
 
 
 class FileInfo(_Value):
-    """`mode` holds the permission bits alone. `target` is a symbolic link's."""
+    """A file, a directory or a symbolic link.
+
+    Attributes:
+        name: The last part of its path.
+        kind: Devices, sockets and FIFOs are "other".
+        size: Its size in bytes.
+        mode: Its permission bits, without the file's type.
+        mtime: When it was last modified, in seconds since the epoch.
+        uid: Its owner, as the sandbox sees it.
+        gid: Its group, as the sandbox sees it.
+        target: A symbolic link's target, and otherwise None.
+    """
 
     name: str
     kind: Literal["file", "directory", "symlink", "other"]
@@ -91,6 +121,7 @@ class FileInfo(_Value):
 
     @property
     def is_dir(self) -> bool:
+        """Whether it is a directory."""
         return self.kind == "directory"
 
 
@@ -101,7 +132,10 @@ class Listing(list[FileInfo]):
 
 
 class Change(NamedTuple):
-    """Only a watch gives "overflow", which says that some changes were missed."""
+    """A path that was added, changed or removed.
+
+    Only a watch gives the kind "overflow", which says that some changes were missed.
+    """
 
     path: str
     kind: Literal["added", "changed", "removed", "overflow"]
@@ -118,7 +152,16 @@ class Usage(_Value):
 
 
 class SandboxInfo(_Value):
-    """A sandbox of a server, as `list` describes it. The dates are RFC 3339."""
+    """A sandbox of a server, as `Server.list` gives it.
+
+    Attributes:
+        id: Its id.
+        state: Its state, such as "Running" or "Paused".
+        image: The image that it started from, if any.
+        created: When it was created, in RFC 3339.
+        expires: When the server will delete it, in RFC 3339, or None for never.
+        metadata: Its labels.
+    """
 
     id: str
     state: str
@@ -126,3 +169,13 @@ class SandboxInfo(_Value):
     created: str
     expires: str | None
     metadata: dict[str, str]
+
+
+class Unloaded:
+    """Stands for a module that only an annotation names, until `typing.get_type_hints` asks."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(__import__(self._module), name)

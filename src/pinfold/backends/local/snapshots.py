@@ -56,9 +56,21 @@ def _explained() -> Iterator[None]:
 
 
 class Snapshot:
-    """A sandbox's files at one moment. `Snapshot(ref)` finds a stored one by its id or its name.
+    """A local sandbox's files at one moment, stored until it is deleted.
 
-    A name may be used again, and then means the newest snapshot that has it.
+    Args:
+        ref: A stored snapshot's id or name. A name that was used again means the newest.
+
+    Raises:
+        ImageError: There is no such snapshot, or it cannot be read.
+        InvalidError: The reference is empty, or is not a string.
+        HostError: This machine does not run Linux.
+
+    Attributes:
+        id: Its unique id.
+        name: The name that it was given, if any.
+        created: When it was taken, in seconds since the epoch.
+        image: The id of the image beneath it, or None for the host's root.
     """
 
     @_explained()
@@ -89,7 +101,14 @@ class Snapshot:
     @classmethod
     @_explained()
     def all(cls) -> list[Snapshot]:
-        """Every stored snapshot, newest first."""
+        """List the stored snapshots. One that cannot be read is left out, with a warning.
+
+        Returns:
+            The snapshots, newest first.
+
+        Raises:
+            HostError: This machine does not run Linux, or its state directory is unusable.
+        """
         require_linux("a snapshot on this machine")
         found = []
         for record in _records(state_dir()):
@@ -101,7 +120,13 @@ class Snapshot:
 
     @_explained()
     def delete(self) -> None:
-        """Sandboxes and snapshots that were made from it are not affected."""
+        """Delete it. Sandboxes and snapshots that were made from it are not affected.
+
+        Calling it again is fine.
+
+        Raises:
+            ImageError: The image store could not release its image.
+        """
         folder = f"{self._state}/snapshots/{self.id}"
         with suppress(FileNotFoundError):
             os.unlink(f"{folder}/snapshot.json")  # This deletes it, and needs no room on the disk.
@@ -113,7 +138,18 @@ class Snapshot:
 
     @_explained()
     def to_image(self, name: str) -> str:
-        """Store it as an OCI image, with its workspace where it was inside. Gives its id."""
+        """Store it as an OCI image, with its workspace where it was inside the sandbox.
+
+        Args:
+            name: The image's name, such as `app:ready`.
+
+        Returns:
+            The image's id.
+
+        Raises:
+            InvalidError: The name is no image's name.
+            ImageError: Its files are gone, or the image cannot be stored.
+        """
         record, store = self._record, origin.image_store(self._state)
         check_text("name", name)
         with scratch.temporary() as work, ExitStack() as leased:
@@ -131,7 +167,15 @@ class Snapshot:
     def export(self, target: StrPath | BinaryIO, name: str | None = None) -> None:
         """Write it as a tar of an OCI layout, which `docker load` also reads.
 
-        There the image is called `name`, or else `snapshot:ID`. No stored image is affected.
+        No stored image is affected.
+
+        Args:
+            target: The path to write, or a file that is open for writing bytes.
+            name: The image's name in the archive. The default is `snapshot:ID`.
+
+        Raises:
+            InvalidError: The name is wrong, or the target cannot be written.
+            ImageError: Its files are gone, or its image cannot be read.
         """
         from pinfold.images.reference import parse_tag
 

@@ -25,7 +25,13 @@ from pinfold.spec.values import Change, Usage
 
 
 class RemoteSnapshot:
-    """A snapshot that the server keeps. Its `id` or its `name` will do wherever it does."""
+    """A snapshot that a server keeps. Its `id` or its `name` will do wherever it does.
+
+    Attributes:
+        id: Its unique id.
+        name: The name that it was given, if any.
+        created: When it was taken, in seconds since the epoch.
+    """
 
     def __init__(self, transport: Transport, row: dict[str, Any]) -> None:
         self._transport = transport
@@ -37,6 +43,13 @@ class RemoteSnapshot:
         return f"<snapshot {self.id} on {self._transport.url}>"
 
     def delete(self) -> None:
+        """Delete it. Sandboxes that were made from it are not affected.
+
+        Calling it again is fine.
+
+        Raises:
+            StateError: A pool starts from it, or the server cannot be reached.
+        """
         _delete(self._transport, path_of("snapshots", self.id))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from pinfold.spec.values import _Value
@@ -115,7 +116,7 @@ class Execution(_Value):
     during this cell.
     """
 
-    outputs: tuple[CellText | Display, ...]
+    outputs: Sequence[CellText | Display]
     error: CellError | None
     count: int | None
     state_lost: bool
