@@ -80,7 +80,7 @@ def test_a_command_with_an_id_runs_once_across_a_killed_server(served, box):
 
 
 def test_a_client_learns_the_time_frozen_for_captures_which_its_waits_leave_out(box):
-    channel = box._twin._current.channel()
+    channel = box._twin._handle.channel()
     box.pause()
     assert drive(channel.time_frozen()()) == 0
     box.resume()

@@ -78,9 +78,10 @@ def _class(name, kind):
     if issubclass(kind, tuple):
         yield f"{name} unpacks as {', '.join(kind._fields)}"
     own = [each for each in kind.__mro__ if each.__module__.startswith("pinfold")]
-    # What a public base has is listed under that.
+    # What a public base has is listed under that, unless it has been listed here too.
     own = [each for each in own if not public or each not in _mro(public[0])]
     members = {n for each in own for n in (*vars(each), *attributes(each))}
+    members |= {*re.findall(rf"^{name}\.(\w+)", LIST.read_text(), re.MULTILINE)} & {*dir(kind)}
     for member in sorted(n for n in members if not n.startswith("_") or n in _PROTOCOLS):
         value = getattr(kind, member, None)
         if inspect.isroutine(value):
