@@ -118,7 +118,7 @@ class Files:
         """
     def stream(
         self, path: str | PathLike[str], *, offset: int = 0, length: int | None = None
-    ) -> Generator[bytes, None, None]:
+    ) -> Generator[bytes]:
         """Read a file of any size, in chunks.
 
         Args:
@@ -804,7 +804,7 @@ class Sandbox:
         language: str | None = None,
         timeout: float | None = None,
         max_output: int = 16777216,
-    ) -> Generator[CellText | Display | Execution, None, None]:
+    ) -> Generator[CellText | Display | Execution]:
         """Run a cell as `run_code` does, and iterate over it. Leaving early interrupts the cell.
 
         Args:

@@ -109,7 +109,7 @@ def describe():
     ]
     names = [f"__all__ = {pinfold.__all__}", "__version__: str"]
     text = HEADER + "\n".join([*sorted(writer.imports), *exports, *names, *spelt]) + "\n"
-    for step in (["check", "--select", "I", "--fix"], ["format"]):
+    for step in (["check", "--fix-only"], ["format"]):
         command = [sys.executable, "-m", "ruff", *step, "-qn", "--stdin-filename", str(STUB)]
         text = subprocess.check_output(command, input=text, text=True)
     return text
