@@ -14,7 +14,7 @@ from pinfold.api.console import routes as console
 from pinfold.api.console.sockets import BrowserTokens
 from pinfold.api.e2b.dispatch import Dispatcher
 from pinfold.api.forwarding import Declining, Forwarding
-from pinfold.api.framework import new_app
+from pinfold.api.framework import build_routes, new_app
 from pinfold.api.metrics import Metrics
 from pinfold.api.middleware import RequestMiddleware
 from pinfold.api.native import images, sockets
@@ -66,6 +66,7 @@ def create_app(service: Service) -> FastAPI:
     )
     app.state.metrics = metrics
     _route(app)
+    build_routes(app)
     return app
 
 

@@ -17,6 +17,7 @@ MAX_STALL = 1  # Seconds for which a reply may go unread, if its tenant has no r
 
 _FLOW = "pinfold.flow"
 _PIECE = 256 * 1024
+_READ_SECONDS = 0.001  # About what a piece costs to receive, outside any step.
 
 
 def allow_body(scope: Scope, size: int | None, *, json: bool = False) -> None:
@@ -42,15 +43,29 @@ class Flow:
         if message["type"] == "websocket.receive":
             await self._meter.pace(len(message.get("bytes") or message.get("text") or ""))
         elif message["type"] == "http.request":
-            body = message.get("body", b"")
-            self._received += len(body)
-            if self.most is not None and self._received > self.most:
-                raise HttpError(413, "too_large", f"the body is over {self.most} bytes")
-            # After the last piece comes the parsing of them all.
-            await self._meter.pace(len(body) if message.get("more_body") else self._received)
-            if self.json:
-                self._values.feed(body)
+            try:
+                await self._take(message)
+            except HttpError:
+                await self._discard(message)
+                raise
         return message
+
+    async def _take(self, message: Message) -> None:
+        body = message.get("body", b"")
+        self._received += len(body)
+        if self.most is not None and self._received > self.most:
+            raise HttpError(413, "too_large", f"the body is over {self.most} bytes")
+        if self.json:
+            await self._values.feed_in_steps(body)
+        # After the last piece comes the parsing of them all.
+        await self._meter.pace(len(body) if message.get("more_body") else self._received)
+
+    async def _discard(self, message: Message) -> None:
+        """Read on in a refused body. Once it has been answered, uvicorn does, at full speed."""
+        while message.get("more_body") and self._received <= 2 * (self.most or 0):
+            await self._meter.share.turn(_READ_SECONDS)
+            message = await self._receive()
+            self._received += len(message.get("body", b""))
 
     async def send(self, message: Message) -> None:
         size = len(message.get("body") or message.get("bytes") or message.get("text") or "")

@@ -31,3 +31,9 @@ def new_app(service: Service, word: Callable[[Exception], Response], **options: 
     for kind in (PinfoldError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, answer)
     return app
+
+
+def build_routes(app: FastAPI) -> None:
+    """FastAPI builds included routes when a request first passes them, which stalls all others."""
+    for route in app.routes:
+        route.matches({"type": "http", "method": "GET", "path": "/\0", "headers": []})

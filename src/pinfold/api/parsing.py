@@ -104,17 +104,15 @@ class ValueCounter:
         if self._count > MAX_VALUES:
             raise HttpError(413, "too_large", f"the JSON has over {MAX_VALUES} values")
 
-
-async def count_values(data: bytes | bytearray) -> None:
-    counter, step = ValueCounter(), 4 * STEP
-    for at in range(0, len(data), step):
-        counter.feed(piece := data[at : at + step])
-        await pace(len(piece))
+    async def feed_in_steps(self, data: bytes | bytearray) -> None:
+        for at in range(0, len(data), 2 * STEP):
+            await pace(len(piece := data[at : at + 2 * STEP]))
+            self.feed(piece)
 
 
 async def parse(model: type[M], data: bytes | bytearray) -> M:
     """For JSON that is not a whole body of the usual size, and so has not been counted."""
-    await count_values(data)
+    await ValueCounter().feed_in_steps(data)
     return model.model_validate_json(data)
 
 

@@ -11,7 +11,7 @@ from pinfold.api.access import SandboxId
 from pinfold.api.auth import ServiceOf, TenantOf
 from pinfold.api.e2b import convert, sandboxes, views, wire
 from pinfold.api.errors import HttpError
-from pinfold.api.framework import new_app
+from pinfold.api.framework import build_routes, new_app
 from pinfold.api.parsing import MAX_PAGE, Filled, Model
 from pinfold.service.core import Service
 from pinfold.service.records import store
@@ -111,4 +111,5 @@ def create_app(service: Service) -> FastAPI:
     app = new_app(service, _answer, openapi_url=None)
     app.include_router(sandboxes.router)
     app.include_router(router)
+    build_routes(app)
     return app

@@ -12,7 +12,7 @@ from fastapi import APIRouter, Query, Response, WebSocket, WebSocketDisconnect
 from pinfold.api.access import Reached
 from pinfold.api.errors import HttpError
 from pinfold.api.opensandbox.environment import environment, folder
-from pinfold.api.parsing import Strict, count_values
+from pinfold.api.parsing import Strict, ValueCounter
 from pinfold.client.processes import AsyncProcess
 from pinfold.service.processes.terminals import Terminals, TerminalSession, Viewer
 from pinfold.service.tasks import race
@@ -117,7 +117,7 @@ async def _obey(
     if data and data.startswith(_STDIN):
         return await process.write(data[1:])
     try:
-        await count_values((text or "").encode())
+        await ValueCounter().feed_in_steps((text or "").encode())
         asked = json.loads(text or "")
     except (ValueError, RecursionError, HttpError):
         asked = None

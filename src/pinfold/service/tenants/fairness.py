@@ -82,8 +82,12 @@ class TenantShare:
         finally:
             self.held -= size
 
-    async def turn(self) -> None:
-        """Wait to do one step, which lasts until the caller next suspends."""
+    async def turn(self, besides: float = 0) -> None:
+        """Wait to do one step, which lasts until the caller next suspends.
+
+        `besides` is seconds of work that was done for the tenant outside its steps.
+        """
+        self._worked += besides
         self._waiting.append(turn := asyncio.get_running_loop().create_future())
         if not self._dealing:
             self._dealing = True
