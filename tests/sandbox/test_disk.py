@@ -25,8 +25,8 @@ def fill(box):
 
 
 def watch_walks(box, meanwhile):
-    walk = instance(box).job
-    instance(box).job = lambda *args: (meanwhile(), walk(*args))[1]
+    walk = instance(box).disk._walk
+    instance(box).disk._walk = lambda: (meanwhile(), walk())[1]
 
 
 @pytest.mark.parametrize("start", [Sandbox, hosted])

@@ -11,37 +11,36 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING
 
+from pinfold.backends.local.connection import Connection
 from pinfold.concurrency.waiting import drive
+from pinfold.host.cgroups.group import Cgroup
 from pinfold.protocol import ops
 from pinfold.spec.errors import PinfoldError, StateError, out_of_descriptors
-from pinfold.trees.usage import usage
-
-if TYPE_CHECKING:
-    from pinfold.backends.local.instance import Instance
 
 _INTERVAL = 0.02
 _LONGEST_UNMEASURED = 1.0
 
 
-def own_folders(instance: Instance) -> list[str]:
-    return [os.path.realpath(f"{instance.scratch}/{name}") for name in instance.layout.trees]
-
-
 class DiskLimit:
     """Counts the sandbox's own files, and the growth of the host folders that it can write."""
 
-    def __init__(self, instance: Instance, limit: int, baseline: int | None) -> None:
-        self._instance = weakref.ref(instance)
-        self._limit = limit
-        self._paths = own_folders(instance) + instance.layout.writable
-        self._disks = {os.stat(path).st_dev: path for path in self._paths}
+    def __init__(
+        self,
+        connection: Connection,
+        cgroup: Cgroup,
+        paths: list[str],
+        walk: Callable[[], int],
+        limit: int,
+        baseline: int | None,
+    ) -> None:
+        self._connection, self._cgroup, self._walk, self._limit = connection, cgroup, walk, limit
+        self._disks = {os.stat(path).st_dev: path for path in paths}
         self._lock = threading.Lock()
         self._free = self._free_now({})
-        self.baseline = instance.job(usage, self._paths) if baseline is None else baseline
+        self.baseline = walk() if baseline is None else baseline
         self._due = time.monotonic() + _LONGEST_UNMEASURED
         self._stale = False  # Whether free space has moved since the last measurement.
         self._moved = 0  # How far it has gone, up and down, while this sandbox ran.
@@ -62,11 +61,7 @@ class DiskLimit:
     def room(self) -> int:
         return max(0, self._limit - self.used)
 
-    def _running(self) -> Instance | None:
-        instance = self._instance()
-        return None if instance is None or instance.connection.failure else instance
-
-    def _note_free(self, instance: Instance, known: dict[int, int]) -> None:
+    def _note_free(self, known: dict[int, int]) -> None:
         before, self._free = self._free, self._free_now(known)
         # Others' deletions on the same disk can hide growth, so a rise in free space counts as a
         # fall does, and time alone is a reason too.
@@ -75,7 +70,7 @@ class DiskLimit:
         if moved or self._unclaimed:
             was, self._cpu = self._cpu, None
             with suppress(OSError):
-                self._cpu = instance.machine.cgroup.cpu_seconds()
+                self._cpu = self._cgroup.cpu_seconds()
             if was is None or was != self._cpu:
                 self._moved, moved = self._moved + self._unclaimed + moved, 0
             self._unclaimed = moved
@@ -87,23 +82,23 @@ class DiskLimit:
         return self._stale and time.monotonic() > self._due
 
     @contextmanager
-    def _ending_on_failure(self, instance: Instance) -> Iterator[None]:
+    def _ending_on_failure(self) -> Iterator[None]:
         try:
             yield
         except (PinfoldError, OSError) as error:
             # Descriptors may be back at the next round, and until then it cannot be over.
             if not (lack := out_of_descriptors(error)) or self._may_be_over():
                 why = f"the sandbox was ended, as its disk use cannot be measured: {lack or error}"
-                instance.connection.close(StateError(why, "sandbox_lost"))
+                self._connection.close(StateError(why, "sandbox_lost"))
 
     def patrol(self, known: dict[int, int]) -> None:
         """Never waits: one thread patrols for all, and each measurement has a thread of its own."""
-        if not (instance := self._running()) or not self._lock.acquire(blocking=False):
+        if self._connection.failure or not self._lock.acquire(blocking=False):
             return
         with ExitStack() as held:
             held.callback(self._lock.release)
-            with self._ending_on_failure(instance):
-                self._note_free(instance, known)
+            with self._ending_on_failure():
+                self._note_free(known)
             if not (self._may_be_over() or (self._moved and self._overdue())):
                 if not (self._overdue() and _idle_turn.acquire(blocking=False)):
                     return
@@ -111,8 +106,8 @@ class DiskLimit:
             handed = held.pop_all()
 
         def measure() -> None:
-            with handed, self._ending_on_failure(instance):
-                self._measure(instance)
+            with handed, self._ending_on_failure():
+                self._measure()
 
         try:
             threading.Thread(target=measure, name="pinfold-disk-measure", daemon=True).start()
@@ -121,32 +116,32 @@ class DiskLimit:
 
     def check(self, after_request: bool = False, now: bool = False) -> None:
         """Measure if it is worth it, and tell execd what was found."""
-        if not (instance := self._running()):
+        if self._connection.failure:
             return
         with self._lock:
             try:
                 self._cpu = None  # It has run, though its counter may not show that yet.
-                self._note_free(instance, {})
+                self._note_free({})
                 if now or self._overdue() or self._may_be_over() or (self._full and after_request):
-                    self._measure(instance)
+                    self._measure()
             except (PinfoldError, OSError):
-                if not instance.connection.failure:
+                if not self._connection.failure:
                     raise
 
-    def _measure(self, instance: Instance) -> None:
+    def _measure(self) -> None:
         started, free = time.monotonic(), self._free_now({})
-        before, self.used = self.used, max(0, instance.job(usage, self._paths) - self.baseline)
+        before, self.used = self.used, max(0, self._walk() - self.baseline)
         self._free, self._moved, self._unclaimed, self._stale = free, 0, 0, False
         self._due = time.monotonic() + max(_LONGEST_UNMEASURED, 20 * (time.monotonic() - started))
         full = self.used >= self._limit
         grew = full and self.used > before
         self.trips += grew
         if grew or full != self._full:
-            told = instance.connection.open(ops.DISK({"full": full, "kill": grew}))
+            told = self._connection.open(ops.DISK({"full": full, "kill": grew}))
             if grew:
                 # What was written before the kill took hold is not the next command's doing.
                 drive(told.bell.until(lambda: told.ended, 1))
-                self.used = max(0, instance.job(usage, self._paths) - self.baseline)
+                self.used = max(0, self._walk() - self.baseline)
         self._full = full
 
 

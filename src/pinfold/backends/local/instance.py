@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pinfold.backends.base import CLOSED
@@ -154,10 +155,18 @@ class Instance:
         self._limit_disk(None)
 
     def _limit_disk(self, baseline: int | None) -> None:
-        if self.spec.limits.disk:
+        if limit := self.spec.limits.disk:
             from pinfold.backends.local.disk import DiskLimit
+            from pinfold.trees.usage import usage
 
-            self.disk = DiskLimit(self, self.spec.limits.disk, baseline)
+            paths = self.own_folders() + self.layout.writable
+            walk = partial(owner, usage, paths) if self.layout.staged else partial(usage, paths)
+            self.disk = DiskLimit(
+                self.connection, self.machine.cgroup, paths, walk, limit, baseline
+            )
+
+    def own_folders(self) -> list[str]:
+        return [os.path.realpath(f"{self.scratch}/{name}") for name in self.layout.trees]
 
     def index(self, name: str) -> str:
         return f"{self.scratch}/{name}.index"

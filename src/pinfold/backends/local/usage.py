@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from pinfold.backends.local.channel import LocalChannel
-from pinfold.backends.local.disk import own_folders
 from pinfold.backends.local.instance import Instance
 from pinfold.concurrency.waiting import drive
 from pinfold.protocol import ops
@@ -15,7 +14,7 @@ from pinfold.trees.usage import usage
 
 def _disk_bytes(instance: Instance) -> int:
     if instance.disk is None:
-        return instance.job(usage, own_folders(instance))
+        return instance.job(usage, instance.own_folders())
     instance.disk.check(now=True)
     return instance.disk.used
 
