@@ -214,7 +214,8 @@ def take(history: History, state: str, name: str | None) -> Snapshot:
             record = history.capture(draft, durable=True)
         id, now = os.urandom(8).hex(), time.time()
         publish({**record, "format": FORMAT, "id": id, "name": name, "created": now}, state, draft)
-    return Snapshot(id)
+        with _undoing(f"{state}/snapshots/{id}", draft):
+            return Snapshot(id)
 
 
 def publish(record: Stored, state: str, draft: str) -> None:
@@ -226,8 +227,19 @@ def publish(record: Stored, state: str, draft: str) -> None:
             origin.image_store(state).hold(f"snapshot:{id}", record["image"])
         os.makedirs(f"{state}/snapshots", 0o700, exist_ok=True)
         os.rename(draft, f"{state}/snapshots/{id}")
-        for folder in (f"{id}/pins", id, ""):
-            _sync(f"{state}/snapshots/{folder}")
+        with _undoing(f"{state}/snapshots/{id}", draft):
+            for folder in (f"{id}/pins", id, ""):
+                _sync(f"{state}/snapshots/{folder}")
+
+
+@contextmanager
+def _undoing(published: str, draft: str) -> Iterator[None]:
+    """A call that fails leaves no snapshot. `pinfold gc` releases its image."""
+    try:
+        yield
+    except Exception:
+        os.rename(published, draft)
+        raise
 
 
 @contextmanager
