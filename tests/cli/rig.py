@@ -18,6 +18,9 @@ from tests.support import need_program
 PINFOLD = [sys.executable, "-m", "pinfold"]
 PATH = "/usr/local/bin:/usr/bin:/bin"
 
+FORBIDDEN = "read-only file|resource busy|permission denied|not permitted|must be superuser"
+ABSENT = "no such file|not a git repository|connection refused"
+
 
 class User:
     """Someone with a home, a project in it, and little in their environment."""
@@ -62,11 +65,16 @@ class User:
         """A shell script, in a sandbox."""
         return self.pinfold("run", *flags, "--", "sh", "-ec", script, **options)
 
+    def hidden(self, *commands, **options):
+        """As `fails`, for commands that find nothing inside. Each must first work on the host."""
+        self.host("\n".join(commands), **options)
+        return fails(*commands, saying=ABSENT)
+
     def refused(self, *flags, **options):
-        """What Pinfold says when it will not run a command."""
+        """What Pinfold says when it will not run a command, though it knows the flags."""
         done = self.run("echo started", *flags, status=125, **options)
         assert done.stdout == ""
-        assert "Traceback" not in done.stderr
+        assert "Traceback" not in done.stderr and "No such option" not in done.stderr
         return done.stderr
 
     @contextlib.contextmanager
@@ -99,11 +107,15 @@ def tree(folder):
     }
 
 
-def fails(*commands):
-    """A script in which each of these must fail."""
+def fails(*commands, saying=FORBIDDEN):
+    """A script in which each of these must fail, with a message that matches `saying`.
+
+    A slip in a command or a path gives another message. For what is absent, use `User.hidden`.
+    """
     return "".join(
-        f'if ({c}) 2>/dev/null; then echo "it worked: {i}"; exit 1; fi\n'
-        for i, c in enumerate(commands)
+        f'if said=$( ({command}) 2>&1 >/dev/null); then echo "it worked: {number}"; exit 1; fi\n'
+        f'echo "$said" | grep -qiE \'{saying}\' || {{ echo "{number} said: $said"; exit 1; }}\n'
+        for number, command in enumerate(commands)
     )
 
 

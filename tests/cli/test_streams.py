@@ -153,4 +153,4 @@ def test_stopping_pinfold_stops_the_command_until_it_is_continued(user):
 
 
 def test_without_a_terminal_the_command_has_none(user):
-    user.run(fails("test -t 0", "test -t 1", "test -t 2", ": </dev/tty"))
+    user.run("test ! -t 0; test ! -t 1; test ! -t 2\n" + fails(": </dev/tty", saying="no such dev"))

@@ -18,7 +18,7 @@ from pinfold.kernel.mounts import CLONE_NEWNS
 from pinfold.protocol import ops
 from pinfold.rootfs import shares
 from pinfold.runtimes import base, bubblewrap
-from tests.cli.rig import PINFOLD, descendants, fails, tree, write
+from tests.cli.rig import ABSENT, PINFOLD, descendants, fails, tree, write
 from tests.support import eventually, need_program
 
 CANARY = {"kept": b"canary", ".git": False, ".git/config": b"canary"}
@@ -81,7 +81,9 @@ def test_a_link_that_is_there_only_while_bubblewrap_mounts_diverts_nothing(
     monkeypatch.setattr(Connection, "open", swap_before_execd_checks)
     options = {"plain": {}, "review": {"review": True}, "image": {"image": busybox}}[how]
     with Sandbox(project, ro=[project / "part/kept"], alias={"/app": "part"}, **options) as box:
-        script = fails("echo >part/kept", "echo >/app/kept", f"ls {outside}/private")
+        script = fails("echo >part/kept", "echo >/app/kept")
+        assert (outside / "private").exists()
+        script += fails(f"ls {outside}/private", saying=ABSENT)
         done = box.run(script + "touch part/free; cat part/kept /app/kept")
     assert (done.stdout, done.stderr) == ("original" * 2, "")
 

@@ -19,8 +19,9 @@ def test_a_canary_file_variable_process_and_server_are_out_of_reach(user):
             f"{sys.executable} -c 'import socket; "
             f'socket.create_connection(("127.0.0.1", {server.getsockname()[1]}))\''
         )
-        user.host(dial)
-        script = fails(*(f"cat {path}" for path in canaries), "cat link", "cat ../canary", dial)
+        script = user.hidden(
+            *(f"cat {path}" for path in canaries), "cat link", "cat ../canary", dial
+        )
         script += f"{sys.executable} -c pass; cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline || true"
         shown = user.run(script, env={"CANARY": "in-a-variable"}).stdout
     assert "HOME=" in shown
@@ -46,7 +47,8 @@ def test_the_environment_is_what_was_declared(user):
 
 def test_the_root_is_fresh_and_only_the_workspace_lasts(user):
     before = tree(user.home)
-    script = fails("touch /usr/x", "touch /x", "touch /etc/x", "ls /etc/shadow", "ls /var/log")
+    script = fails("touch /usr/x", "touch /x", "touch /etc/x")
+    script += user.hidden("ls /etc/shadow", "ls /var/log")
     done = user.run(script + "whoami >/dev/null; touch /tmp/x ~/x; echo a >kept; pwd")
     assert done.stdout == f"{user.project}\n"
     assert tree(user.home) == before | {"project/kept": b"a\n"}
@@ -67,7 +69,7 @@ def test_ro_and_rw_show_just_what_they_name(user):
     for name in ("data/a", "lone", "cache/b", "beside"):
         write(user.home / name, name + "\n")
     script = "cat ../data/a ../lone; echo new >../cache/b\n"
-    script += fails("touch ../data/x", "echo >../lone", "cat ../beside")
+    script += fails("touch ../data/x", "echo >../lone") + user.hidden("cat ../beside")
     done = user.run(script, "--ro", "../data", "--ro=~/lone", "--rw", user.home / "cache")
     assert done.stdout == "data/a\nlone\n"
     assert (user.home / "cache/b").read_text() == "new\n"

@@ -42,7 +42,8 @@ def test_an_active_virtualenv_works_and_is_read_only(user):
     write(
         user.project / "job",
         "python -m installed; echo $VIRTUAL_ENV\n"
-        + fails("touch $VIRTUAL_ENV/x", "ls $VIRTUAL_ENV/../other"),
+        + fails("touch $VIRTUAL_ENV/x")
+        + user.hidden("ls $VIRTUAL_ENV/../other", env={"VIRTUAL_ENV": venv}),
     )
     assert user.host(f". {venv}/bin/activate; pinfold run sh -e job") == f"installed\n{venv}\n"
 
@@ -53,7 +54,7 @@ def test_a_venv_that_is_merely_present_finds_the_python_that_uv_installed(user):
     (pythons / "cpython-3.11-linux").symlink_to("cpython-3.11.9-linux")
     make_venv(user, pythons / "cpython-3.11-linux/bin/python", user.project / ".venv")
     write(user.home / ".local/share/uv/credentials", "secret")
-    script = ".venv/bin/python -m installed\n" + fails("cat ~/.local/share/uv/credentials")
+    script = ".venv/bin/python -m installed\n" + user.hidden("cat ~/.local/share/uv/credentials")
     assert user.run(script).stdout == "installed\n"
 
 
@@ -72,7 +73,9 @@ def test_tools_linked_into_local_bin_work(user):
     for name, program in programs.items():
         (local / "bin" / name).symlink_to(program)
     write(local / "share/keyrings/login", "secret")
-    done = user.run("lint; fmt\n" + fails("ls ~/.local/share/keyrings"), env=on_path(local / "bin"))
+    done = user.run(
+        "lint; fmt\n" + user.hidden("ls ~/.local/share/keyrings"), env=on_path(local / "bin")
+    )
     assert done.stdout == "installed\nformatted\n"
 
 
@@ -104,7 +107,7 @@ def test_node_from_nvm_finds_its_global_packages(user):
     shutil.copy(need_program("node"), prefix / "bin/node")
     (prefix / "bin/tool").symlink_to("../lib/node_modules/tool/cli.js")
     write(user.home / ".npmrc", "token")
-    done = user.run("tool\n" + fails("cat ~/.npmrc"), env=on_path(prefix / "bin"))
+    done = user.run("tool\n" + user.hidden("cat ~/.npmrc"), env=on_path(prefix / "bin"))
     assert done.stdout == f"{prefix}/bin/node\n"
 
 
@@ -123,7 +126,9 @@ def test_a_plain_bin_folder_comes_without_what_lies_beside_it(user):
     write(user.home / ".cargo/credentials.toml", "token")
     write(user.home / "notes/private", "text")
     env = on_path(user.home / ".cargo/bin", user.home / "notes", user.home)
-    script = "tool\n" + fails("cat ~/.cargo/credentials.toml", "ls ~/notes", "cat ~/.gitconfig")
+    script = "tool\n" + user.hidden(
+        "cat ~/.cargo/credentials.toml", "ls ~/notes", "cat ~/.gitconfig"
+    )
     assert user.run(script, env=env).stdout == "ran\n"
     user.run("tool", "--no-tools", env=env, status=127)
 
@@ -144,4 +149,4 @@ def test_a_planted_venv_exposes_nothing(user, how):
     write(user.home / "private/pyvenv.cfg", "home = /usr/bin\n")
     write(user.home / "private/bin/python", "#!/bin/sh\n", 0o755)
     user.host(PLANTED[how])
-    user.run(fails("ls ~/private"), env=on_path(user.project / ".venv/bin"))
+    user.run(user.hidden("ls ~/private"), env=on_path(user.project / ".venv/bin"))

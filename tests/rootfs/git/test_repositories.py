@@ -92,7 +92,7 @@ def test_the_first_commit_of_a_new_repository_works(user, options):
 
 def test_a_subfolder_sees_its_repository_only_through_workspace(user):
     part = checkout(user, "clone") / "part"
-    user.run(fails("git status", "cat ../file"), cwd=part)
+    user.run(user.hidden("git status", "cat ../file", cwd=part), cwd=part)
     user.run(COMMIT + GUARDED, "--workspace", "..", cwd=part)
     assert (part / "new").exists()
     assert_committed(user, part)
@@ -237,4 +237,5 @@ FORGERIES = {
 def test_a_forged_pointer_reaches_nothing(user, kind):
     user.host(UPSTREAM, cwd=user.home)
     user.host(FORGERIES[kind])
-    assert "so git cannot reach it" in user.run(fails("ls ~/up", "ls ~/store")).stderr
+    (user.home / "store").mkdir(exist_ok=True)
+    assert "so git cannot reach it" in user.run(user.hidden("ls ~/up", "ls ~/store")).stderr
