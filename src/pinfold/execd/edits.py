@@ -9,7 +9,7 @@ import stat
 from pinfold.execd import existing
 from pinfold.execd.files import Naming, base_name, entry, require_file
 from pinfold.execd.root import Root, staged_name
-from pinfold.kernel.paths import RENAME_NOREPLACE, RESOLVE_BENEATH, rename
+from pinfold.kernel.paths import RENAME_NOREPLACE, RESOLVE_BENEATH, Fd, rename
 from pinfold.kernel.rewrite import overwrite, sync
 from pinfold.protocol import Refusal, frames
 
@@ -25,22 +25,17 @@ _MAX_DEPTH = 4096
 
 def _sync_folder(folder: int) -> None:
     try:
-        fd = os.open(".", os.O_RDONLY, dir_fd=folder)
+        fd = Fd(os.open(".", os.O_RDONLY, dir_fd=folder))
     except PermissionError:  # A folder may be writable and not readable.
         return
-    try:
+    with fd:
         sync(fd)
-    finally:
-        os.close(fd)
 
 
 def _sync_made(root: Root, made: list[str]) -> None:
     while made:
-        folder, _ = root.parent(made.pop())
-        try:
+        with root.parent(made.pop()) as (folder, _):
             _sync_folder(folder)
-        finally:
-            os.close(folder)
 
 
 class Write:
@@ -133,15 +128,12 @@ class Write:
         return True
 
     def _overwrite(self) -> os.stat_result:
-        fd = existing.open_in_place(self._folder, self._name)
-        try:
+        with existing.open_in_place(self._folder, self._name) as fd:
             # First, as only the owner may, and a refusal must leave the content alone.
             if self._mode is not None and self._mode != os.fstat(fd).st_mode & 0o777:
                 self._chmod(fd, self._mode)
             overwrite(fd, self._fd, os.fstat(self._fd).st_size)
             return os.fstat(fd)
-        finally:
-            os.close(fd)
 
     def _unstage(self) -> None:
         name, self._staged = self._staged, None
@@ -166,12 +158,9 @@ def make_folder(context: Context, stream: Responder[ops.Empty], fields: ops.Crea
         try:
             root.make_folders(path, made)
             if made and fields["mode"] is not None:
-                fd = root.open(path, os.O_RDONLY | os.O_DIRECTORY)
-                try:
+                with root.open(path, os.O_RDONLY | os.O_DIRECTORY) as fd:
                     # As with mkdir -m, it stays setgid if its parent made it so.
                     context.chmod(fd, fields["mode"] | os.fstat(fd).st_mode & stat.S_ISGID)
-                finally:
-                    os.close(fd)
             _sync_made(root, made)
         finally:
             root.unmake(made)
@@ -179,9 +168,8 @@ def make_folder(context: Context, stream: Responder[ops.Empty], fields: ops.Crea
 
 
 def change_mode(context: Context, stream: Responder[ops.Empty], fields: ops.Chmod) -> None:
-    with context.user(fields), Naming(fields["path"]):
-        fd = context.root(fields).open(fields["path"], os.O_PATH)
-        stream.on_close = lambda: os.close(fd)
+    root, path = context.root(fields), fields["path"]
+    with context.user(fields), Naming(path), root.open(path, os.O_PATH) as fd:
         context.chmod(fd, fields["mode"])
     stream.finish({})
 
@@ -189,33 +177,29 @@ def change_mode(context: Context, stream: Responder[ops.Empty], fields: ops.Chmo
 def change_owner(context: Context, stream: Responder[ops.Empty], fields: ops.Chown) -> None:
     uid = -1 if fields["owner"] is None else context.account_of(fields["owner"])[0]
     gid = -1 if fields["group"] is None else context.account_of("0:" + fields["group"])[1]
-    with context.user(fields), Naming(fields["path"]):
-        fd = context.root(fields).open(fields["path"], os.O_PATH)
-        stream.on_close = lambda: os.close(fd)
+    root, path = context.root(fields), fields["path"]
+    with context.user(fields), Naming(path), root.open(path, os.O_PATH) as fd:
         try:
             os.chown(f"/proc/self/fd/{fd}", uid, gid)
         except OSError as error:
             if error.errno != errno.EINVAL:
                 raise
             reason = f"this sandbox has only uid {context.account[0]}"
-            raise Refusal("unknown_user", f"{fields['path']}: {reason}") from None
+            raise Refusal("unknown_user", f"{path}: {reason}") from None
     stream.finish({})
 
 
 def move(context: Context, stream: Responder[ops.Empty], fields: ops.Move) -> None:
     root, source, target = context.root(fields), fields["path"], fields["target"]
     made: list[str] = []
-    folders = []
     with context.user(fields), Naming(f"{source} to {target}"):
         try:
-            old_folder, old = root.parent(source)
-            folders.append(old_folder)
-            root.make_folders(os.path.dirname(target.rstrip("/")), made)
-            new_folder, new = root.parent(target)
-            folders.append(new_folder)
-            rename(old_folder, old, new_folder, new, 0 if fields["overwrite"] else RENAME_NOREPLACE)
-            for folder in folders:
-                _sync_folder(folder)
+            with root.parent(source) as old:
+                root.make_folders(os.path.dirname(target.rstrip("/")), made)
+                with root.parent(target) as new:
+                    rename(*old, *new, 0 if fields["overwrite"] else RENAME_NOREPLACE)
+                    for folder, _ in (old, new):
+                        _sync_folder(folder)
             _sync_made(root, made)
         except OSError as error:
             if error.errno != errno.EXDEV:
@@ -226,24 +210,19 @@ def move(context: Context, stream: Responder[ops.Empty], fields: ops.Move) -> No
             raise Refusal("cross_device", f"{source} to {target}: {reason}") from None
         finally:
             root.unmake(made)
-            for folder in folders:
-                os.close(folder)
     stream.finish({})
 
 
 def remove(context: Context, stream: Responder[ops.Empty], fields: ops.OfTree) -> None:
-    with context.user(fields), Naming(fields["path"]):
-        folder, name = context.root(fields).parent(fields["path"])
-        try:
-            if not stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
-                os.unlink(name, dir_fd=folder)
-            elif fields["recursive"]:
-                _remove_tree(context.whole, folder, name)
-            else:
-                os.rmdir(name, dir_fd=folder)
-            _sync_folder(folder)
-        finally:
-            os.close(folder)
+    root, path = context.root(fields), fields["path"]
+    with context.user(fields), Naming(path), root.parent(path) as (folder, name):
+        if not stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
+            os.unlink(name, dir_fd=folder)
+        elif fields["recursive"]:
+            _remove_tree(context.whole, folder, name)
+        else:
+            os.rmdir(name, dir_fd=folder)
+        _sync_folder(folder)
     stream.finish({})
 
 
@@ -263,9 +242,8 @@ def _remove_tree(root: Root, top: int, name: str) -> None:
                 names.pop()
             except IsADirectoryError:
                 if len(levels) > _MAX_DEPTH:
-                    raise Refusal(
-                        "too_large", f"{name} is over {_MAX_DEPTH} folders deep"
-                    ) from None
+                    reason = f"{name} is over {_MAX_DEPTH} folders deep"
+                    raise Refusal("too_large", reason) from None
                 flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
                 levels.append((root.openat(folder, names[-1], flags, RESOLVE_BENEATH), []))
                 levels[-1][1].extend(os.listdir(levels[-1][0]))

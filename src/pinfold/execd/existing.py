@@ -11,6 +11,7 @@ import os
 import stat
 
 from pinfold.execd.root import Root, staged_name
+from pinfold.kernel.paths import Fd
 from pinfold.kernel.rewrite import inherit
 from pinfold.protocol import Refusal
 
@@ -18,10 +19,10 @@ from pinfold.protocol import Refusal
 CANNOT_RENAME = (errno.EBUSY, errno.EPERM, errno.EACCES)
 
 
-def open_in_place(folder: int, name: str) -> int:
+def open_in_place(folder: int, name: str) -> Fd:
     # With O_CREAT, as from a shell, the kernel also applies fs.protected_regular.
     flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
-    fd = os.open(name, flags, 0o666, dir_fd=folder)
+    fd = Fd(os.open(name, flags, 0o666, dir_fd=folder))
     if not stat.S_ISREG(os.fstat(fd).st_mode):
         os.close(fd)
         raise Refusal("not_a_file", f"{name}: is a device, a socket or a FIFO")
@@ -38,11 +39,8 @@ def can_replace(root: Root, folder: int, name: str, staged: int, mode: int) -> b
     """Make `staged` like the file `name`, with `mode`. False if that must be written in place."""
 
     def lossless() -> bool:
-        old = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
-        try:
+        with Fd(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)) as old:
             return inherit(old, staged, mode) and os.fstat(old).st_nlink == 1 and root.shows(old)
-        finally:
-            os.close(old)
 
     links = os.lstat(name, dir_fd=folder).st_nlink
     if lossless():

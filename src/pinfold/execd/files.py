@@ -49,14 +49,10 @@ def base_name(path: str) -> str:
 
 
 def describe(context: Context, stream: Responder[ops.Described], fields: ops.Stat) -> None:
-    path = fields["path"]
-    with context.user(fields), Naming(path):
-        fd = context.root(fields).open(path, os.O_PATH | (0 if fields["follow"] else os.O_NOFOLLOW))
-        try:
-            info = os.fstat(fd)
-            target = os.readlink("", dir_fd=fd) if stat.S_ISLNK(info.st_mode) else None
-        finally:
-            os.close(fd)
+    path, flags = fields["path"], os.O_PATH | (0 if fields["follow"] else os.O_NOFOLLOW)
+    with context.user(fields), Naming(path), context.root(fields).open(path, flags) as fd:
+        info = os.fstat(fd)
+        target = os.readlink("", dir_fd=fd) if stat.S_ISLNK(info.st_mode) else None
     stream.finish({"entry": entry(base_name(path), info, target)})
 
 

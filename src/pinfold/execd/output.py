@@ -65,14 +65,17 @@ class OutputBuffer:
         except OSError:
             data = b""
         if not data:
-            self._loop.unwatch(fd)
-            del self._sources[fd]
-            os.close(fd)
+            self._close(fd)
         elif self._result is None:
             if len(data) == _USUAL_PIPE:
                 _widen(fd)
             self.add(self._sources[fd] + data)
         return len(data)
+
+    def _close(self, fd: int) -> None:
+        self._loop.unwatch(fd)
+        del self._sources[fd]
+        os.close(fd)
 
     def add(self, chunk: bytes) -> None:
         self._chunks.append(chunk)
@@ -109,11 +112,8 @@ class OutputBuffer:
                 # A pipe gives all that it has, so a short read was the last. A terminal does not.
                 if count < frames.MAX_DATA and fd != terminal:
                     break
-        if terminal in self._sources:
-            assert terminal is not None
-            self._loop.unwatch(terminal)
-            del self._sources[terminal]
-            os.close(terminal)
+        if terminal is not None and terminal in self._sources:
+            self._close(terminal)
         self._result = result
         self._pump()
 

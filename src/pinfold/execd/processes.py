@@ -134,12 +134,11 @@ class ChildProcess(Job):
         self._actions.record(self.action, self.output.size)
 
     def describe(self) -> ops.Announcement:
-        terminal = self.terminal is not None
         return {
             "id": self.action.to_bytes(8),
             "pid": self.pid,
             "command": self.title,
-            "terminal": terminal,
+            "terminal": self.terminal is not None,
             "started": self._started_at,
         }
 

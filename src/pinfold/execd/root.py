@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 
-from pinfold.kernel.paths import RESOLVE_BENEATH, RESOLVE_IN_ROOT, openat2
+from pinfold.kernel.paths import RESOLVE_BENEATH, RESOLVE_IN_ROOT, Fd, openat2
 from pinfold.protocol import Refusal
 
 TYPE_CHECKING = False
@@ -45,6 +45,16 @@ def is_staged(name: str) -> bool:
     return name.startswith(".pinfold-") and len(name) == 33
 
 
+class Entry(tuple[Fd, str]):
+    """A path as its open folder, which `with` closes, and its name there."""
+
+    def __enter__(self) -> tuple[int, str]:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self[0])
+
+
 class Root:
     """The workspace (`whole=False`), or the sandbox's whole tree (`whole=True`).
 
@@ -70,15 +80,15 @@ class Root:
             return path[len(self.path) :].lstrip("/") or "."
         return path
 
-    def open(self, path: str, flags: int) -> int:
+    def open(self, path: str, flags: int) -> Fd:
         try:
-            return self.openat(self.fd, self._relative(path), flags, self._resolve)
+            return Fd(self.openat(self.fd, self._relative(path), flags, self._resolve))
         except OSError as error:
             if error.errno == errno.EXDEV:
                 raise Refusal("path_escapes", f"{path}: leads outside the workspace") from None
             raise
 
-    def parent(self, path: str) -> tuple[int, str]:
+    def parent(self, path: str) -> Entry:
         """The folder that holds `path`, and its name there, which need not exist."""
         head, slash, name = self._relative(path).rstrip("/").rpartition("/")
         if name in ("", ".", ".."):
@@ -86,18 +96,16 @@ class Root:
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
         if "\0" in name:
             raise OSError(errno.EINVAL, "the path contains a NUL byte")
-        return self.open(head + slash or ".", os.O_PATH | os.O_DIRECTORY), name
+        return Entry((self.open(head + slash or ".", os.O_PATH | os.O_DIRECTORY), name))
 
     def follow(self, path: str) -> str:
         """The place that `path` names past any final symbolic links, which need not exist."""
         for _ in range(_MAX_LINKS + 1):
-            folder, name = self.parent(path)
-            try:
-                target = os.readlink(name, dir_fd=folder)
-            except OSError:
-                return path
-            finally:
-                os.close(folder)
+            with self.parent(path) as (folder, name):
+                try:
+                    target = os.readlink(name, dir_fd=folder)
+                except OSError:
+                    return path
             try:  # The kernel refuses loops, ways out, and what fs.protected_symlinks forbids.
                 os.close(self.open(path, os.O_PATH))
             except FileNotFoundError:
@@ -120,23 +128,18 @@ class Root:
         for path in reversed(missing):
             if path.rstrip("/").rpartition("/")[2] in (".", ".."):
                 continue
-            folder, name = self.parent(path)
-            try:
-                os.mkdir(name, mode, dir_fd=folder)
-                made.append(path)
-            except FileExistsError:
-                os.close(self.open(path, os.O_PATH | os.O_DIRECTORY))
-            finally:
-                os.close(folder)
+            with self.parent(path) as (folder, name):
+                try:
+                    os.mkdir(name, mode, dir_fd=folder)
+                    made.append(path)
+                except FileExistsError:
+                    os.close(self.open(path, os.O_PATH | os.O_DIRECTORY))
 
     def unmake(self, made: list[str]) -> None:
         """Take back the folders of `make_folders`, unless something has moved into them."""
         while made:
             try:
-                folder, name = self.parent(made.pop())
-                try:
+                with self.parent(made.pop()) as (folder, name):
                     os.rmdir(name, dir_fd=folder)
-                finally:
-                    os.close(folder)
             except (OSError, Refusal):
                 pass

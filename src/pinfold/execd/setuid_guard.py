@@ -74,10 +74,8 @@ class SetuidGuard(ChmodFilter):
                 fd, mode = _open_as(pid, _int(args[0]), args[1]), args[2]
             else:
                 fd, mode = _open_as(pid, paths.AT_FDCWD, args[0]), args[1]
-            try:
+            with paths.Fd(fd):
                 self._context.chmod(fd, mode)
-            finally:
-                os.close(fd)
 
     def _check(self, fd: int) -> None:
         if not stat.S_ISDIR(os.fstat(fd).st_mode) and _mount_id(fd) != self._own_mount:

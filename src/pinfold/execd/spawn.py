@@ -55,11 +55,8 @@ class Invocation:
         context, path = self._context, self._cwd or self._context.cwd
         outside = path.startswith("/") and (self._anywhere or self._cwd is None)
         try:
-            fd = (context.whole if outside else context.workspace).open(path, os.O_PATH)
-            try:
+            with (context.whole if outside else context.workspace).open(path, os.O_PATH) as fd:
                 os.fchdir(fd)
-            finally:
-                os.close(fd)
         except OSError as error:
             raise refusal(error, f"cwd {path}") from None
 

@@ -8,7 +8,7 @@ from pinfold.execd.files import Naming, base_name
 from pinfold.execd.loop import READ
 from pinfold.execd.root import is_staged
 from pinfold.kernel.libc import syscall
-from pinfold.kernel.paths import RESOLVE_BENEATH, RESOLVE_NO_SYMLINKS
+from pinfold.kernel.paths import RESOLVE_BENEATH, RESOLVE_NO_SYMLINKS, Fd
 from pinfold.protocol import Refusal
 
 TYPE_CHECKING = False
@@ -47,11 +47,9 @@ class Watch:
                 top, self._only = root.parent(root.follow(self._path))
                 self._recursive = False
             # Not kept open: the kernel reports a folder's removal only once nobody holds it.
-            try:
+            with top:
                 self._inotify = _new_inotify()
                 self._add(top, "", announce=False)
-            finally:
-                os.close(top)
         stream.send({})
         self._listen()
 
@@ -61,10 +59,8 @@ class Watch:
                 top = self._root.open(self._path, os.O_PATH | os.O_DIRECTORY)
             except (FileNotFoundError, NotADirectoryError):
                 return  # The event that says so is on its way.
-            try:
+            with top:
                 self._add(top, path, announce=True)
-            finally:
-                os.close(top)
 
     def _add(self, top: int, first: str, announce: bool) -> None:
         """Watch a folder. What came into a new one before its watch did is announced here."""
@@ -77,7 +73,7 @@ class Watch:
                 if not path:
                     raise
                 continue
-            try:
+            with Fd(fd):
                 self._folders[self._add_watch(fd)] = path
                 with os.scandir(fd) as scan:
                     for found in scan if self._recursive else ():
@@ -90,8 +86,6 @@ class Watch:
                             self._overflowed = True
                         if found.is_dir(follow_symlinks=False):
                             folders.append(inner)
-            finally:
-                os.close(fd)
 
     def _add_watch(self, fd: int) -> int:
         try:

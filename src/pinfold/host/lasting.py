@@ -18,6 +18,7 @@ from pathlib import Path
 from pinfold import __version__, protocol
 from pinfold.host import staged_python, wire
 from pinfold.host.keeper_client import KeeperClient, new_folder, spawn
+from pinfold.kernel.paths import Fd
 from pinfold.spec.errors import HostError
 
 _CURRENT = "keeper.sock"
@@ -25,11 +26,8 @@ _CURRENT = "keeper.sock"
 
 @contextmanager
 def _address(state: str, name: str) -> Iterator[str]:
-    folder = os.open(state, os.O_PATH)
-    try:
+    with Fd(os.open(state, os.O_PATH)) as folder:
         yield f"/proc/self/fd/{folder}/{name}"  # A socket's path has only 107 bytes.
-    finally:
-        os.close(folder)
 
 
 def _greet(state: str, name: str) -> KeeperClient | None:

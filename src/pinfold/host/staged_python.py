@@ -25,6 +25,7 @@ ENVIRONMENT = {
     "LC_ALL": "C",
 }
 PACKAGES = ("execd", "protocol", "kernel")
+_BUILDERS = ("host/seccomp.py", "host/staging.py", "host/boot.py", "host/statx_shim.py")
 SOURCE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 _ready: dict[str, str] = {}
@@ -57,17 +58,7 @@ def folder(state: str) -> str:
     """The staged Python for this interpreter and this version of Pinfold."""
     if state in _ready and os.path.isdir(_ready[state]):
         return _ready[state]
-    inputs = [
-        f"{SOURCE}/{name}"
-        for name in (
-            *sources(),
-            *shared_files(),
-            "host/seccomp.py",
-            "host/staging.py",
-            "host/boot.py",
-            "host/statx_shim.py",
-        )
-    ]
+    inputs = [f"{SOURCE}/{name}" for name in (*sources(), *shared_files(), *_BUILDERS)]
     path = f"{state}/runtime/{stamp(inputs)}"
     if not os.path.isdir(path):
         from pinfold.host.staging import stage
@@ -90,8 +81,6 @@ def command(staged: str) -> list[str]:
     if not os.path.exists(f"{staged}/lib/ld.so"):
         return python
     loader = [f"{STAGED_PATH}/lib/ld.so", "--library-path", f"{STAGED_PATH}/lib"]
-    return [
-        *loader,
-        *([] if os.path.exists(f"{staged}/musl") else ["--inhibit-rpath", ""]),
-        *python,
-    ]
+    if has_glibc(staged):
+        loader += ["--inhibit-rpath", ""]
+    return loader + python

@@ -19,6 +19,7 @@ from pathlib import Path
 
 from pinfold.host import seccomp, statx_shim
 from pinfold.kernel import atfork
+from pinfold.kernel.paths import Fd
 from pinfold.spec.errors import HostError
 
 _UNUSED_FOR = 7 * 86400
@@ -61,9 +62,8 @@ def stage(path: str, package: str, sources: list[str], shared: list[str]) -> Non
             _fill(staged, package, sources, shared)
             for entry in [staged, *staged.rglob("*")]:
                 entry.chmod(0o755)  # The sandbox's ids are not ours, and the umask may be 077.
-                fd = os.open(entry, os.O_RDONLY)
-                os.fsync(fd)
-                os.close(fd)
+                with Fd(os.open(entry, os.O_RDONLY)) as fd:
+                    os.fsync(fd)
     except (OSError, subprocess.SubprocessError) as error:
         detail = os.fsdecode(getattr(error, "stderr", None) or b"") or error
         raise HostError(
@@ -73,11 +73,11 @@ def stage(path: str, package: str, sources: list[str], shared: list[str]) -> Non
 
 def _prune(parent: Path) -> None:
     for old in parent.iterdir():
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
             ours = re.fullmatch(r"[0-9a-f]{16}|(new|old)-\w+", old.name)
             if ours and old.stat().st_mtime < time.time() - _UNUSED_FOR:
-                stack.enter_context(atfork.FileLock(str(old), fcntl.LOCK_EX | fcntl.LOCK_NB))
-                shutil.rmtree(old.rename(parent / f"old-{os.urandom(6).hex()}"))
+                with atfork.FileLock(str(old), fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    shutil.rmtree(old.rename(parent / f"old-{os.urandom(6).hex()}"))
 
 
 def _fill(staged: Path, package: str, sources: list[str], shared: list[str]) -> None:

@@ -71,9 +71,8 @@ class KeeperServer:
 
     def _welcome(self) -> None:
         sock = _socket.socket(fileno=self._given._accept()[0])  # type: ignore[attr-defined]
-        pid, uid, _ = memoryview(sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)).cast(
-            "I"
-        )
+        peer = sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+        pid, uid, _ = memoryview(peer).cast("I")
         if uid != os.geteuid():
             sock.close()
             return

@@ -7,6 +7,7 @@ import os
 
 from pinfold.kernel.libc import address, buffer, syscall, words
 from pinfold.kernel.mounts import CLONE_NEWUSER, unshare
+from pinfold.kernel.paths import Fd
 from pinfold.kernel.process import prctl
 
 _CAPABILITIES = {
@@ -36,9 +37,8 @@ def become_only_user(uid: int, gid: int) -> None:
     }
     unshare(CLONE_NEWUSER)
     for name, text in maps.items():
-        fd = os.open(f"/proc/self/{name}", os.O_WRONLY)
-        os.write(fd, text.encode())
-        os.close(fd)
+        with Fd(os.open(f"/proc/self/{name}", os.O_WRONLY)) as fd:
+            os.write(fd, text.encode())
 
 
 def confine(capabilities: list[str], seccomp: bytes) -> None:

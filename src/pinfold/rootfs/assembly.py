@@ -15,6 +15,7 @@ import errno
 import os
 
 from pinfold.kernel import mounts as kernel
+from pinfold.kernel.paths import Fd
 from pinfold.kernel.privileges import become_only_user
 from pinfold.rootfs.mount import (
     Anchor,
@@ -155,10 +156,8 @@ def _put_together(group: list[Mount], place: str) -> None:
 
 
 def _mount_within(whole: int, outer: Mount, mount: Mount, part: int) -> None:
-    point = open_within(whole, rebase(mount.dest, outer.dest, ""))
-    kernel.move_mount_onto(part, point)
-    os.close(point)
-    os.close(part)
+    with Fd(part), open_within(whole, rebase(mount.dest, outer.dest, "")) as point:
+        kernel.move_mount_onto(part, point)
 
 
 def _hidden_anchors(group: list[Mount]) -> tuple[list[Mount], Mount | None]:
@@ -183,7 +182,7 @@ def _hidden_anchors(group: list[Mount]) -> tuple[list[Mount], Mount | None]:
 def _detached(mount: Mount, spare: str) -> int:
     """`mount`, attached nowhere. If it has no source on the host, one is made at `spare`."""
     if isinstance(mount, Subtree | Bind):
-        source = open_source(mount.source)
+        source: int = open_source(mount.source)
     elif isinstance(mount, System):
         source = os.open(mount.source, os.O_PATH)
     elif isinstance(mount, Empty):

@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from pinfold.rootfs.host_root import text_of
 from pinfold.rootfs.mount import Device, Mount, Symlink, System
 from pinfold.spec.errors import HostError, raise_if_exhausted
 from pinfold.spec.limits import Gpus
@@ -148,12 +149,13 @@ def _put_first(folder: str, search_path: str) -> str:
 
 def take_inventory(root: Path = Path("/")) -> Inventory:
     """Look at the host, or at a tree laid out like one. This loads and runs nothing."""
-    version = re.search(r"NVRM.*?\s(\d+(?:\.\d+)+)\s", _text(root / "proc/driver/nvidia/version"))
+    about = text_of(root / "proc/driver/nvidia/version")
+    version = re.search(r"NVRM.*?\s(\d+(?:\.\d+)+)\s", about)
     if not version:
         return Inventory(None, (), {}, {}, {}, ())
     gpus = []
     for folder in sorted(root.glob("proc/driver/nvidia/gpus/*")):
-        facts = _text(folder / "information")
+        facts = text_of(folder / "information")
         minor = re.search(r"Device Minor:\s*(\d+)", facts)
         if minor and not re.search(r"GPU Excluded:\s*Yes", facts):
             gpus.append(Gpu(folder.name, f"/dev/nvidia{minor[1]}"))
@@ -174,7 +176,7 @@ def take_inventory(root: Path = Path("/")) -> Inventory:
 
 def _find_libraries(root: Path, driver: str) -> dict[str, str]:
     # Every format of the loader's cache holds its paths as C strings.
-    cached = re.findall(r"/[^\0]*/lib(?:cuda|nv)[^\0/]*", _text(root / "etc/ld.so.cache"))
+    cached = re.findall(r"/[^\0]*/lib(?:cuda|nv)[^\0/]*", text_of(root / "etc/ld.so.cache"))
     # Debian's cached paths are links, through /etc/alternatives, to another folder.
     folders = [Path(os.path.realpath(f"{root}{path}")).parent for path in cached]
     folders += [root / folder[1:] for folder in _USUAL_FOLDERS]
@@ -193,11 +195,3 @@ def _is_64_bit(library: Path) -> bool:
     except OSError as error:
         raise_if_exhausted(error)
         return False
-
-
-def _text(path: Path) -> str:
-    try:
-        return os.fsdecode(path.read_bytes())
-    except OSError as error:
-        raise_if_exhausted(error)
-        return ""

@@ -120,7 +120,7 @@ class _Survey:
         self.sources: dict[str, object] = {}
         self.entries: Entries = {}
         self._watch(__file__, _DPKG_STATUS, *_PROGRAM_FOLDERS)
-        text = host_root.text_of(_DPKG_STATUS) or ""
+        text = host_root.text_of(_DPKG_STATUS)
         self._packaged = dict(re.findall(r"^ /etc/(.+?) ([0-9a-f]{32})\b", text, re.M))
         self._folder("", listed=False)
         self.entries = {
@@ -161,11 +161,8 @@ class _Survey:
     def _file(self, path: str, whole: str, listed: bool) -> None:
         with open(os.open(whole, os.O_RDONLY | os.O_NOFOLLOW), "rb") as file:
             info = os.fstat(file.fileno())
-            if (
-                not info.st_mode & 0o004
-                or info.st_size > _LARGEST_FILE
-                or _SECRET_NAME.search(path)
-            ):
+            private = not info.st_mode & 0o004 or _SECRET_NAME.search(path)
+            if private or info.st_size > _LARGEST_FILE:
                 return
             content = file.read()
         if hashlib.md5(content, usedforsecurity=False).hexdigest() != self._packaged.get(path):

@@ -61,13 +61,14 @@ def system_mounts(more: list[str]) -> list[Mount]:
     return mounts + [System(path, path) for path in more]
 
 
-def text_of(path: str) -> str | None:
+def text_of(path: str | os.PathLike[str]) -> str:
+    """Empty if it cannot be read."""
     try:
         with open(path, "rb") as file:
             return os.fsdecode(file.read())
     except OSError as error:
         raise_if_exhausted(error)
-        return None
+        return ""
 
 
 def account_files(home: str, name: str, uid: int, gid: int) -> list[Mount]:

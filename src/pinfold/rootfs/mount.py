@@ -6,7 +6,7 @@ import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Collection, Iterable
     from typing import Any, Self
 
     Row = tuple[str, dict[str, Any]]
@@ -118,6 +118,11 @@ def in_root_tree(mount: Mount) -> bool:
 def within(path: str, folder: str) -> bool:
     """Whether `path` is `folder` or lies under it. Both are normal and absolute."""
     return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def outermost(paths: Collection[str]) -> list[str]:
+    """Those that are not within another."""
+    return [a for a in paths if not any(a != b and within(a, b) for b in paths)]
 
 
 def rebase(path: str, old: str, new: str) -> str:

@@ -7,11 +7,10 @@ import math
 import os
 import sys
 import time
-from typing import Any
 
 from pinfold.host import staged_python
 from pinfold.host.ids import Ids
-from pinfold.protocol import STAGED_PATH
+from pinfold.protocol import STAGED_PATH, ops
 from pinfold.rootfs import host_config, host_config_cache, host_root
 from pinfold.rootfs.host_root import HOSTNAME
 from pinfold.rootfs.mount import (
@@ -31,6 +30,7 @@ from pinfold.rootfs.mount import (
     covering,
     in_order,
     in_root_tree,
+    outermost,
     within,
 )
 from pinfold.rootfs.plan import Extras, Layout, Origin, Plan, Tree, Trust
@@ -38,6 +38,7 @@ from pinfold.rootfs.scaffold import nearest, open_source
 from pinfold.rootfs.shares import WORKSPACE, Shares, real_workspace
 from pinfold.rootfs.tools import SYSTEM_PATH, Tools
 from pinfold.spec.errors import InvalidError, printable
+from pinfold.spec.limits import Gpus
 from pinfold.spec.runtimes import can
 from pinfold.spec.sandbox import Spec
 
@@ -76,6 +77,7 @@ class Planner:
         self._folders: list[tuple[str, int, tuple[int, int]]] = []
         place = self._place_workspace(extras)
         self.workspace = place.dest
+        self._cwd = os.path.join(self.workspace, spec.cwd or origin.workdir or "")
         steers = self.source or (self.workspace if "workspace" in self.trees else None)
         on_host = (ids.uids[0][1] + self.owner[0], ids.gids[0][1] + self.owner[1])
         self._shares = Shares(spec, steers, place, state, scratch, on_host if idmapped else None)
@@ -97,7 +99,7 @@ class Planner:
         if extras.trust:
             mounts += self._trust(extras.trust, mounts + self._shares.mounts)
         if spec.gpus:
-            mounts += self._gpus()
+            mounts += self._gpus(spec.gpus)
         mounts += self._shares.mounts
         if self._etc:
             mounts = host_config.with_etc(mounts, self._etc)
@@ -108,7 +110,7 @@ class Planner:
             workspace=self.workspace,
             source=self.source,
             home=self.home,
-            cwd=self.setup["cwd"],
+            cwd=self._cwd,
             env=self.env,
             account=self.account,
             owner=self.owner,
@@ -142,11 +144,7 @@ class Planner:
 
     def _volume(self, source: str, dest: str, writable: bool) -> Mount:
         place = "/" + os.path.normpath(dest).lstrip("/")
-        if (
-            not dest.startswith("/")
-            or place == "/"
-            or place.split("/")[1] in ("proc", "sys", "dev")
-        ):
+        if not dest.startswith("/") or place.split("/")[1] in ("", "proc", "sys", "dev"):
             raise InvalidError(f"nothing can be mounted at {printable(dest)}", "bad_mount")
         if within(self._state, source):
             raise InvalidError(f"{printable(source)} holds Pinfold's own state", "bad_mount")
@@ -228,9 +226,7 @@ class Planner:
             files = {os.path.realpath(path): content for path, content in files.items()}
             files = {p: text for p, text in files.items() if within(p, "/run") or os.path.exists(p)}
         elif extras.host_network:
-            files = {
-                path: host_root.text_of(path) or "" for path in ("/etc/hosts", "/etc/resolv.conf")
-            }
+            files = {path: host_root.text_of(path) for path in ("/etc/hosts", "/etc/resolv.conf")}
             files["/etc/hosts"] += "\n" + _HOSTS
         else:
             files = {"/etc/hosts": _HOSTS} | files
@@ -242,28 +238,23 @@ class Planner:
         from pinfold.trees.stack import Forest
 
         etc = [ReadOnly(self._etc, "/etc")] if self._etc else []
-        cwd = os.path.join(self.workspace, self._spec.cwd or self._origin.workdir or "")
         with Forest() as forest:
             preview = Preview(etc + mounts, self.trees, self._image, forest)
-            found = TrustPlan(trust, preview, self.env, cwd, self._image)
+            found = TrustPlan(trust, preview, self.env, self._cwd, self._image)
         self.env |= found.variables
         self.notices += found.notices
         return found.mounts
 
-    def _gpus(self) -> list[Mount]:
+    def _gpus(self, wanted: Gpus) -> list[Mount]:
         from pinfold.rootfs import gpus
 
-        assert self._spec.gpus
-        found = gpus.plan_gpus(
-            self._spec.gpus, gpus.take_inventory(), image=self._image, env=self.env
-        )
+        found = gpus.plan_gpus(wanted, gpus.take_inventory(), image=self._image, env=self.env)
         self.env |= found.env
         return found.mounts
 
     def host_folders(self) -> list[str]:
         """The user's own paths that the sandbox can write, less those within another."""
-        paths = {m.source for m in self.mounts if isinstance(m, Writable)}
-        return sorted(a for a in paths if not any(a != b and within(a, b) for b in paths))
+        return sorted(outermost({m.source for m in self.mounts if isinstance(m, Writable)}))
 
     def _owners(self) -> dict[str, tuple[int, int]]:
         tops = self.host_folders() + [t["review"] for t in self.trees.values() if t["review"]]
@@ -308,14 +299,14 @@ class Planner:
             undo={**self._shares.undo, "reclaim": reclaim, "since": time.time_ns() - 2 * 10**9},
         )
 
-    def _setup(self) -> dict[str, Any]:
+    def _setup(self) -> ops.Setup:
         spec = self._spec
         # A launcher may bind by path, which another sandbox on the same folder could change.
         bound = [(m.dest, _status(m.source)) for m in self.mounts if isinstance(m, Bind)]
         return {
             "image": self._image,
             "workspace": self.workspace,
-            "cwd": os.path.join(self.workspace, spec.cwd or self._origin.workdir or ""),
+            "cwd": self._cwd,
             "env": self.env,
             "home_declared": "HOME" in spec.env or "HOME" in self._origin.env or bool(spec.home),
             "account": self.account,
@@ -324,15 +315,13 @@ class Planner:
             "shared": [mount.dest for mount in self.mounts if isinstance(mount, Writable)],
             "largest_file": spec.limits.disk,
             "expected": [(dest, f"{info.st_dev}:{info.st_ino}") for dest, info in bound],
+            "counters": [],  # The machine knows them.
         }
 
 
 def _status(source: str) -> os.stat_result:
-    fd = open_source(source)
-    try:
+    with open_source(source) as fd:
         return os.fstat(fd)
-    finally:
-        os.close(fd)
 
 
 def _without_hidden_links(mounts: list[Mount]) -> list[Mount]:

@@ -11,7 +11,7 @@ import errno
 import os
 import stat
 
-from pinfold.kernel.paths import AT_FDCWD, RESOLVE_BENEATH, RESOLVE_NO_SYMLINKS, openat2
+from pinfold.kernel.paths import AT_FDCWD, RESOLVE_BENEATH, RESOLVE_NO_SYMLINKS, Fd, openat2
 from pinfold.rootfs.mount import (
     Bind,
     Dev,
@@ -137,19 +137,19 @@ def build(
     return in_order(done.values()), {name: tree.made for name, tree in trees.items()}
 
 
-def open_source(path: str, flags: int = os.O_PATH) -> int:
+def open_source(path: str, flags: int = os.O_PATH) -> Fd:
     """A plan holds real paths. A link there now was swapped in since, perhaps by a sandbox."""
     try:
-        return openat2(AT_FDCWD, path, flags, RESOLVE_NO_SYMLINKS)
+        return Fd(openat2(AT_FDCWD, path, flags, RESOLVE_NO_SYMLINKS))
     except OSError as error:
         why = "a link has taken its place" if error.errno == errno.ELOOP else error.strerror
         raise HostError(f"cannot open {printable(path)}: {why}", "bad_mount") from None
 
 
-def open_within(folder: int, path: str) -> int:
+def open_within(folder: int, path: str) -> Fd:
     """A mount point in a shared folder. None is made there, and none is reached by a link."""
     try:
-        return openat2(folder, path or ".", os.O_PATH, _NO_LINKS)
+        return Fd(openat2(folder, path or ".", os.O_PATH, _NO_LINKS))
     except OSError as error:
         why = {
             errno.ELOOP: "a symbolic link is in the way",
@@ -189,9 +189,8 @@ def _prepare(mount: Mount, done: dict[str, Mount], trees: dict[str, _Tree], plan
     if isinstance(under, Bind):
         # Nothing is ever made in the user's own folders.
         if under.dest != "/":
-            folder = open_source(under.source)
-            os.close(open_within(folder, path))
-            os.close(folder)
+            with open_source(under.source) as folder:
+                os.close(open_within(folder, path))
         return True
     is_folder = not isinstance(mount, File | Symlink)
     if isinstance(mount, System | Device | Bind):

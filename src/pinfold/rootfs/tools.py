@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterable, Mapping
 
 from pinfold.rootfs.host_root import is_system
-from pinfold.rootfs.mount import Mount, ReadOnly, System, follow_links, within
+from pinfold.rootfs.mount import Mount, ReadOnly, System, follow_links, outermost, within
 from pinfold.spec.errors import raise_if_exhausted
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -58,10 +58,7 @@ class Tools:
             for name in _PROJECT_ENVIRONMENTS:
                 if os.path.isfile(f"{workspace}/{name}/pyvenv.cfg"):
                     self._add_bin(f"{workspace}/{name}/bin", on_path=False)
-        outermost = [
-            a for a in self._shown if not any(a != b and within(a, b) for b in self._shown)
-        ]
-        self.mounts = self._links + [ReadOnly(folder, folder) for folder in outermost]
+        self.mounts = self._links + [ReadOnly(folder, folder) for folder in outermost(self._shown)]
         public = [path for path in installations if self._is_new(path)]
         self.mounts += [System(path, path) for path in public]
         self.env = {"PATH": ":".join(dict.fromkeys(path + SYSTEM_PATH.split(":")))}
@@ -126,13 +123,9 @@ class Tools:
         except OSError as error:
             raise_if_exhausted(error)
             return
-        for key, _, value in rows:
-            if (
-                key.strip().lower() == "home"
-                and value.strip().startswith("/")
-                and "\0" not in value
-            ):
-                self._add_bin(value.strip(), on_path=False, steered=steered)
+        for home in [value.strip() for key, _, value in rows if key.strip().lower() == "home"]:
+            if home.startswith("/") and "\0" not in home:
+                self._add_bin(home, on_path=False, steered=steered)
         self._add_target(f"{prefix}/bin/python", lone_file=False, steered=steered)
 
     def _add_target(self, program: str, lone_file: bool, steered: bool = False) -> None:

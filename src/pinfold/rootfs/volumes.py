@@ -19,7 +19,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
 from pinfold.host.keeper_client import owner
-from pinfold.kernel.paths import RESOLVE_BENEATH, openat2
+from pinfold.kernel.atfork import FileLock
+from pinfold.kernel.paths import RESOLVE_BENEATH, Fd, openat2
 from pinfold.rootfs.mount import within
 from pinfold.spec.errors import FileError, InvalidError, StateError, printable
 from pinfold.spec.sandbox import check_path, shown
@@ -42,12 +43,9 @@ class Volumes:
     def __init__(self, state: str) -> None:
         self._root = f"{state}/volumes"
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _locked(self) -> FileLock:
         os.makedirs(f"{self._root}/.work", 0o700, exist_ok=True)
-        with open(f"{self._root}/.lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+        return FileLock(f"{self._root}/.lock", fcntl.LOCK_EX, os.O_WRONLY | os.O_CREAT)
 
     def _folder(self, tenant: str, name: str) -> str:
         if len(tenant) > 253 or not re.fullmatch(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?", tenant):
@@ -228,8 +226,7 @@ def beneath(top: str, path: str, create: bool, mode: int | None) -> str:
     parts = [part for part in path.split("/") if part not in ("", ".")]
     try:
         with ExitStack() as opened:
-            here = root = os.open(top, os.O_PATH)
-            opened.callback(os.close, root)
+            here = root = opened.enter_context(Fd(os.open(top, os.O_PATH)))
             for depth, part in enumerate(parts, 1):
                 made = create and _make_folder(here, part)
                 here = openat2(root, "/".join(parts[:depth]), os.O_PATH, RESOLVE_BENEATH)

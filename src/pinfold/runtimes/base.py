@@ -8,6 +8,7 @@ import select
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from pinfold.host import wire
@@ -16,6 +17,7 @@ from pinfold.host.keeper_client import KeeperClient, enter, keeper
 from pinfold.keeper import scratch as scratches
 from pinfold.kernel.atfork import no_fork
 from pinfold.kernel.pidfd import Pidfd
+from pinfold.protocol import ops
 from pinfold.spec.errors import PinfoldError, StateError, printable
 from pinfold.spec.runtimes import RUNTIMES
 from pinfold.spec.sandbox import RuntimeName
@@ -67,12 +69,10 @@ class Machine:
         ask = keeper().ask
         with no_fork:
             ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
-            try:
+            with closing(theirs):
                 for end in (ours, theirs):
                     end.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, 1 << 20)
                 lease = ask(("launch", plan, order), [theirs.fileno()])
-            finally:
-                theirs.close()
         self = cls(Held(lease, ours, plan["scratch"]), state)
         try:
             if (report := wire.result(lease)[0]) is None:  # The keeper's word: there is no PID 1.
@@ -84,7 +84,7 @@ class Machine:
         self.scaffold, self.cgroup = report[0], Cgroup.from_state(report[1])
         return self
 
-    def setup(self, fields: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    def setup(self, fields: ops.Setup) -> tuple[ops.Setup, dict[str, str]]:
         """What execd is told first, and the cgroup's files that tell it why a command failed."""
         return fields, self.cgroup.counter_files()
 
@@ -101,11 +101,8 @@ class Machine:
     def _first_process(self) -> Pidfd:
         """It comes from the keeper when it is first needed, as most sandboxes never need it."""
         if (found := self._pidfd) is None and not self._released:
-            sock = keeper().ask(("pidfd", self.scratch))
-            try:
+            with closing(keeper().ask(("pidfd", self.scratch))) as sock:
                 found = self._pidfd = next(map(Pidfd, wire.result(sock)[1]), None)
-            finally:
-                sock.close()
         if found is None:
             raise StateError("the sandbox has ended")
         return found
@@ -167,10 +164,8 @@ class Machine:
         self._ask(("keep", key, manifest), [self.socket.fileno(), *locks])
 
     def _ask(self, request: tuple[object, ...], fds: Sequence[int] = ()) -> None:
-        try:
+        with suppress(ConnectionError):  # Reading the answer reports it.
             wire.send(self._lease, request, fds)
-        except ConnectionError:
-            pass  # Reading the answer reports it.
         wire.result(self._lease)
 
     def remove(self, wait: bool = True) -> list[str]:
@@ -220,7 +215,6 @@ class Runtime(ABC):
 
     def __init__(self, name: RuntimeName) -> None:
         self.name = name
-        self.capabilities = RUNTIMES[name][1]
 
     @abstractmethod
     def require(self) -> None:

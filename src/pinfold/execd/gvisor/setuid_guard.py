@@ -24,14 +24,11 @@ class _RunscGuard(ChmodFilter):
         refused = OSError(errno.EPERM, "")
         if number != NUMBERS["fchmod"]:
             raise refused
-        fd = os.open(f"/proc/{pid}/fd/{args[0] % 2**32}", os.O_PATH)
-        try:
+        with paths.Fd(os.open(f"/proc/{pid}/fd/{args[0] % 2**32}", os.O_PATH)) as fd:
             info = os.fstat(fd)
             if not stat.S_ISDIR(info.st_mode) and info.st_dev != self._own:
                 raise refused
             paths.chmod(fd, args[1])
-        finally:
-            os.close(fd)
 
 
 def run(own: str, *command: str) -> None:

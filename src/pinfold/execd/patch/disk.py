@@ -12,30 +12,13 @@ import stat
 from pinfold.execd import existing
 from pinfold.execd.patch.model import MAX_FILE_BYTES, conflict
 from pinfold.execd.root import Root, staged_name
-from pinfold.kernel.paths import RENAME_EXCHANGE, RENAME_NOREPLACE, chmod, rename
+from pinfold.kernel.paths import RENAME_EXCHANGE, RENAME_NOREPLACE, Fd, chmod, rename
 from pinfold.kernel.rewrite import inherit, overwrite, sync
 from pinfold.protocol import Refusal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Container
-
-
-class _Entry:
-    """A path as its open folder and its name there."""
-
-    def __init__(self, root: Root, path: str) -> None:
-        self._opened = root.parent(path)
-
-    def __enter__(self) -> tuple[int, str]:
-        return self._opened
-
-    def __exit__(self, *_: object) -> None:
-        os.close(self._opened[0])
-
-
-def _beside(path: str) -> str:
-    return os.path.join(os.path.dirname(path), staged_name())
 
 
 class Disk:
@@ -49,7 +32,7 @@ class Disk:
 
     def lstat(self, path: str) -> os.stat_result | None:
         try:
-            with _Entry(self._root, path) as (folder, name):
+            with self._root.parent(path) as (folder, name):
                 return os.lstat(name, dir_fd=folder)
         except (FileNotFoundError, NotADirectoryError):
             return None
@@ -59,21 +42,18 @@ class Disk:
             fd = self._root.open(path, os.O_PATH | os.O_DIRECTORY)
         except FileNotFoundError:
             return None
-        try:
+        with fd:
             return os.fstat(fd)
-        finally:
-            os.close(fd)
 
     def follow(self, path: str) -> tuple[str, os.stat_result]:
         """The path and status of what the link `path` leads to."""
-        with _Entry(self._root, path := self._root.follow(path)) as (folder, name):
+        with self._root.parent(path := self._root.follow(path)) as (folder, name):
             return path, os.lstat(name, dir_fd=folder)
 
     def _walk(self, top: str, known: Container[str] | None) -> tuple[list[str], list[str]]:
         files, folders = [], [top]
         for folder in folders:
-            fd = self._root.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            try:
+            with self._root.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW) as fd:
                 for name in os.listdir(fd):
                     if stat.S_ISDIR(os.lstat(name, dir_fd=fd).st_mode):
                         folders.append(f"{folder}/{name}")
@@ -81,8 +61,6 @@ class Disk:
                     files.append(f"{folder}/{name}")
                     if known is not None and files[-1] not in known:
                         return files, folders
-            finally:
-                os.close(fd)
         return files, folders
 
     def files_under(self, path: str, known: Container[str]) -> list[str]:
@@ -91,7 +69,7 @@ class Disk:
 
     def read(self, path: str, info: os.stat_result) -> bytes:
         if stat.S_ISLNK(info.st_mode):
-            with _Entry(self._root, path) as (folder, name):
+            with self._root.parent(path) as (folder, name):
                 return os.fsencode(os.readlink(name, dir_fd=folder))
         with open(self._root.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
             now = os.fstat(file.fileno())
@@ -103,7 +81,7 @@ class Disk:
 
     def link(self, source: str, staged: str) -> bool:
         """Stage a file that only moves, whatever its size. False if it must be copied."""
-        with _Entry(self._root, source) as old, _Entry(self._root, staged) as new:
+        with self._root.parent(source) as old, self._root.parent(staged) as new:
             try:
                 os.link(old[1], new[1], src_dir_fd=old[0], dst_dir_fd=new[0], follow_symlinks=False)
             except OSError:
@@ -112,14 +90,14 @@ class Disk:
         return True
 
     def write_link(self, staged: str, target: bytes, like: os.stat_result | None) -> None:
-        with _Entry(self._root, staged) as (folder, name):
+        with self._root.parent(staged) as (folder, name):
             os.symlink(target, name, dir_fd=folder)
             self._undo.append(lambda: self._remove(staged))
             if like:
                 _try(os.chown, name, like.st_uid, like.st_gid, dir_fd=folder, follow_symlinks=False)
 
     def _new_file(self, staged: str, content: bytes, mode: int) -> int:
-        with _Entry(self._root, staged) as (folder, name):
+        with self._root.parent(staged) as (folder, name):
             fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
         self._undo.append(lambda: self._remove(staged))
         try:
@@ -134,15 +112,12 @@ class Disk:
         """Stage a new file: as much `like` another as it can be, or else under the umask."""
         with open(self._new_file(staged, content, 0o600 if like else mode), "wb") as file:
             if like:
-                old = self._root.open(like, os.O_PATH | os.O_NOFOLLOW)
-                try:
+                with self._root.open(like, os.O_PATH | os.O_NOFOLLOW) as old:
                     inherit(old, file.fileno(), mode)
-                finally:
-                    os.close(old)
             os.fsync(file)
 
     def require_writable(self, path: str) -> None:
-        with _Entry(self._root, path) as entry:
+        with self._root.parent(path) as entry:
             existing.require_writable(*entry)
 
     def write_version(self, staged: str, content: bytes, mode: int, path: str) -> bool:
@@ -153,7 +128,7 @@ class Disk:
             if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
                 raise
             return False
-        with open(fd, "wb"), _Entry(self._root, path) as entry:
+        with open(fd, "wb"), self._root.parent(path) as entry:
             if existing.can_replace(self._root, *entry, fd, mode):
                 os.fsync(fd)
                 return True
@@ -170,8 +145,8 @@ class Disk:
         differs, sizes = old != new, (len(old), len(new))
 
         def put(size: int, start: int) -> None:
-            with _Entry(self._root, path) as entry, open(existing.open_in_place(*entry), "wb") as f:
-                overwrite(f.fileno(), self._spare, size, start)
+            with self._root.parent(path) as entry, existing.open_in_place(*entry) as fd:
+                overwrite(fd, self._spare, size, start)
 
         def step() -> None:
             if differs:
@@ -184,16 +159,13 @@ class Disk:
 
     def _chmod(self, path: str, mode: int) -> int:
         """Gives the mode that it had."""
-        fd = self._root.open(path, os.O_PATH | os.O_NOFOLLOW)
-        try:
+        with self._root.open(path, os.O_PATH | os.O_NOFOLLOW) as fd:
             if (before := os.fstat(fd).st_mode & 0o777) != mode:
                 chmod(fd, mode)
             return before
-        finally:
-            os.close(fd)
 
     def _rename(self, source: str, target: str, flags: int) -> None:
-        with _Entry(self._root, source) as old, _Entry(self._root, target) as new:
+        with self._root.parent(source) as old, self._root.parent(target) as new:
             rename(*old, *new, flags)
 
     def _move(self, source: str, target: str, flags: int = RENAME_NOREPLACE) -> None:
@@ -211,8 +183,9 @@ class Disk:
             self.set_aside(path)
             self._move(staged, path)
 
-    def set_aside(self, path: str) -> None:
-        aside = _beside(path)
+    def set_aside(self, path: str, beside: str = "") -> None:
+        """Give it a spare name, in its own folder or in that of `beside`."""
+        aside = os.path.join(os.path.dirname(beside or path), staged_name())
         self._move(path, aside)
         self._litter.append(aside)
 
@@ -223,25 +196,21 @@ class Disk:
             raise conflict(path, "changed while the diff was being applied")
         # An overlay cannot rename a folder of a lower layer, so it is taken apart instead.
         for file in files:
-            aside = _beside(path)
-            self._move(file, aside)
-            self._litter.append(aside)
+            self.set_aside(file, beside=path)
         for folder in reversed(folders):
             self._remove_folder(folder)
 
     def _remove_folder(self, path: str) -> None:
-        with _Entry(self._root, path) as (folder, name):
+        with self._root.parent(path) as (folder, name):
             info = os.lstat(name, dir_fd=folder)
             os.rmdir(name, dir_fd=folder)
 
         def restore() -> None:
             self._root.make_folders(path, [], 0o700)
-            with _Entry(self._root, path) as (folder, name):
-                fd = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
-                try:
+            with self._root.parent(path) as (folder, name):
+                flags = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+                with Fd(os.open(name, flags, dir_fd=folder)) as fd:
                     chmod(fd, info.st_mode)  # It may be setgid. See `Context.chmod`.
-                finally:
-                    os.close(fd)
                 os.chown(name, info.st_uid, info.st_gid, dir_fd=folder, follow_symlinks=False)
 
         self._undo.append(restore)
@@ -259,13 +228,11 @@ class Disk:
                 fd = self._root.open(path or ".", os.O_RDONLY | os.O_DIRECTORY)
             except (PermissionError, FileNotFoundError, NotADirectoryError):
                 continue  # It cannot be read, or the diff has put a file in its place.
-            try:
+            with fd:
                 sync(fd)
-            finally:
-                os.close(fd)
 
     def _remove(self, path: str) -> None:
-        with _Entry(self._root, path) as (folder, name):
+        with self._root.parent(path) as (folder, name):
             os.unlink(name, dir_fd=folder)
 
     def roll_back(self) -> None:

@@ -96,11 +96,8 @@ def _locate(disk: Disk, file: FileDiff) -> _Step:
         return step
     info = disk.lstat(path)
     if info is None:
-        if (
-            step.action == "edit"
-            and file.hunks
-            and all(hunk.start == 0 and not hunk.old() for hunk in file.hunks)
-        ):
+        from_nothing = all(hunk.start == 0 and not hunk.old() for hunk in file.hunks)
+        if step.action == "edit" and file.hunks and from_nothing:
             step.action = file.action = "create"
             return step
         raise conflict(path, f"there is no such file to {step.action}")
@@ -183,11 +180,8 @@ def _check_free(disk: Disk, step: _Step, vacated: dict[str, _Step]) -> None:
     if leaving := vacated.get(step.target):
         # Git writes a change of type as a deletion and a creation.
         same_type = (leaving.file.old_mode == LINK) == (step.file.new_mode == LINK)
-        if leaving is step or (leaving.action, step.action, same_type) == (
-            "delete",
-            "create",
-            True,
-        ):
+        recreated = leaving.action == "delete" and step.action == "create"
+        if leaving is step or (recreated and same_type):
             raise _twice(step.target, step.target)
     elif info := disk.lstat(step.target):
         inside = disk.files_under(step.target, vacated) if stat.S_ISDIR(info.st_mode) else []

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from pinfold.kernel.paths import RESOLVE_IN_ROOT, openat2
+from pinfold.kernel.paths import RESOLVE_IN_ROOT, Fd, openat2
 from pinfold.kernel.pidfd import Pidfd
+from pinfold.protocol import ops
 from pinfold.runtimes.base import Machine
 from pinfold.runtimes.gvisor.launcher import GUEST_ROOT
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError, printable
@@ -17,25 +18,21 @@ class GvisorMachine(Machine):
 
     options: dict[str, Any]  # For `execd.gvisor`.
 
-    def setup(self, fields: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    def setup(self, fields: ops.Setup) -> tuple[ops.Setup, dict[str, str]]:
         # Inode numbers are gVisor's own inside, so `confirm` compares them instead of execd.
         self._expected = fields["expected"]
-        outside = {"expected": [], "guard": False}
-        return fields | outside | {"platform": "gvisor.platform", "options": self.options}, {}
+        fields = fields | {"expected": [], "guard": False}
+        return fields | {"platform": "gvisor.platform", "options": self.options}, {}
 
     def confirm(self) -> None:
         super().confirm()
-        root = self._first_process().open(f"root{GUEST_ROOT}", os.O_PATH)
-        try:
+        with Fd(self._first_process().open(f"root{GUEST_ROOT}", os.O_PATH)) as root:
             for path, identity in self._expected:
-                fd = openat2(root, path, os.O_PATH, RESOLVE_IN_ROOT)
-                found = os.fstat(fd)
-                os.close(fd)
+                with Fd(openat2(root, path, os.O_PATH, RESOLVE_IN_ROOT)) as fd:
+                    found = os.fstat(fd)
                 if f"{found.st_dev}:{found.st_ino}" != identity:
                     message = f"{printable(path)} was replaced while the sandbox was starting"
                     raise InvalidError(message, "bad_mount")
-        finally:
-            os.close(root)
 
     def why_ended(self) -> PinfoldError:
         out_of_memory, refused_forks = self.cgroup.events()

@@ -18,7 +18,7 @@ import signal
 import socket
 import subprocess
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from string import Template
 from typing import Any, NoReturn
 
@@ -113,10 +113,8 @@ class Kernel:
             self.signal(signal.SIGINT)
 
     def signal(self, number: int) -> None:
-        try:
+        with suppress(ProcessLookupError):
             os.killpg(self.process.pid, number)
-        except ProcessLookupError:
-            pass
 
 
 def _new_folder() -> str:
@@ -322,11 +320,9 @@ class Bridge:
             if item.get("source") == "page":  # What `print?` shows.
                 self._pass_on(cell, "display_data", json.dumps({"data": item.get("data")}).encode())
         if any(i.get("source") == "ask_exit" and not i.get("keepkernel") for i in payload):
-            try:
+            with suppress(subprocess.TimeoutExpired):
                 self._kernel.process.wait(_GRACE)  # Or the next cell would be the one to find out.
                 return
-            except subprocess.TimeoutExpired:
-                pass
         done = {"status": reply.get("status"), "stopped": cell.stopped}
         done["count"] = reply.get("execution_count", cell.count)
         for name in ("ename", "evalue"):
@@ -340,11 +336,8 @@ class Bridge:
         if len(parts) < start + 4:
             return
         header, parent, _, content = parts[start : start + 4]
-        kind, cause, cell = (
-            _decode(header).get("msg_type"),
-            _decode(parent).get("msg_id"),
-            self._cell,
-        )
+        kind, cause = _decode(header).get("msg_type"), _decode(parent).get("msg_id")
+        cell = self._cell
         if cell and cause == cell.id:
             if kind in _OUTPUTS:
                 cell.has_value |= kind == "execute_result"

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import sys
+from contextlib import suppress
 from glob import escape, glob
 from typing import Any
 
@@ -32,14 +33,12 @@ def read(folders: Any) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
     for folder in folders:
         for path in sorted(glob(f"{escape(folder)}/*/kernel.json")):
-            try:
+            with suppress(OSError, ValueError, LookupError, TypeError):
                 with open(path, encoding="utf-8-sig") as file:
                     spec = json.load(file)
                 if spec["argv"][0] and all(isinstance(word, str) for word in spec["argv"]):
                     place = os.path.dirname(path)
                     found.setdefault(os.path.basename(place).lower(), {**spec, "folder": place})
-            except (OSError, ValueError, LookupError, TypeError):
-                pass
     return found
 
 

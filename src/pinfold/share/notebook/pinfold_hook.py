@@ -17,6 +17,7 @@ import sysconfig
 import tempfile
 import warnings
 import zlib
+from contextlib import suppress
 from glob import glob
 from typing import Any
 
@@ -120,10 +121,8 @@ def _layer_environment(top: str) -> str:
     real = os.path.realpath(sys.executable)
     _write(f"{top}/pyvenv.cfg", f"home = {os.path.dirname(real)}\n")
     for name in ("python", "python3"):
-        try:
+        with suppress(FileExistsError):
             os.symlink(real, f"{top}/bin/{name}")
-        except FileExistsError:
-            pass
     sys.path.insert(sys.path.index(below[0]) if below else len(sys.path), packages)
     site.addsitedir(packages)
     os.environ["VIRTUAL_ENV"] = top
