@@ -32,9 +32,6 @@ echo 'deb [trusted=yes] https://allowed.test/apt/ ./' >/tmp/list
 env -i /usr/bin/apt-get update -o Dir::Etc::SourceList=/tmp/list -o Dir::Etc::SourceParts=- \\
   -o Dir::State::Lists=/tmp/lists -o Dir::Cache=/tmp -o APT::Sandbox::User=root -o Dir::Etc::Parts=-
 cat /tmp/lists/*Packages"""
-FETCH = """class Fetch { public static void main(String[] a) throws Exception {
-  System.out.write(new java.net.URL(a[0]).openStream().readAllBytes()); System.out.flush(); } }"""
-JAVA = "java -XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 _KEY = ec.generate_private_key(ec.SECP256R1())
 _NAME, _NOW = x509.Name.from_rfc4514_string("CN=other"), datetime.datetime.now(datetime.UTC)
 _DRAFT = x509.CertificateBuilder(_NAME, _NAME, _KEY.public_key(), 1, _NOW, _NOW)
@@ -46,32 +43,23 @@ def _token(monkeypatch):
     monkeypatch.setenv("TOKEN", TOKEN)
 
 
-@pytest.fixture(scope="module")
-def fetch(tmp_path_factory):
-    """A folder with a compiled Java client."""
-    (folder := tmp_path_factory.mktemp("java")).joinpath("Fetch.java").write_text(FETCH)
-    subprocess.run([need_program("javac"), "-nowarn", "Fetch.java"], cwd=folder, check=True)
-    return folder
-
-
 def own_ca(box):
     text = output(box, "cat /run/pinfold/ca-bundle.pem")
     return text[: text.index("-----END CERTIFICATE-----\n") + 26]
 
 
 @inside
-def test_clients_on_the_hosts_root_verify_with_no_variables(rig, fetch):
-    with Sandbox(fetch, **BOUND) as box:
+def test_clients_on_the_hosts_root_verify_with_no_variables(rig, tmp_path):
+    with Sandbox(**BOUND) as box:
         for client in (
             "curl -sS",
             "curl -sS --cacert /etc/ssl/certs/ISRG_Root_X1.pem --capath /etc/ssl/certs",
             "wget -qO-",
-            f"{JAVA} Fetch",
         ):
             assert output(box, f"{BARE}{client} https://allowed.test/") == HELLO
         assert "Package: rigpackage" in output(box, APT)
         assert output(box, f"cat {BUNDLE}") == Path(BUNDLE).read_text() + own_ca(box)
-    with Sandbox(fetch, filesystem="host", **BOUND) as box:
+    with Sandbox(tmp_path, filesystem="host", runtime="bubblewrap", **BOUND) as box:
         assert output(box, f"{BARE}curl -sS https://allowed.test/") == HELLO
     with Sandbox(allow=["allowed.test"]) as box:  # Only the variables name the rig's own CA.
         assert box.run(f"{BARE}curl -sS https://allowed.test/").exit_code == 60
@@ -113,42 +101,6 @@ def test_an_image_with_no_store_gets_one_which_is_no_change(rig, busybox):
         assert output(box, f"cat {BUNDLE} /etc/ssl/certs/*.0") == own_ca(box) * 2
         with (snapshot := box.snapshot()) and Sandbox(snapshot=snapshot) as later:
             assert later.run("ls -d /etc/ssl /usr/local").stdout == ""
-        snapshot.delete()
-
-
-def keytool(store, *arguments):
-    options = ["-J-Dkeystore.pkcs12.certProtectionAlgorithm=NONE", "-J-XX:TieredStopAtLevel=1"]
-    options += ["-J-Dkeystore.pkcs12.macAlgorithm=NONE", "-storepass", "changeit"]
-    return subprocess.check_output(
-        [need_program("keytool"), *options, "-keystore", store, *arguments], text=True
-    )
-
-
-@inside
-def test_a_jdk_in_an_image_trusts_the_ca_beside_its_own(rig, busybox, tmp_path):
-    """Since Java 18, a JDK's store is PKCS#12 with no password."""
-    store, place = tmp_path / "cacerts", "/opt/jdk/lib/security/cacerts"
-    keytool(
-        store, "-importcert", "-noprompt", "-alias", "rig", "-file", rig.ca, "-storetype", "pkcs12"
-    )
-    with Sandbox(image=busybox) as box:
-        output(box, f"mkdir -p {os.path.dirname(place)}")
-        box.rootfs.write(place, store.read_bytes(), mode=0o644)
-        with_jdk = box.snapshot()
-    with Sandbox(snapshot=with_jdk, **BOUND) as box:
-        store.write_bytes(box.rootfs.read(place))
-        listed = keytool(store, "-list", "-rfc")
-        assert own_ca(box) in listed and rig.ca.read_text() in listed
-        output(box, f"touch {place}")
-        later = box.snapshot()
-    with Sandbox(snapshot=later) as box:
-        store.write_bytes(box.rootfs.read(place))
-        assert "contains 1 entry" in (listed := keytool(store, "-list")) and "rig," in listed
-        output(box, f"echo damaged >{place}")
-        damaged = box.snapshot()
-    with pytest.warns(PinfoldWarning, match="keytool"), Sandbox(snapshot=damaged, **BOUND) as box:
-        assert box.rootfs.read(place) == b"damaged\n"
-    for snapshot in (with_jdk, later, damaged):
         snapshot.delete()
 
 

@@ -41,11 +41,12 @@ class TrustPlan:
         self.notices: list[str] = []
         # On the host's root, the gateway's bundle already says what the host trusts.
         system = self._read(BUNDLES) if image or trust.certificate else {}
-        bundles = [trust.bundle, *(found.content for found in system.values() if image)]
+        hosts = trust.bundle.removeprefix(trust.certificate)  # So that the merge is remembered.
+        bundles = [hosts, *(found.content for found in system.values() if image)]
         for name in trust.variables:
             if env.get(name) and env[name] != trust.path:
                 bundles.append(self._keep(name, os.path.join(cwd, env[name])))
-        self._add(trust.path, _merged(*dict.fromkeys(bundles)))
+        self._add(trust.path, trust.certificate + _merged(*dict.fromkeys(bundles)))
         if trust.certificate:
             self._extend_system(system)
             self._extend_java()
