@@ -60,6 +60,19 @@ make_venv() {
   "$python" -m venv "$venv" >&2
 }
 
+# Once, have `pinfold setup` mend the machine. It asks on the terminal, and acts unasked only in CI.
+need_machine() {
+  [ ! -e "$venv/.machine-checked" ] || return 0
+  if [ "${CI:-}" = true ]; then
+    "$venv/bin/pinfold" setup --yes </dev/null
+  elif (: </dev/tty) 2>/dev/null; then
+    "$venv/bin/pinfold" setup </dev/tty
+  else
+    "$venv/bin/pinfold" setup </dev/null
+  fi >&2 || say "going on without that. To try again: scripts/pinfold setup"
+  touch "$venv/.machine-checked"
+}
+
 # Make sure that Pinfold is in $venv, with these extras (a list with commas, or nothing).
 need_pinfold() {
   local stamp=$venv/.installed-$1

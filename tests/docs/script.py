@@ -13,7 +13,6 @@ from tests.rigs.network import TOKEN
 LEFT_OUT = {
     r"pip install ": "it installs from the network, and the tests' environment has those extras",
     r"sudo ": "it changes the machine",
-    r"/opt/pinfold/": "it needs what sudo installed; see `scripts/test vm apparmor`",
     r"scripts/": "it installs from the network; .ci/run runs it",
     r"(docker|helm|kubectl) |printf .*\|.*kubectl ": "it needs a cluster; see tests/cluster",
     r"claude mcp add ": "it needs another maker's program",

@@ -27,7 +27,7 @@ from tests.docs.pages import PAGES, TOP, anchors, blocks, commands, inline
 OTHERS_FLAGS = """
 --binary --git-dir --no-prefix --reference --separate-git-dir --shared --security-opt --authfile
 --chmod --chown --exclude --link --mount --parents --security --quick --strict --exclude-editable
---map-auto --map-root-user --full --rounds --out
+--map-auto --map-root-user --full --rounds --out --no-sandbox --targets
 """
 
 
@@ -142,6 +142,13 @@ def chart_values(values):
     settings.load(None, values["settings"] | {"role": "node", "database": "postgresql://u@db/p"})
 
 
+def workflow(values):
+    for step in values["jobs"]["test"]["steps"]:
+        for command in step.get("run", "").split(" && "):
+            if command.startswith("pinfold "):
+                parse(shlex.split(command)[1:])
+
+
 def eval_config(file):
     rest = '[target]\nname = "agent"\n[dataset]\npath = "recorded"\n[suites.smoke]\n'
     file.write_text(file.read_text() + rest)
@@ -166,6 +173,7 @@ READERS = {
     ("docs/evals.md", "json"): questions,
     ("docs/mcp.md", "json"): lambda file: client_config(json.loads(file.read_text())),
     ("docs/mcp.md", "toml"): lambda file: client_config(tomllib.loads(file.read_text())),
+    ("docs/troubleshooting.md", "yaml"): lambda file: workflow(yaml.safe_load(file.read_text())),
     ("docs/server.md", "toml"): lambda file: settings.load(str(file), {}),
     ("docs/server.md", "json"): lambda file: CreatePoolRequest.model_validate_json(
         file.read_text()

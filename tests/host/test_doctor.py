@@ -3,8 +3,13 @@ import subprocess
 
 import pytest
 
-from pinfold.host.doctor import APPARMOR_PROFILE, Facts, judge
+from pinfold import HostError, Sandbox
+from pinfold.cli.doctor import _image_trial
+from pinfold.host.doctor import Facts, judge
+from pinfold.host.ids import Ids
+from pinfold.rootfs import planner
 from tests.cli.rig import PINFOLD
+from tests.sandbox.rig import refused
 from tests.support import need, need_program
 
 HEALTHY = Facts(
@@ -62,7 +67,7 @@ def test_a_machine_that_works_gets_no_advice(facts):
             "sysctl -w user.max_user_namespaces=",
         ),
         (BLOCKED, "user namespaces", "--userns"),
-        (BLOCKED | {"apparmor_restricts": True}, "AppArmor", f"sudo cp {APPARMOR_PROFILE} "),
+        (BLOCKED | {"apparmor_restricts": True}, "AppArmor", "pinfold setup"),
         (BLOCKED | {"container": "Docker"}, "container", "seccomp=unconfined"),
         (
             NO_PROC | {"container": "Docker"},
@@ -79,11 +84,19 @@ def test_each_fault_gets_one_narrow_fix(facts, name, fix):
     assert fix in finding.fix
 
 
-def test_apparmor_is_only_a_warning_once_bubblewrap_has_its_profile():
-    facts = HEALTHY._replace(apparmor_restricts=True, keeper_trial="Permission denied")
-    (finding,) = [f for f in judge(facts) if f.fix]
+@pytest.mark.parametrize(
+    "facts",
+    [
+        {"apparmor_restricts": True, "keeper_trial": "Permission denied"},
+        {"capability_trial": "chroot: Operation not permitted"},
+        {"capability_trial": "chroot: Operation not permitted", "root": True},
+        {"old_profile": True},
+    ],
+)
+def test_apparmor_is_only_a_warning_where_a_plain_sandbox_starts(facts):
+    (finding,) = [f for f in judge(HEALTHY._replace(**facts)) if f.fix]
     assert (finding.name, finding.status) == ("AppArmor", "warning")
-    assert "userns," in APPARMOR_PROFILE.read_text()
+    assert "pinfold setup" in finding.fix
 
 
 def test_this_machine_passes(user):
@@ -97,6 +110,8 @@ def test_this_machine_passes(user):
         "container",
     }
     assert found["sandbox"] != "failure"
+    assert found["images"] == "ok"
+    assert "pinfold-doctor" not in user.pinfold("image", "ls").stdout
 
 
 # Each is done in namespaces of the test's own, and so changes nothing on the machine.
@@ -120,3 +135,11 @@ def test_a_failed_launch_gives_the_fix_that_doctor_gives(user, name):
     assert finding["fix"]
     assert finding["fix"] in said
     assert "Traceback" not in said
+
+
+def test_an_image_whose_root_gets_no_capability_fails_by_name_and_in_doctor(busybox, monkeypatch):
+    monkeypatch.setattr(planner, "_IMAGE_CAPABILITIES", "")
+    assert _image_trial().status == "warning"
+    if Ids().count > 1:  # With one id it starts, and only its commands notice.
+        with refused("launch_failed", HostError, "root has no capabilities"):
+            Sandbox(image=busybox)

@@ -20,23 +20,23 @@ def _only_in_the_guest():
 
 
 class Account:
-    """Root, or an ordinary user with subordinate ids. Each keeps one state directory."""
+    """Root, or an ordinary user. Each keeps one state directory."""
 
-    def __init__(self, name):
-        self.id = 0 if name == "root" else 42000
+    def __init__(self, name, uid=42000, subordinate_ids=True):
+        self.id = 0 if name == "root" else uid
         self.home = Path("/tmp", f"home-{name}")
         self.wrapper = []
-        self.python = sys.executable
         if not self.home.exists():
             (self.home / "project").mkdir(parents=True)
             for folder in (self.home, self.home / "project"):
                 os.chown(folder, self.id, self.id)
         if self.id not in [entry.pw_uid for entry in pwd.getpwall()]:
             _append("passwd", f"{name}:x:{self.id}:{self.id}::{self.home}:/bin/sh")
-            for table in ("subuid", "subgid"):
+            _append("shadow", f"{name}:*:::::::")
+            for table in ("subuid", "subgid") if subordinate_ids else ():
                 _append(table, f"{name}:4000000:65536")
 
-    def call(self, *argv, status=0):
+    def call(self, *argv, status=0, stdin=subprocess.DEVNULL):
         done = subprocess.run(
             [*self.wrapper, *map(str, argv)],
             user=self.id,
@@ -44,16 +44,16 @@ class Account:
             extra_groups=[],
             cwd=self.home / "project",
             env={"HOME": str(self.home), "PATH": "/usr/bin:/bin"},
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             capture_output=True,
             text=True,
         )
-        assert done.returncode == status, (argv, done.stdout, done.stderr)
+        assert status in (None, done.returncode), (argv, done.stdout, done.stderr)
         assert "Traceback" not in done.stderr
         return done
 
     def pinfold(self, *arguments, status=0):
-        return self.call(self.python, "-m", "pinfold", *arguments, status=status)
+        return self.call(sys.executable, "-m", "pinfold", *arguments, status=status)
 
     def import_image(self, status=0):
         return self.pinfold("image", "import", busybox_rootfs(), "test-busybox", status=status)

@@ -1,6 +1,7 @@
 """What a user with no subordinate ids is told."""
 
 import json
+import os
 
 import pytest
 
@@ -21,3 +22,9 @@ def test_an_image_runs_as_any_one_user_and_a_second_is_refused(busybox, user, ot
         assert box.run("touch ~/own && id -un").stdout == f"{user}\n"
         with pytest.raises(PinfoldError, match="subordinate ids"):
             box.run("true", user=other)
+
+
+def test_setup_shows_the_range_that_it_would_give_and_does_not_act_unasked(tmp_path):
+    done = User(tmp_path).pinfold("setup", status=125)
+    assert f"echo {os.geteuid()}:100000:65536 | tee -a /etc/subuid /etc/subgid" in done.stdout
+    assert "nothing was changed" in done.stderr

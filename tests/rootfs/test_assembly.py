@@ -68,7 +68,7 @@ def test_a_link_that_is_there_only_while_bubblewrap_mounts_diverts_nothing(
     # It waits at a gate, once the launcher has checked all that it can.
     wait = f'[ "$1" != --args ] || until [ -e {outside}/go ]; do /bin/sleep 0.01; done'
     gated = write(outside / "bwrap", f'#!/bin/sh\n{wait}\nexec {find_program("bwrap")} "$@"', 0o755)
-    monkeypatch.setattr(bubblewrap, "find_program", lambda _: str(gated))
+    monkeypatch.setattr(bubblewrap, "find_bubblewrap", lambda: str(gated))
     send = Connection.open
 
     def swap_before_execd_checks(self, request, *args, **options):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import warnings
 from functools import partial
@@ -12,7 +13,7 @@ import click
 from pinfold.cli.flags import json_flag
 from pinfold.cli.listing import show_json
 from pinfold.cli.progress import working
-from pinfold.spec.errors import PinfoldError
+from pinfold.spec.errors import PinfoldError, printable
 from pinfold.spec.runtimes import RUNTIMES
 from pinfold.spec.sandbox import RuntimeName, check_runtime
 
@@ -40,6 +41,45 @@ def _trial(runtime: RuntimeName, name: str) -> Finding:
     return Finding(name, "ok", "started one and ran a command in it")
 
 
+def _image_trial() -> Finding:
+    """An image of one file, in which execd's own Python uses a capability of the image's root."""
+    import tempfile
+    from contextlib import ExitStack
+    from pathlib import Path
+
+    from pinfold import Sandbox
+    from pinfold.backends.local.origin import image_store
+    from pinfold.host import staged_python
+    from pinfold.host.doctor import Finding
+    from pinfold.host.state import state_dir
+
+    name = f"pinfold-doctor:{os.urandom(6).hex()}"
+    try:
+        with ExitStack() as stack, warnings.catch_warnings(action="ignore"):
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            Path(folder, "name").write_text(name)
+            store = image_store(state_dir())
+            store.import_image(folder, name)
+            stack.callback(store.remove, name, force=True)
+            python = staged_python.command(staged_python.folder(state_dir()))[:-1]
+            with Sandbox(image=name) as box:
+                code = "import posix; posix.chroot('/')"
+                result = box.run([*python, "-c", code], env=staged_python.ENVIRONMENT)
+    except PinfoldError as error:
+        return Finding("images", "warning", str(error).partition("\n")[0])
+    if not result.ok:
+        said = printable(result.stderr.strip().rpartition("\n")[2])
+        return Finding("images", "warning", f"an image's root cannot use its capabilities: {said}")
+    return Finding("images", "ok", "started one, and its root used a capability")
+
+
+def show_findings(findings: list[Finding]) -> None:
+    for name, status, detail, fix in findings:
+        click.echo(f"{click.style(f'{status:8}', fg=_COLOURS[status])} {name}: {detail}")
+        if fix:
+            click.echo(f"         Fix: {fix}")
+
+
 @click.command()
 @json_flag
 def doctor(as_json: bool) -> None:
@@ -55,14 +95,11 @@ def doctor(as_json: bool) -> None:
     from pinfold.runtimes.base import runtime_named
 
     with working("Checking"):
-        findings, chosen = examine(), check_runtime(None)
+        findings, chosen = [*examine(), _image_trial()], check_runtime(None)
         for each in reversed(RUNTIMES):  # The default's trial is the last word.
             findings.append(runtime_named(each).examine(partial(_trial, each), each == chosen))
     if as_json:
         show_json([finding._asdict() for finding in findings])
     else:
-        for name, status, detail, fix in findings:
-            click.echo(f"{click.style(f'{status:8}', fg=_COLOURS[status])} {name}: {detail}")
-            if fix:
-                click.echo(f"         Fix: {fix}")
+        show_findings(findings)
     sys.exit(any(finding.status == "failure" for finding in findings))

@@ -39,7 +39,10 @@ class Context:
         self.held: set[int] = set()  # Processes that were already stopped when all were.
         self.check_setuid: Callable[[int], None] | None = None  # The guard's, if there is one.
         if self.switches_users:
-            os.setgroups([])
+            try:
+                os.setgroups([])
+            except PermissionError:
+                raise Refusal("permission_denied", "the image's root has no capabilities") from None
 
     def root(self, fields: ops.Scope) -> Root:
         return self.whole if fields.get("whole") else self.workspace

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from pinfold.host import apparmor
 from pinfold.host.cgroups.discovery import diagnose
-from pinfold.host.ids import MISSING_BUBBLEWRAP, Ids, find_program
+from pinfold.host.ids import MISSING_BUBBLEWRAP, Ids, find_program, free_range
 from pinfold.spec.errors import HostError, printable
+from pinfold.spec.ids import ID_COUNT
 
-APPARMOR_PROFILE = Path(__file__).with_name("bwrap.apparmor")
+# Earlier releases had this attached to the system's bubblewrap. Where a distribution attaches its
+# own as well, the kernel applies neither.
+OLD_PROFILE = "/etc/apparmor.d/pinfold-bwrap"
+_SET_UP = "Run `pinfold setup`."
 _OLDEST_KERNEL = (5, 11)
 _SWITCHES = {
     "user.max_user_namespaces": "15000",
@@ -49,6 +53,8 @@ class Facts(NamedTuple):
     apparmor_restricts: bool
     container: str | None
     keeper_trial: str = ""  # Made only where AppArmor restricts user namespaces.
+    capability_trial: str = ""  # Made only where AppArmor is on.
+    old_profile: bool = False
 
 
 def _text(path: str) -> str:
@@ -61,7 +67,7 @@ def _text(path: str) -> str:
 def _try(*argv: str) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
-            argv,
+            apparmor.under_profile([*argv]),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -72,29 +78,31 @@ def _try(*argv: str) -> subprocess.CompletedProcess[str]:
         return subprocess.CompletedProcess(argv, 1, "", str(error))
 
 
-def _trial(bwrap: str, *options: str) -> str:
-    done = _try(
-        bwrap,
-        "--unshare-all",
-        "--unshare-user",
-        "--ro-bind",
-        "/",
-        "/",
-        *options,
-        bwrap,
-        "--version",
-    )
+def _complaint(*argv: str) -> str:
+    done = _try(*argv)
     return printable(done.stderr.strip() or "it failed") if done.returncode else ""
 
 
+def _trial(bwrap: str, *options: str, command: list[str] | None = None) -> str:
+    namespaces = ["--unshare-all", "--unshare-user", "--ro-bind", "/", "/"]
+    return _complaint(bwrap, *namespaces, *options, *(command or [bwrap, "--version"]))
+
+
+def _capability_trial(bwrap: str) -> str:
+    """Ubuntu's `bwrap-userns-restrict` lets bubblewrap work, and takes from what it starts."""
+    if _text("/sys/module/apparmor/parameters/enabled") != "Y":
+        return ""
+    chroot = [find_program("chroot") or "chroot", "/", "/bin/sh", "-c", ":"]
+    return _trial(bwrap, "--uid", "0", "--cap-add", "CAP_SYS_CHROOT", command=chroot)
+
+
 def _apart(module: str, function: str) -> str:
-    """A trial in a program of its own, as AppArmor goes by the program."""
+    """A trial in a program of its own, started as the keeper is."""
     code = (
         "import sys; sys.path.append(sys.argv[1]); "
         f"from pinfold.{module} import {function}; sys.exit({function}() or 0)"
     )
-    done = _try(sys.executable, "-ISBc", code, str(Path(__file__).parents[2]))
-    return printable(done.stderr.strip() or "it failed") if done.returncode else ""
+    return _complaint(sys.executable, "-ISBc", code, str(Path(__file__).parents[2]))
 
 
 def _container() -> str | None:
@@ -108,7 +116,7 @@ def _container() -> str | None:
 
 
 def gather() -> Facts:
-    bwrap = find_program("bwrap")
+    bwrap = apparmor.find_bubblewrap()
     restricts = _text("/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1"
     return Facts(
         kernel=os.uname().release,
@@ -121,6 +129,8 @@ def gather() -> Facts:
         apparmor_restricts=restricts,
         container=_container(),
         keeper_trial=_apart("host.ids", "try_as_keeper") if restricts else "",
+        capability_trial=_capability_trial(bwrap) if bwrap else "",
+        old_profile=os.path.exists(OLD_PROFILE),
     )
 
 
@@ -166,24 +176,29 @@ def _namespaces(facts: Facts) -> Finding:
     return Finding(name, "failure", facts.namespace_trial, fix)
 
 
-def _apparmor(facts: Facts) -> Finding:
-    if not facts.apparmor_restricts or facts.root or _switched_off(facts):
-        return Finding("AppArmor", "ok", "does not restrict your user namespaces")
-    if facts.namespace_trial and not facts.container:
-        fix = (
-            f"Allow them for bubblewrap: sudo cp {shlex.quote(str(APPARMOR_PROFILE))} "
-            "/etc/apparmor.d/pinfold-bwrap && sudo apparmor_parser -r /etc/apparmor.d/pinfold-bwrap"
+def judge_apparmor(facts: Facts) -> Finding:
+    restricts = facts.apparmor_restricts and not facts.root and not _switched_off(facts)
+    if restricts and facts.namespace_trial and not facts.container:
+        return Finding("AppArmor", "failure", "forbids unprivileged user namespaces", _SET_UP)
+    if restricts and facts.keeper_trial:
+        detail = (
+            "keeps user namespaces from Python, which needs one for images, review, snapshots, "
+            f"memory limits, and to be safe with two sandboxes on one folder ({facts.keeper_trial})"
         )
-        return Finding("AppArmor", "failure", "forbids unprivileged user namespaces", fix)
-    if not facts.keeper_trial:
+    elif facts.capability_trial and not facts.namespace_trial:
+        detail = (
+            "takes every capability from what bubblewrap starts, and images and gVisor need "
+            f"some ({facts.capability_trial})"
+        )
+    elif facts.old_profile:
+        detail = f"{OLD_PROFILE} can switch off the distribution's own profile for bubblewrap"
+    elif restricts:
         return Finding("AppArmor", "ok", "lets Pinfold make user namespaces")
-    return Finding(
-        "AppArmor",
-        "warning",
-        "keeps user namespaces from Python, which needs one for images, review, snapshots, "
-        f"memory limits, and to be safe with two sandboxes on one folder ({facts.keeper_trial})",
-        "Give Pinfold's Python a profile like bubblewrap's: see docs/troubleshooting.md.",
-    )
+    else:
+        return Finding("AppArmor", "ok", "does not restrict your user namespaces")
+    if facts.container:  # Profiles are the host's to load.
+        return Finding("AppArmor", "warning", detail, "Make the container's profile unconfined.")
+    return Finding("AppArmor", "warning", detail, _SET_UP)
 
 
 def _in_container(facts: Facts) -> Finding:
@@ -215,7 +230,7 @@ _ESSENTIAL: tuple[Callable[[Facts], Finding], ...] = (
     _kernel,
     _bubblewrap,
     _namespaces,
-    _apparmor,
+    judge_apparmor,
     _in_container,
 )
 
@@ -230,11 +245,13 @@ def _subordinate_ids() -> Finding:
         return Finding("subordinate ids", "ok", f"{ids.count} ids, from {ids.uids[-1][1]}")
     detail = "none, so chown, useradd and package managers fail inside images"
     if find_program("newuidmap") is None:
-        return Finding("subordinate ids", "warning", detail, "sudo apt install uidmap")
-    rows = [row.split(":") for kind in ("uid", "gid") for row in _text(f"/etc/sub{kind}").split()]
-    ends = [int(r[1]) + int(r[2]) for r in rows if len(r) == 3 and (r[1] + r[2]).isdecimal()]
-    free = f"{max([100000, *ends])}-{max([100000, *ends]) + 65535}"
-    fix = f'sudo usermod --add-subuids {free} --add-subgids {free} "$USER"'
+        fix = "Run `pinfold setup`, or: sudo apt install uidmap"
+    elif first := free_range():
+        free = f"{first}-{first + ID_COUNT - 1}"
+        usermod = f'sudo usermod --add-subuids {free} --add-subgids {free} "$USER"'
+        fix = f"Run `pinfold setup`, or: {usermod}"
+    else:
+        fix = "Give the container more ids."
     return Finding("subordinate ids", "warning", detail, fix)
 
 

@@ -30,7 +30,7 @@ _ALL_IDS = 2**32 - 1
 
 MISSING_BUBBLEWRAP = (
     "Pinfold requires bubblewrap 0.6 or later, and bwrap is not installed. "
-    "Install it: sudo apt install bubblewrap (or dnf, pacman or zypper)."
+    "Run `pinfold setup`, or: sudo apt install bubblewrap (or dnf, pacman or zypper)."
 )
 
 Extents = list[tuple[int, int, int]]  # As in uid_map: inside, outside, count.
@@ -50,6 +50,17 @@ def _own_extents(kind: str) -> Extents:
         return [(int(a), int(b), int(c)) for a, b, c in map(str.split, file)]
 
 
+def _ranges(kind: str) -> list[tuple[str, int, int]]:
+    try:
+        with open(f"/etc/sub{kind}", errors="replace") as file:
+            rows = [line.strip().split(":") for line in file]
+    except OSError as error:
+        raise_if_exhausted(error)
+        return []
+    whole = [row for row in rows if len(row) == 3 and row[1].isdecimal() and row[2].isdecimal()]
+    return [(name, int(first), int(count)) for name, first, count in whole]
+
+
 def _subordinate(kind: str, count: int) -> int | None:
     """The start of the user's first range in /etc/subuid or /etc/subgid that is long enough."""
     import pwd
@@ -59,17 +70,30 @@ def _subordinate(kind: str, count: int) -> int | None:
         names.add(pwd.getpwuid(os.geteuid()).pw_name)
     except KeyError:
         pass
-    try:
-        with open(f"/etc/sub{kind}", errors="replace") as file:
-            rows = [line.strip().split(":") for line in file]
-    except OSError as error:
-        raise_if_exhausted(error)
-        return None
-    for row in rows:
-        numeric = len(row) == 3 and row[1].isdecimal() and row[2].isdecimal()
-        if numeric and row[0] in names and int(row[1]) > 0 and int(row[2]) >= count:
-            return int(row[1])
-    return None
+    mine = (first for name, first, n in _ranges(kind) if name in names and first and n >= count)
+    return next(mine, None)
+
+
+def has_range() -> bool:
+    """Whether an ordinary user has subordinate ids, which newuidmap would then let them use."""
+    return all(_subordinate(kind, ID_COUNT - 1) for kind in ("uid", "gid"))
+
+
+def free_range() -> int | None:
+    """The first of ID_COUNT ids that belong to nobody. None if a container has too few."""
+    import grp
+    import pwd
+
+    own = [os.geteuid(), os.getegid()]  # A directory service may not list its accounts.
+    own += [user.pw_uid for user in pwd.getpwall()] + [group.gr_gid for group in grp.getgrall()]
+    taken = [(_ROOT_BASE, ID_COUNT), *((number, 1) for number in own)]
+    taken += [(first, count) for kind in ("uid", "gid") for _, first, count in _ranges(kind)]
+    start = 100_000
+    for first, count in sorted(taken):
+        if first < start + ID_COUNT:
+            start = max(start, first + count)
+    fits = any(a <= start and start + ID_COUNT <= a + n for a, _, n in _own_extents("uid"))
+    return start if fits else None
 
 
 def _extents(kind: str, own: int, real_root: bool) -> Extents:

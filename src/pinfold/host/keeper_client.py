@@ -11,6 +11,7 @@ import sys
 
 from pinfold.concurrency.cancellation import Cancellable
 from pinfold.host import wire
+from pinfold.host.apparmor import under_profile
 from pinfold.host.ids import Ids
 from pinfold.host.state import state_dir
 from pinfold.kernel.atfork import no_fork
@@ -119,10 +120,11 @@ def _execute(sock: _socket.socket, holder: _socket.socket, arguments: list[str])
     # Copies above 4, so that putting one in its place cannot overwrite the other.
     control, held = (fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 5) for fd in (sock, holder))
     flags = "-ISB" if sys.dont_write_bytecode else "-IS"
+    argv = under_profile([sys.executable, flags, "-c", _BOOT, *arguments])
     try:
         return posix_spawn(
-            sys.executable,
-            [sys.executable, flags, "-c", _BOOT, *arguments],
+            argv[0],
+            argv,
             os.environ,
             file_actions=[
                 (os.POSIX_SPAWN_DUP2, control, 3),

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from pinfold.host.ids import MISSING_BUBBLEWRAP, find_program
+from pinfold.host.apparmor import find_bubblewrap
+from pinfold.host.ids import MISSING_BUBBLEWRAP
 from pinfold.protocol import STAGED_PATH
 from pinfold.rootfs.mount import (
     Dev,
@@ -43,7 +44,7 @@ NOTHING = [f"{STAGED_PATH}/lib/ld.so", "--verify", f"{STAGED_PATH}/bin/python"]
 
 
 def find() -> str:
-    if path := find_program("bwrap"):
+    if path := find_bubblewrap():
         return path
     raise HostError(MISSING_BUBBLEWRAP, "missing_program")
 

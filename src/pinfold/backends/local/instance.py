@@ -116,7 +116,8 @@ class Instance:
             self._connect(runtime_named(self.spec.runtime).start(planner.plan))
             self._greet(planner.setup)
         except PinfoldError as error:
-            if error.code in ("sandbox_lost", "launch_failed", *["no_staging"] * (not idmapped)):
+            unexplained = ("sandbox_lost", "launch_failed", "permission_denied")
+            if error.code in (*unexplained, *["no_staging"] * (not idmapped)):
                 from pinfold.host.doctor import explain_failure
 
                 raise explain_failure(str(error)) from None

@@ -253,8 +253,8 @@ def _not_offered(folder: str) -> dict[str, str]:
             fix = f"Boot with cgroup_enable={name}, on a kernel that has it."
         elif "/user@" in folder:
             fix = (
-                "Run `sudo systemctl edit user@.service`, add `Delegate=cpu memory pids` under "
-                "`[Service]`, and log in again."
+                "Run `pinfold setup`. Or run `sudo systemctl edit user@.service`, add "
+                "`Delegate=cpu memory pids` under `[Service]`, and log in again."
             )
         elif systemd.is_running():
             fix = "Give the unit that runs Pinfold `Delegate=yes`."

@@ -43,7 +43,8 @@ def obstacle() -> str | None:
     if uid == 0:
         return "the system bus is not running. Install and start dbus."
     return (
-        f"this user has no systemd manager at {_bus()}. Run `sudo loginctl enable-linger {uid}` "
+        f"this user has no systemd manager at {_bus()}. Run `pinfold setup`, or "
+        f"`sudo loginctl enable-linger {uid}` "
         "(Debian and Ubuntu also need the package dbus-user-session), or give the service that "
         "runs Pinfold `Delegate=yes`."
     )
