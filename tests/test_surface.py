@@ -5,6 +5,16 @@ import difflib
 from tests.rigs import surface
 
 
+def test_no_released_line_has_gone():
+    """Each release leaves its list in tests/upgrade."""
+    released = list(surface.LIST.parent.glob("upgrade/surface-*.txt"))
+    assert released
+    listed = set(surface.LIST.read_text().splitlines())
+    for path in released:
+        lines = [line for line in path.read_text().splitlines() if not line.startswith("#")]
+        assert [line for line in lines if line not in listed] == []
+
+
 def test_the_public_surface_is_the_listed_one():
     listed, found = surface.LIST.read_text().splitlines(), surface.describe().splitlines()
     changes = "\n".join(difflib.unified_diff(listed, found, "listed", "found", n=0, lineterm=""))

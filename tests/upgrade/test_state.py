@@ -12,6 +12,7 @@ from pinfold import HostError, ImageError, PinfoldWarning, Sandbox, Snapshot
 from pinfold.host.keeper_client import ids, owner
 from pinfold.service.records.store import Store
 from pinfold.trees.remove import remove_tree
+from tests.rigs.postgres import real_postgres
 from tests.rigs.server import serving
 from tests.support import eventually, need
 from tests.upgrade.archive import unpack
@@ -85,8 +86,22 @@ def test_a_trusted_config_is_still_trusted(made, tmp_path):
 
 
 def test_a_server_has_its_key_records_and_volume(made, tmp_path):
-    was = made["server"]
-    with serving(tmp_path, config=CONFIG) as server:
+    check_server(made["server"], tmp_path)
+
+
+@pytest.mark.parametrize(
+    "made", sorted(HERE.glob("postgres-*.json")), indirect=True, ids=lambda path: path.stem
+)
+def test_a_server_has_them_in_postgresql_too(made, tmp_path, request):
+    dump = request.node.callspec.params["made"].with_suffix(".sql")
+    with real_postgres() as postgres:
+        postgres.ask(url := postgres.new_database(), dump.read_text())
+        check_server(made["server"], tmp_path, {"PINFOLD_DATABASE": url})
+    assert not (tmp_path / "home/server/records.db").exists()
+
+
+def check_server(was, tmp_path, env=None):
+    with serving(tmp_path, config=CONFIG, env=env) as server:
 
         def get(path):
             return server.http.get(f"/v1/{path}").raise_for_status().json()
