@@ -8,6 +8,7 @@ import pytest
 from pinfold import PinfoldError, PinfoldWarning, Sandbox
 from pinfold.build.builder import Request, build
 from pinfold.host.keeper_client import ids
+from tests.sandbox.rig import refused
 from tests.support import need
 
 
@@ -185,7 +186,7 @@ def test_no_link_leads_out_of_the_context_or_the_image(make, tmp_path):
     assert (tmp_path / "canary").read_text() == "secret"
     (make.context / "Dockerfile").unlink()
     (make.context / "Dockerfile").symlink_to(tmp_path / "canary")
-    with pytest.raises(PinfoldError, match="link out"):
+    with refused("invalid_argument", PinfoldError, match="link out"):
         build(Request(str(make.context), sandbox={}))
 
 

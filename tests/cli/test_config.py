@@ -119,7 +119,7 @@ def test_every_key_needs_trust_unless_it_is_known_to_be_harmless(config):
 def test_a_link_does_not_make_an_outside_path_harmless(user, config):
     (user.project / "docs").symlink_to(user.home)
     write(config, 'ro = "docs"')
-    with pytest.raises(InvalidError, match="with ro"):
+    with refused("config_untrusted", InvalidError, match="with ro"):
         with_config({})
 
 
@@ -135,7 +135,7 @@ def test_a_named_file_needs_trust_only_where_a_sandbox_can_write_it(user, config
     path = str(write(user.home / "profiles/open.toml", 'network = "host"'))
     assert with_config({"config": path})["network"] == "host"
     for flags in ({"rw": ["../profiles"]}, {"home": "../profiles"}, {"filesystem": "host"}):
-        with pytest.raises(InvalidError, match="with network"):
+        with refused("config_untrusted", InvalidError, match="with network"):
             with_config({"config": path, **flags})
 
 
@@ -143,7 +143,7 @@ def test_a_flag_overrules_the_file_but_never_another_flag(config):
     ConfigFile(str(write(config, 'allow = "example.com"\napply = true'))).trust()
     flags = {"network": "deny", "review": True}
     assert with_config(flags) == flags
-    with pytest.raises(InvalidError, match="--learn opens the network"):
+    with refused("invalid_argument", InvalidError, match="--learn opens the network"):
         sandbox_arguments(with_config({"network": "deny", "learn": True}))
 
 

@@ -11,6 +11,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_outp
 
 from pinfold import InvalidError
 from pinfold.client.notebook.document import Document
+from tests.sandbox.rig import refused
 from tests.support import eventually
 
 COMMAND = [sys.executable, "-m", "pinfold", "notebook"]
@@ -117,5 +118,5 @@ def test_a_notebook_saved_on_windows_reads_like_any_other(encoding):
 
 @pytest.mark.parametrize("data", [b"", b"[]", b"\xff", b'{"nbformat": 4}', b'{"nbformat": 99}'])
 def test_what_is_no_notebook_is_refused(data):
-    with pytest.raises(InvalidError, match="x is not a Jupyter notebook"):
+    with refused("notebook_invalid", InvalidError, match="x is not a Jupyter notebook"):
         Document(data, "x")

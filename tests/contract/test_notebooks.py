@@ -3,6 +3,7 @@
 import pytest
 
 from pinfold import CellText, Display, Execution, HostError, InvalidError, StateError
+from tests.sandbox.rig import refused
 from tests.support import eventually
 
 
@@ -92,14 +93,14 @@ def test_contexts_are_separate_and_can_be_listed_restarted_and_deleted(box):
     assert next(running).error.cause == "kernel_died"
     eventually(lambda: not box.rootfs.exists(f"/proc/{pid}"))
     assert [context.id for context in box.contexts()] == ["python"]
-    with pytest.raises(InvalidError, match="no context"):
+    with refused("context_not_found", InvalidError, match="no context"):
         box.run_code("1", made)
 
 
 def test_kernels_survive_a_pause_but_not_a_fork_a_rollback_or_a_close(box):
     box.run_code("x = 1; open('note', 'w').write('a')")
     box.pause()
-    with pytest.raises(StateError, match="paused"):
+    with refused("sandbox_paused", StateError, match="paused"):
         box.run_code("x")
     box.resume()
     snapshot = box.snapshot()
@@ -117,12 +118,12 @@ def test_kernels_survive_a_pause_but_not_a_fork_a_rollback_or_a_close(box):
     next(running)
     box.close()
     for call in (lambda: next(running), lambda: box.run_code("1"), box.contexts):
-        with pytest.raises(StateError, match="closed"):
+        with refused("sandbox_closed", StateError, match="closed"):
             call()
 
 
 def test_an_image_without_ipykernel_says_what_to_add(target, busybox):
     with target.sandbox(image=busybox) as box:
         assert box.languages() == []
-        with pytest.raises(HostError, match="pip install ipykernel"):
+        with refused("kernel_unavailable", HostError, match="pip install ipykernel"):
             box.run_code("1")

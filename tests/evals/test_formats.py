@@ -8,6 +8,7 @@ from pinfold import FileError, InvalidError
 from pinfold.evals.formats.bundle import load_bundle, load_questions
 from pinfold.evals.formats.items import Item
 from tests.evals.rig import question
+from tests.sandbox.rig import refused
 
 SHEET = 'id,prompt,expected,load_bearing\na,"¿Qué, y\ncuándo?",12,true\n'
 LINE = '{"id": "a", "prompt": "¿Qué, y\\ncuándo?", "expected": 12, "load_bearing": true}'
@@ -65,7 +66,7 @@ def test_questions_read_the_same_however_they_were_saved(tmp_path, content):
     ],
 )
 def test_a_fault_is_reported_with_its_place(tmp_path, content, message):
-    with pytest.raises(InvalidError, match=message):
+    with refused("eval_data_invalid", InvalidError, match=message):
         read(tmp_path, content)
 
 

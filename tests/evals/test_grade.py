@@ -9,6 +9,7 @@ from pinfold.evals.formats.attempts import Attempt
 from pinfold.evals.grade import lexical, statistics
 from pinfold.evals.grade.report import grade, write_reports
 from tests.evals.rig import question
+from tests.sandbox.rig import refused
 
 SOURCES = [{"id": "fees", "text": "The deposit is 1,200 dollars. Call 202-555-0142."}]
 FACT = {"expected": "The deposit is 1200 dollars", "sources": ["fees"], "load_bearing": True}
@@ -124,7 +125,7 @@ def test_an_edited_question_is_not_paired_and_no_pairs_is_not_a_pass(project):
     compared = project.grade(baseline=baseline)["baseline"]
     assert (compared["suites"][0]["n"], compared["questions"]["changed"]) == (1, ["b"])
     project.bundle([question("c", response="x")])
-    with pytest.raises(InvalidError, match="no question in common"):
+    with refused("eval_data_invalid", InvalidError, match="no question in common"):
         project.grade(baseline=baseline)
 
 

@@ -7,6 +7,7 @@ import pytest
 from pinfold import InvalidError, PinfoldError
 from pinfold.evals.record.session import Options, Throttle
 from tests.evals.rig import question
+from tests.sandbox.rig import refused
 from tests.support import eventually
 
 JSON = {
@@ -56,7 +57,7 @@ def script(text, **more):
     ],
 )
 def test_bad_settings_are_refused_before_anything_runs(project, change, message):
-    with pytest.raises(InvalidError, match=message):
+    with refused("eval_config_invalid", InvalidError, match=message):
         project.session([question("a"), question("b")], **JSON | change)
     assert sorted(os.listdir(project.folder)) == ["eval.toml", "questions.jsonl"]
 
@@ -162,7 +163,7 @@ def test_an_interrupted_run_resumes_without_asking_twice(project):
     stopped = project.run("record")
     assert stopped.returncode == 130 and "--resume" in stopped.stderr
     assert not project.dataset.exists()
-    with pytest.raises(InvalidError, match="questions changed"):
+    with refused("eval_data_invalid", InvalidError, match="questions changed"):
         project.record(items[:2], Options(resume=True), **adapter)
     with open(project.folder / "recorded.partial/journal.jsonl", "a") as journal:
         journal.write('{"id": "b", "att')
@@ -173,7 +174,7 @@ def test_an_interrupted_run_resumes_without_asking_twice(project):
 
 def test_a_folder_that_is_not_a_recording_is_never_replaced(project):
     project.bundle([question(response="mine")])
-    with pytest.raises(InvalidError, match="will not be replaced"):
+    with refused("eval_data_invalid", InvalidError, match="will not be replaced"):
         project.record(**JSON)
     assert json.loads((project.dataset / "responses.jsonl").read_text())["response"] == "mine"
 

@@ -5,6 +5,7 @@ import pytest
 from pinfold import InvalidError, PinfoldError, Snapshot
 from pinfold.evals.record.session import Options
 from tests.evals.rig import question
+from tests.sandbox.rig import refused
 
 # The agent does what each item's own script says.
 AGENT = {"kind": "sandbox", "command": ["sh", "act"], "input": "text", "output": "text"}
@@ -44,7 +45,7 @@ def test_the_check_uses_files_that_neither_the_agent_nor_its_leftovers_see(proje
     (suite,) = project.grade(suites={"tasks": {}})["suites"]
     assert (suite["score"], suite["verdict"]) == (0.5, "FAIL")
     assert suite["items"][1]["reason"] == "the check exited 1"
-    with pytest.raises(InvalidError, match="--repeats 2"):
+    with refused("eval_data_invalid", InvalidError, match="--repeats 2"):
         project.grade(suites={"tasks": {"k": 2}})
 
 
@@ -76,7 +77,7 @@ def test_a_failure_keeps_its_cause_and_evidence_and_earns_nothing(project):
 
 def test_one_crash_ends_the_other_attempts(project):
     items = [task("slow", "sleep 600"), task("crash", "exit 3")]
-    with pytest.raises(PinfoldError, match="item 'crash': the program exited 3"):
+    with refused("exited", PinfoldError, match="item 'crash': the program exited 3"):
         project.record(items, Options(jobs=2), **AGENT, timeout_seconds=900)
     assert not project.dataset.exists()
 

@@ -83,7 +83,7 @@ def test_a_snapshot_never_exists_without_a_hold_on_its_image(busybox, pinfold_ho
 
     before = Snapshot.all()
     monkeypatch.setattr(type(image_store(str(pinfold_home))), "hold", full)
-    with Sandbox(image=busybox) as box, pytest.raises(HostError):
+    with Sandbox(image=busybox) as box, refused("unsupported_host", HostError):
         box.snapshot()
     assert Snapshot.all() == before
 

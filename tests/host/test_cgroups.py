@@ -14,6 +14,7 @@ from pinfold.host.cgroups.discovery import find_parent
 from pinfold.host.cgroups.group import Cgroup
 from pinfold.host.cgroups.parent import CONTROLLERS, Parent
 from pinfold.spec.errors import HostError, InvalidError, StateError
+from tests.sandbox.rig import refused
 from tests.support import eventually, need
 
 MIB = 2**20
@@ -190,23 +191,23 @@ def test_a_removed_group_is_harmless(make):
     assert group.remove() and group.remove() and group.kill()
     assert group.events() == (0, 0)
     assert set(group.usage().values()) == {None}
-    with pytest.raises(StateError, match="gone"):
+    with refused("sandbox_closed", StateError, match="gone"):
         group.freeze()
-    with pytest.raises(HostError, match="cannot join"):
+    with refused("unsupported_host", HostError, match="cannot join"):
         group.join()
 
 
 def test_a_limit_that_the_kernel_refuses_leaves_no_group(parent):
     need("pids" in parent.controllers, parent.missing.get("pids"))
     name = f"test-{uuid.uuid4().hex}"
-    with pytest.raises(HostError, match=r"pids\.max"):
+    with refused("unsupported_host", HostError, match=r"pids\.max"):
         parent.create(name, pids=2**40)
     assert not exists(parent.locate(name))
 
 
 def test_a_name_in_use_is_refused_and_its_group_kept(parent, make):
     group = make()
-    with pytest.raises(HostError, match="exists"):
+    with refused("unsupported_host", HostError, match="exists"):
         parent.create(os.path.basename(exists(group)[0]))
     assert len(exists(group)) == len(group.folders)
 
@@ -215,7 +216,7 @@ def test_a_name_in_use_is_refused_and_its_group_kept(parent, make):
     ("field", "controller"), [("memory", "memory"), ("cpus", "cpu"), ("pids", "pids")]
 )
 def test_a_limit_that_cannot_be_had_is_an_error_with_the_fix(parent, field, controller):
-    with pytest.raises(HostError, match=rf"cannot limit {field}: Do the fix\."):
+    with refused("unsupported_host", HostError, match=rf"cannot limit {field}: Do the fix\."):
         without(parent, controller).create("test", **{field: 64})
 
 
@@ -234,21 +235,21 @@ def test_without_cgroups_a_group_does_nothing_and_says_why(monkeypatch):
     assert not group and not group.can_freeze
     assert group.events() == (0, 0)
     assert set(group.usage().values()) == {None}
-    with pytest.raises(HostError, match="PINFOLD_CGROUP=none"):
+    with refused("unsupported_host", HostError, match="PINFOLD_CGROUP=none"):
         group.freeze()
     assert group.kill() and group.remove()
 
 
 @pytest.mark.parametrize("name", ["", "a/b", "a\nb", "a" * 300])
 def test_a_name_must_be_one_path_component(name):
-    with pytest.raises(InvalidError):
+    with refused("invalid_argument", InvalidError):
         Parent(0, {}, {}).create(name)
 
 
 @pytest.mark.parametrize("folder", ["other", "pinfold-a/..", "pinfold.callers"])
 def test_state_that_names_another_cgroup_is_refused(tmp_path, folder):
     state = {"version": 2, "folders": {"pids": f"{tmp_path}/{folder}"}, "reason": ""}
-    with pytest.raises(InvalidError):
+    with refused("invalid_argument", InvalidError):
         Cgroup.from_state(state)
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from pinfold import HostError, Sandbox
 from pinfold.host.state import state_dir
+from tests.sandbox.rig import refused
 
 
 @pytest.fixture
@@ -39,7 +40,7 @@ def test_a_folder_that_is_in_use_for_other_things_keeps_its_mode_and_its_files(h
 
 def test_a_state_directory_that_cannot_be_made_names_the_variable(home):
     home.write_text("a file")
-    with pytest.raises(HostError, match="Set PINFOLD_HOME"):
+    with refused("state_unusable", HostError, match="Set PINFOLD_HOME"):
         Sandbox()
 
 

@@ -10,6 +10,7 @@ from pinfold import FileError, PinfoldError, Sandbox, StateError
 from pinfold.host import keeper_client
 from pinfold.host.keeper_client import keeper, owner
 from pinfold.trees.remove import remove_tree
+from tests.sandbox.rig import refused
 from tests.support import eventually
 
 
@@ -36,7 +37,7 @@ def test_a_jobs_errors_come_back_as_they_were_raised(tmp_path):
     with pytest.raises(FileNotFoundError) as caught:
         owner(os.listdir, str(tmp_path / "absent"))
     assert caught.value.filename == str(tmp_path / "absent")
-    with pytest.raises(FileError, match="refusing to remove"):
+    with refused("invalid_argument", FileError, match="refusing to remove"):
         owner(remove_tree, "/..")
     with pytest.raises(PinfoldError, match="TypeError") as fault:
         owner(os.getuid, "an argument too many")
@@ -44,7 +45,7 @@ def test_a_jobs_errors_come_back_as_they_were_raised(tmp_path):
 
 
 def test_a_job_that_dies_is_an_error_and_the_keeper_goes_on():
-    with pytest.raises(StateError):
+    with refused("sandbox_lost", StateError):
         owner(os._exit, 3)
     assert owner(os.getuid) == 0
 

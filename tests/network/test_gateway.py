@@ -18,6 +18,7 @@ from pinfold.spec.errors import StateError
 from pinfold.spec.network import Policy, Rule
 from tests.network.box import PROXY, Box, denials, enter, get, refusal, respond, rest, sandbox
 from tests.rigs.network import GREETING, HOST, MOCKS, inside
+from tests.sandbox.rig import refused
 from tests.support import eventually
 
 DENIED = (403, "network_target_denied")
@@ -308,7 +309,7 @@ def test_a_new_gateway_takes_over_a_running_sandbox(rig):
     with sandbox("allowed.test", secrets=["TOKEN@allowed.test"]) as box:
         cached, old = box.ask("allowed.test").answer[0][0].address, box.gateway
         old.close()
-        with pytest.raises(StateError):
+        with refused("sandbox_closed", StateError):
             old.replace_policy(Policy())
         with Gateway(old.policy, old.vault, saved_authority=old.saved_authority) as new:
             new.attach(box.enter)

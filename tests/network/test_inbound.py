@@ -9,6 +9,7 @@ from pinfold.network.inbound import Inbound
 from pinfold.spec.errors import HostError, InvalidError, StateError
 from tests.network.box import Box, rest
 from tests.rigs.network import inside
+from tests.sandbox.rig import refused
 
 
 @inside
@@ -22,7 +23,7 @@ def test_connect_reaches_either_loopback_of_a_sandbox_with_no_gateway(rig):
         with socket.create_server(("127.0.0.1", 0)) as outside, pytest.raises(StateError) as caught:
             inbound.connect(outside.getsockname()[1])
         assert caught.value.code == "port_not_listening"
-        with pytest.raises(InvalidError):
+        with refused("port_invalid", InvalidError):
             inbound.connect(0)
 
 
@@ -33,7 +34,7 @@ def test_a_published_port_relays_follows_a_restart_and_closes(rig):
         address = ("127.0.0.1", inbound.publish(8000, 0))
         with contextlib.suppress(ConnectionResetError):
             assert rest(socket.create_connection(address)) == b""
-        with pytest.raises(HostError, match="in use"):
+        with refused("port_unavailable", HostError, match="in use"):
             inbound.publish(8000, address[1])
         for box in (first, second):
             inbound.attach(box.enter)
@@ -46,7 +47,7 @@ def test_a_published_port_relays_follows_a_restart_and_closes(rig):
         inbound.close()
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(address)
-        with pytest.raises(StateError):
+        with refused("sandbox_closed", StateError):
             inbound.connect(8000)
 
 

@@ -20,6 +20,7 @@ from pinfold.network.verdict_log import VerdictLog
 from pinfold.spec.errors import FileError, HostError, InvalidError
 from pinfold.spec.network import Network, NetworkEvent, Policy
 from pinfold.spec.secrets import parse_secrets
+from tests.sandbox.rig import refused
 
 SECRET = "abab/abac+secret"
 
@@ -161,18 +162,18 @@ def test_only_certificates_are_taken_from_the_hosts_bundle(tmp_path):
     (tmp_path / "both.pem").write_bytes(gateway.saved_authority)
     found = host_certificates({"SSL_CERT_FILE": str(tmp_path / "both.pem")})
     assert found == gateway.files[gateway.env["SSL_CERT_FILE"]]
-    with pytest.raises(HostError, match="CURL_CA_BUNDLE"):
+    with refused("ca_bundle_unreadable", HostError, match="CURL_CA_BUNDLE"):
         host_certificates({"CURL_CA_BUNDLE": str(tmp_path / "missing")})
 
 
 def test_an_audit_file_that_cannot_be_opened_stops_the_start(tmp_path):
-    with pytest.raises(FileError, match="audit"):
+    with refused("audit_unwritable", FileError, match="audit"):
         Gateway(Policy(), audit=tmp_path / "missing/audit", environ={})
     (tmp_path / "link").symlink_to(tmp_path / "elsewhere")
-    with pytest.raises(FileError, match="symbolic link"):
+    with refused("audit_unwritable", FileError, match="symbolic link"):
         Gateway(Policy(), audit=tmp_path / "link", environ={})
     (tmp_path / "elsewhere").mkdir()
-    with pytest.raises(FileError, match="symbolic link"):
+    with refused("audit_unwritable", FileError, match="symbolic link"):
         Gateway(Policy(), audit=tmp_path / "link/audit", environ={})
     assert list((tmp_path / "elsewhere").iterdir()) == []
 
@@ -181,5 +182,5 @@ def test_a_secret_for_a_host_that_is_not_allowed_is_refused():
     vault = parse_secrets(["KEY@a.example"], {"KEY": SECRET})
     require_allowed(Network.parse(allow=["a.example"]).policy, vault)
     for network in (Network.parse(allow=["a.example:80"]), Network.parse("host")):
-        with pytest.raises(InvalidError, match=r"--allow a\.example:443"):
+        with refused("secret_host_not_allowed", InvalidError, match=r"--allow a\.example:443"):
             require_allowed(network.policy, vault)

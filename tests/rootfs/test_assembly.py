@@ -19,6 +19,7 @@ from pinfold.protocol import ops
 from pinfold.rootfs import shares
 from pinfold.runtimes import base, bubblewrap
 from tests.cli.rig import ABSENT, PINFOLD, descendants, fails, tree, write
+from tests.sandbox.rig import refused
 from tests.support import eventually, need_program
 
 CANARY = {"kept": b"canary", ".git": False, ".git/config": b"canary"}
@@ -114,7 +115,7 @@ def test_a_link_that_is_there_for_one_look_of_the_plan_shares_nothing(
             return look(*args, **options)
 
     monkeypatch.setattr(shares, "_existing", swap_meanwhile)
-    with pytest.raises(PinfoldError, match="was replaced"):
+    with refused("bad_mount", PinfoldError, match="was replaced"):
         Sandbox(project, ro=[project / "part"])
 
 

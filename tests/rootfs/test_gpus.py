@@ -4,6 +4,7 @@ import pytest
 
 from pinfold.rootfs.gpus import Gpu, Inventory, plan_gpus, take_inventory
 from pinfold.spec.errors import HostError
+from tests.sandbox.rig import refused
 
 DRIVER = "550.54.15"
 NODES = ("nvidiactl", "nvidia-uvm", "nvidia-modeset", "nvidia0", "nvidia1", "nvidia2")
@@ -91,14 +92,14 @@ def test_the_hosts_driver_comes_before_an_images_own_libraries():
     ],
 )
 def test_what_the_host_lacks_is_an_error_with_the_fix(changes, message):
-    with pytest.raises(HostError, match=message):
+    with refused("unsupported_host", HostError, match=message):
         plan(**changes)
 
 
 def test_nodes_kept_to_a_group_serve_a_host_root_but_not_an_image():
     devices = dict.fromkeys(HOST.devices, 0o660)
     assert under(plan(image=False, devices=devices), "/dev/")
-    with pytest.raises(HostError, match="NVreg_DeviceFileMode"):
+    with refused("unsupported_host", HostError, match="NVreg_DeviceFileMode"):
         plan(image=True, devices=devices)
 
 

@@ -3,11 +3,13 @@
 import contextlib
 import itertools
 import os
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
+import pinfold
 from pinfold import PinfoldError, Sandbox
 from pinfold.concurrency.waiting import drive
 from pinfold.protocol import frames, ops
@@ -16,10 +18,20 @@ fresh_id = itertools.count(1000).__next__
 
 
 @contextlib.contextmanager
-def refused(code, kind=PinfoldError, match=None):
-    with pytest.raises(kind, match=match) as caught:
+def refused(code, kind=None, match=None):
+    """Without `kind`, the class must be one that the manual gives for the code, if it has any."""
+    with pytest.raises(kind or _documented(code) or PinfoldError, match=match) as caught:
         yield
     assert caught.value.code == code, caught.value
+
+
+def _documented(code):
+    kinds, kind = [], None
+    for row in (Path(__file__).parents[2] / "docs/library.md").read_text().splitlines():
+        if found := re.match(r"\| (?:`(\w+Error)` )?\|([^|]*)", row):
+            kind = found[1] or kind
+            kinds += [getattr(pinfold, kind)] if kind and f"`{code}`" in found[2] else []
+    return tuple(kinds)
 
 
 def output(box, command, **options):

@@ -12,6 +12,7 @@ from pinfold.backends.local.origin import image_store
 from pinfold.host.keeper_client import ids
 from pinfold.host.state import state_dir
 from tests.rigs.registry import skopeo
+from tests.sandbox.rig import refused
 from tests.support import eventually, need
 
 
@@ -71,7 +72,7 @@ def test_changes_are_listed_and_a_rollback_undoes_them(image, tmp_path):
         assert box.run("cat edited gone; ls /tmp/new").stdout == "oldold"
     assert sorted(os.listdir(tmp_path)) == ["early", "edited", "gone"]
     assert {path.stat().st_uid for path in tmp_path.iterdir()} == {os.geteuid()}
-    with Sandbox(image=image) as other, pytest.raises(InvalidError):
+    with Sandbox(image=image) as other, refused("invalid_argument", InvalidError):
         other.rollback(taken)
     taken.delete()
     with pytest.raises(ImageError) as caught:

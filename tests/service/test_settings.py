@@ -4,6 +4,7 @@ from pinfold import InvalidError
 from pinfold.service.node import schedule
 from pinfold.service.settings import load
 from pinfold.service.tenants.keys import Keys
+from tests.sandbox.rig import refused
 
 TEXT = (
     'port = 9\nallow_host_paths = ["data"]\n\n[tenants.a]\napi_keys = ["k"]\nmax_memory = "1Gi"\n'
@@ -48,5 +49,5 @@ def test_a_schedule_gives_its_next_time(text, at):
 
 @pytest.mark.parametrize("text", ["@every 500ms", "@every", "* * * * * *", "0 0 30 2 *", "@never"])
 def test_a_schedule_that_never_comes_is_refused(text):
-    with pytest.raises(InvalidError):
+    with refused("schedule_invalid", InvalidError):
         schedule.check(text)

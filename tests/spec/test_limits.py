@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from pinfold.spec.errors import InvalidError
 from pinfold.spec.limits import DEFAULT_PIDS, Limits, parse_gpus, parse_limits
+from tests.sandbox.rig import refused
 
 MIB, GIB = 2**20, 2**30
 
@@ -74,7 +75,7 @@ def test_pids_are_a_whole_number(given):
     ids=lambda value: ascii(value)[:20],
 )
 def test_nonsense_is_refused_with_the_field_and_the_accepted_forms(field, given):
-    with pytest.raises(InvalidError, match=rf"^{field}=.*Give .*such as"):
+    with refused("invalid_argument", InvalidError, match=rf"^{field}=.*Give .*such as"):
         parse_limits(**{field: given})
 
 
@@ -94,7 +95,7 @@ def test_nonsense_is_refused_with_the_field_and_the_accepted_forms(field, given)
 )
 def test_each_limit_has_a_range(field, allowed, refused):
     assert getattr(parse_limits(**{field: allowed}), field)
-    with pytest.raises(InvalidError, match=field):
+    with refused("invalid_argument", InvalidError, match=field):
         parse_limits(**{field: refused})
 
 
@@ -123,5 +124,5 @@ def test_gpus_are_all_a_count_or_indices(given, gpus):
 
 @pytest.mark.parametrize("given", [True, -1, 1.0, "", "some", "device=", [-1], [True], ["0"], 9999])
 def test_other_gpus_are_refused(given):
-    with pytest.raises(InvalidError, match=r"^gpus=.*a count"):
+    with refused("invalid_argument", InvalidError, match=r"^gpus=.*a count"):
         parse_gpus(given)

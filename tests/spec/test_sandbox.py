@@ -4,6 +4,7 @@ import pytest
 
 from pinfold.spec.errors import InvalidError
 from pinfold.spec.sandbox import MAX_PATHS, check_timeout, make_spec
+from tests.sandbox.rig import refused
 
 
 def test_by_default_nothing_is_shared_and_there_is_no_network():
@@ -46,7 +47,7 @@ def test_the_callers_values_are_copied():
     ],
 )
 def test_a_bad_setting_is_refused_by_name(settings, said):
-    with pytest.raises(InvalidError, match=said):
+    with refused("invalid_argument", InvalidError, match=said):
         make_spec(**settings)
 
 
@@ -59,5 +60,5 @@ def test_no_error_quotes_a_variables_value(env):
 
 @pytest.mark.parametrize("value", [0, -1, True, "1", float("nan"), float("inf")])
 def test_a_timeout_is_a_positive_finite_number(value):
-    with pytest.raises(InvalidError, match="positive number"):
+    with refused("invalid_argument", InvalidError, match="positive number"):
         check_timeout(value)

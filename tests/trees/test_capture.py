@@ -10,6 +10,7 @@ from pinfold.trees.capture import capture
 from pinfold.trees.changes import changes, changes_since_index
 from pinfold.trees.index import write_index
 from pinfold.trees.remove import remove_tree
+from tests.sandbox.rig import refused
 from tests.trees.rig import build, in_namespace, nest, picture, whiteout
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make other users' files")
@@ -126,7 +127,7 @@ def test_depth_has_a_stated_limit_and_a_failure_leaves_no_layer(tmp_path):
         write_index(deep, index := f"{tmp_path}/index")
         assert changes_since_index(index, deep) == []
         write_index(fine, index)
-        with pytest.raises(FileError, match="4095"):
+        with refused("too_deep", FileError, match="4095"):
             changes_since_index(index, deep)
         with pytest.raises(FileError, match="4095") as caught:
             capture(deep, layer, overlay=False, durable=False)

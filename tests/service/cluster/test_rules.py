@@ -17,6 +17,7 @@ from pinfold.service.node.checks import check_policy
 from pinfold.service.settings import load
 from pinfold.spec.network import Policy, Rule
 from pinfold.spec.secrets import Vault
+from tests.sandbox.rig import refused
 
 
 def node(name, used=0, most=100, warm=0, **more):
@@ -105,7 +106,7 @@ def test_naming_a_host_does_not_open_the_operators_network(address, allowed):
 def test_a_rule_for_the_clusters_public_range_is_refused():
     policy = Policy((Rule("allow", "203.0.113.9"),), "deny")
     check_policy(load(None, {}), policy)
-    with pytest.raises(InvalidError, match="--allow-network"):
+    with refused("network_target_forbidden", InvalidError, match="--allow-network"):
         check_policy(load(None, {"cluster_networks": ["203.0.113.0/25"]}), policy)
 
 

@@ -16,6 +16,7 @@ from pinfold.service.resources.admission import Admission
 from pinfold.service.settings import load
 from pinfold.spec.limits import Limits
 from tests.rigs.postgres import real_postgres
+from tests.sandbox.rig import refused
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +68,7 @@ def test_the_migrations_make_the_tables_that_the_code_uses(store):
 def test_a_database_from_a_newer_version_is_refused(store, url):
     newer = sa.text("UPDATE alembic_version SET version_num = '999'")
     asyncio.run(store.run(lambda db: db.execute(newer)))
-    with pytest.raises(HostError, match="newer Pinfold"):
+    with refused("state_unusable", HostError, match="newer Pinfold"):
         Store(url)
 
 
@@ -85,7 +86,7 @@ def test_records_are_found_by_any_text_and_purged_when_old(store):
         assert (found.id, found.metadata) == ("recent", odd)
         assert await rows.page("t", Query(["\0"], handle="\0", page=10**30)) == ([], 0)
         for id in ("old", "theirs", "\0"):
-            with pytest.raises(StateError):
+            with refused("sandbox_not_found", StateError):
                 await rows.get("t", id)
 
     asyncio.run(scenario())
