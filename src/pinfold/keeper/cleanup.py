@@ -8,6 +8,7 @@ import os
 from pinfold.host.cgroups.group import Cgroup
 from pinfold.host.ids import become_root
 from pinfold.kernel.paths import AT_FDCWD, RESOLVE_NO_SYMLINKS, openat2
+from pinfold.kernel.process import pidfd_open
 from pinfold.rootfs import layers
 from pinfold.rootfs.mount import aside_name
 from pinfold.rootfs.undo import placeholders_in_use, read
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from pinfold.host.ids import Ids
+    from pinfold.keeper.supervisor import Supervisor
     from pinfold.rootfs.plan import Plan
 
 _STUCK = "a process of the sandbox is stuck in the kernel; run `pinfold gc` once it has ended"
@@ -57,18 +59,29 @@ def remove(
     return notices
 
 
-def watch_git(plan: Plan, ids: Ids) -> None:
+def watch_git(plan: Plan, loop: Supervisor, is_over: Callable[[], bool], lives: int = 10) -> None:
     """Start mirroring the sandbox's git directories, if it has any. `remove` ends that."""
     if git := plan["undo"].get("git"):
         __import__("pinfold.rootfs.git.search")  # Once here, and not in each child that cleans up.
-    if git and git["mirrors"]:
-        from pinfold.rootfs.git import watcher
+    if not git or not git["mirrors"]:
+        return
+    from pinfold.rootfs.git import watcher
 
-        folders = [folder for folder, _ in git["mirrors"]]
-        try:
-            watcher.start(git["folder"], folders, lambda: become_owner(ids), plan["staged"])
-        except OSError:
-            pass  # The caller finds no watcher, and warns. `remove` still carries everything over.
+    folders = [folder for folder, _ in git["mirrors"]]
+    try:
+        pid = watcher.start(git["folder"], folders, lambda: become_owner(loop.ids), plan["staged"])
+        ended = pidfd_open(pid)
+    except OSError:
+        return  # The caller finds no watcher, and warns. `remove` still carries everything over.
+
+    def replace() -> None:
+        """Without one, each side would commit from an index that is behind the shared branch."""
+        loop.unwatch(ended)
+        os.close(ended)
+        if lives and not is_over():
+            watch_git(plan, loop, is_over, lives - 1)
+
+    loop.watch(ended, replace)
 
 
 def _finish_git(git: dict[str, Any], since: int) -> list[str]:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _PATIENCE = 2.0
+_RESTART_PAUSES = (0, 0.05, 0.5)  # The keeper replaces a watcher that is killed.
 _TICK_NS = 20_000_000  # File times are coarse.
 _MOST_HELD = 64
 
@@ -69,15 +70,27 @@ class Guards:
             for path in pair
         )
 
-    def catch_up(self) -> None:
-        """Wait until git's files are in step on both sides."""
-        if not self.is_behind():
+    def abandon(self, workspace: str) -> None:
+        """Before a rollback: what the host has not been given yet must not reach it afterwards."""
+        if self._folder and os.path.isdir(self._folder):
+            from pinfold.rootfs.git.rules import ROLLED_BACK
+
+            if not os.path.lexists(mark := f"{self._folder}/{ROLLED_BACK}"):
+                os.symlink(workspace, mark)
+            self.catch_up(surely=True)
+
+    def catch_up(self, surely: bool = False) -> None:
+        """Wait until git's files are in step. `is_behind` misses some, such as a rebase's."""
+        if not (self._mirrors if surely else self.is_behind()):
             return
         from pinfold.rootfs.git import watcher
 
         started = time.time_ns()
         try:
-            notices = watcher.ask(self._folder, watcher.SYNC, _PATIENCE)
+            for pause in _RESTART_PAUSES:
+                time.sleep(pause)
+                if (notices := watcher.ask(self._folder, watcher.SYNC, _PATIENCE)) is not None:
+                    break
         except (TimeoutError, BlockingIOError) as error:
             if error.args != ("timed out",) and not error.errno:
                 raise  # A signal handler's.

@@ -353,7 +353,8 @@ class Shares:
         """The user's own git settings. An image, made of `layers`, gets them with a repository."""
         if not (self.git_dirs or (self._git_settings and layers is None)):
             return []
-        return user.mounts(self._git_settings, self._writable, layers)
+        mirrored = bool(self.guarded.get("mirrors"))
+        return user.mounts(self._git_settings, self._writable, layers, mirrored)
 
     def _note_guarded(self) -> None:
         """A mount goes when the host replaces the file or folder that it is on."""
@@ -391,8 +392,9 @@ class Shares:
 
         self.undo["absent"] += filter(live, dict.fromkeys(found.absent))
         self.undo["links"] += [(link.dest, link.target) for link in found.links if live(link.dest)]
-        self.undo["placeholders"] += filter(live, found.placeholders)
+        self.undo["placeholders"] += filter(live, found.placeholders + found.missing)
         empty = [p for p in found.frozen if p.endswith("/hooks") and live(p) and _is_empty(p)]
+        empty += [p for p in found.vacant if p not in found.missing]
         if empty:  # Another sandbox's placeholder is removed by whichever of the two ends last.
             self.undo["placeholders"] += placeholders_in_use(f"{state}/run") & {*empty}
 

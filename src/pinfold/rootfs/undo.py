@@ -28,15 +28,18 @@ def read(scratch: str) -> dict[str, Any] | None:
     return undo
 
 
-def placeholders_in_use(run: str, except_for: str = "") -> set[str]:
-    """The empty folders that live sandboxes made in checkouts, to mount on."""
-    found = set()
+def records(run: str, except_for: str = "") -> list[dict[str, Any]]:
+    """Those of the sandboxes that have not been removed."""
+    found = []
     for keeper in os.listdir(run):
         try:
             boxes = [f"{run}/{keeper}/{name}" for name in os.listdir(f"{run}/{keeper}")]
         except OSError:
             continue
-        for scratch in boxes:
-            if scratch != except_for and (undo := read(scratch)):
-                found.update(undo["placeholders"])
+        found += [undo for scratch in boxes if scratch != except_for and (undo := read(scratch))]
     return found
+
+
+def placeholders_in_use(run: str, except_for: str = "") -> set[str]:
+    """The empty folders that live sandboxes made in checkouts, to mount on."""
+    return {path for undo in records(run, except_for) for path in undo["placeholders"]}

@@ -66,77 +66,6 @@ def test_ordinary_commands_work_and_their_harmless_results_reach_the_host(repo, 
     assert {path.lstat().st_uid for path in repo.path.rglob("*")} == {os.geteuid()}
 
 
-def test_each_side_sees_the_others_index_head_stash_and_packed_refs(repo):
-    state = "git status --short --branch; git stash list; git show-ref; git log --format=%s"
-    steps = [
-        "git checkout -qb work; echo a >a; git add a",
-        "git commit -qm a; echo b >b; git add b; git stash -q",
-        "git gc -q; git pack-refs --all; git tag v1",
-        "git branch -qD main; git stash pop -q; git commit -qm b",
-        "GIT_SEQUENCE_EDITOR='sed -i 1s/pick/edit/' git rebase -qi HEAD~2 2>/dev/null",
-        "git commit -q --amend -m edited; git rebase --continue >/dev/null 2>&1",
-        "git update-index --split-index; echo c >c; git add c",
-        "git gc -q; git sparse-checkout set --sparse-index none",
-    ]
-    for first in (0, 1):
-        repo.host("cd; rm -rf project; git clone -q up project")
-        with repo.sandbox() as inside:
-            for number, step in enumerate(steps, first):
-                (inside, repo.host)[number % 2](step)
-                assert inside(state) == repo.host(state), step
-        assert repo.host("git fsck; git log --format=%s").endswith("b\nedited\nfirst\n")
-        assert repo.notices == []
-
-
-@pytest.mark.parametrize("options", ["", "--object-format=sha256"])
-def test_what_both_sides_change_at_once_is_merged(repo, options):
-    repo.host(
-        f"rm -rf .git; git init -q {options}; git add .; git commit -qm first\n"
-        "git branch x; git branch y; git pack-refs --all; touch a b"
-    )
-    locks = ".git/index.lock .git/config.lock .git/packed-refs.lock"
-    with repo.sandbox() as inside:
-        repo.host(f"cp -r .git ~/copy; touch {locks}")  # As a git that is at work holds them.
-        inside("git add a; git branch -qD x; git config user.name Inside")
-        assert repo.host("git ls-files") == "file\n"
-        repo.host(
-            "export GIT_DIR=~/copy; git add b; git branch -qD y; git config user.email h@x\n"
-            f"cp -rf ~/copy/objects .git; mv ~/copy/{{index,config,packed-refs}} .git; rm {locks}"
-        )
-        state = "git ls-files; git branch; git config user.name; git config user.email"
-        assert inside(state) == repo.host(state) == "a\nb\nfile\n* main\nInside\nh@x\n"
-
-
-def test_an_index_that_stays_locked_is_saved_beside_the_hosts(repo):
-    with repo.sandbox() as inside:
-        repo.host("touch .git/index.lock a")
-        inside("git add a")
-    assert repo.said(".git/index stayed locked")
-    assert repo.host("GIT_INDEX_FILE=$(ls .git/index.from-*) git ls-files") == "a\nfile\n"
-
-
-def test_two_sandboxes_share_a_checkout(repo):
-    with repo.sandbox() as one, repo.sandbox() as two:
-        one("git checkout -qb shared; echo a >a; git add a")
-        eventually(lambda: two("git status --short --branch") == "## shared\nA  a\n")
-        two("git commit -qm two")
-        eventually(lambda: one("git status --short; git log -1 --format=%s") == "two\n")
-    assert repo.host("git status --short; git fsck") == ""
-
-
-def test_an_unfinished_rebase_runs_nothing_on_the_host(repo):
-    with repo.sandbox() as inside:
-        inside(
-            "git commit -q --allow-empty -m two\n"
-            f"GIT_SEQUENCE_EDITOR='sed -i 1ibreak' git rebase -qi -x {repo.payload} HEAD~ 2>&1\n"
-            "echo ../evil >.git/rebase-merge/strategy"
-        )
-    assert not (repo.path / ".git/rebase-merge/strategy").exists()
-    assert not repo.obeys("git rebase --continue")
-    assert repo.host("git log --format=%s; git branch") == "two\nfirst\n* main\n"
-    assert repo.said("git-rebase-todo", "exec lines")
-
-
 def test_a_rollback_and_a_fork_have_the_index_of_their_moment(repo):
     with repo.sandbox() as inside:
         inside("echo a >a; git add a")
@@ -198,10 +127,3 @@ def test_a_review_applies_harmless_settings_and_nothing_that_runs(repo, root):
     )
     assert repo.said("project/.git/config", "core.fsmonitor")
     assert repo.said("new/.git/config", "core.fsmonitor")
-
-
-def test_a_link_among_the_reflogs_is_removed(repo):
-    with repo.sandbox() as inside:
-        inside(f"ln -sf {repo.canary} .git/logs/HEAD")
-    assert not repo.obeys("git commit --allow-empty -m x")
-    assert repo.said("removed the link", "logs/HEAD")

@@ -221,6 +221,8 @@ class LocalHandle:
             pin(record, old.state, holder)
             if old.is_open:
                 old.stop("the sandbox was rolled back; if that failed, call rollback() again")
+            if old.guards and old.layout.source:
+                old.guards.abandon(old.layout.source)
             history.restore_workspace(record)
             old.close()
             self.spec = self.spec._replace(image=None)

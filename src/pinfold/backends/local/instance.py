@@ -220,7 +220,7 @@ class Instance:
                 self._freeze_or_thaw()
             try:
                 if self.guards:
-                    self.guards.catch_up()
+                    self.guards.catch_up(surely=True)
                 yield
             finally:
                 if not self.paused and not self.connection.failure:

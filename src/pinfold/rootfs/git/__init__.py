@@ -15,6 +15,7 @@ directories (`objects`, `refs`, `logs`) are bound, and a trusted process mirrors
 | `mirror`       | Keeps one stand-in and its git directory in step                          |
 | `rules`        | Which files may reach the host                                            |
 | `settings`     | Which settings may reach the host, and which of the user's come inside    |
+| `bases`        | What the merged files held when both sides were last in step              |
 | `merger`       | Merges what both sides have changed at once                               |
 | `formats`      | The index, packed refs and config as tables, so that they can be merged   |
 | `directory`    | Reads and writes a directory that hostile code is changing                |

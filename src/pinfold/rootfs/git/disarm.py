@@ -69,7 +69,7 @@ class Disarmer:
         folder.rename(name, aside := aside_name(os.path.basename(name)))
         self.notices.append(
             f"{printable(called)}/{printable(name)} appeared while the sandbox ran, and was "
-            f"renamed to {printable(aside)}{why}"
+            f"renamed to {printable(aside)}{why}. If it is yours, read it and rename it back."
         )
 
     def links(self, folder: Directory, called: str, since: int = 0) -> None:

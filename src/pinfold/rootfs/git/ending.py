@@ -11,9 +11,10 @@ from pinfold.kernel.atfork import FileLock
 from pinfold.rootfs.git import config, formats, watcher
 from pinfold.rootfs.git.directory import Busy, Directory
 from pinfold.rootfs.git.disarm import Disarmer
-from pinfold.rootfs.git.mirror import Mirror
-from pinfold.rootfs.git.search import looks_like_git_folder
+from pinfold.rootfs.git.mirror import VITAL, Mirror, is_rolled_back
+from pinfold.rootfs.git.search import looks_like_git_folder, submodule_paths
 from pinfold.rootfs.mount import rebase, within
+from pinfold.rootfs.undo import records
 from pinfold.spec.errors import printable
 from pinfold.trees.remove import remove_tree
 
@@ -31,7 +32,7 @@ def finish(undo: dict[str, Any], found: list[str], since: int) -> list[str]:
     os.makedirs(undo["folder"], 0o700, exist_ok=True)
     # After a keeper is killed, its caller and the next keeper may both get here.
     with FileLock(undo["folder"], fcntl.LOCK_EX):
-        return _finish(undo, found, since)
+        return watcher.few(_finish(undo, found, since))
 
 
 def _finish(undo: dict[str, Any], found: list[str], since: int) -> list[str]:
@@ -39,7 +40,7 @@ def _finish(undo: dict[str, Any], found: list[str], since: int) -> list[str]:
     notices = watcher.ask(folder, watcher.END) if undo["mirrors"] else []
     watched = notices is not None
     sweep = _Sweep(undo, f"{folder}/bench")
-    mirrors = []
+    mirrors, held = [], []
     for path, git_dir in undo["mirrors"]:
         try:
             mirrors.append(Mirror(path))
@@ -53,24 +54,52 @@ def _finish(undo: dict[str, Any], found: list[str], since: int) -> list[str]:
         with sweep.attempt(mirror.host.path):
             if not watched:
                 mirror.sync()
-            sweep.add(*(f"{path}/.git" for path in mirror.held_gitlinks()))
+            held += mirror.held_gitlinks()
             mirror.repair_worktrees()
             sweep.disarmer.links(mirror.host, mirror.host.path, since)
     for private, path in undo["parked"]:
         if os.path.isdir(private):
-            sweep.unpark(private, path)
+            sweep.unpark(private, path, is_rolled_back(folder, path))
+    sweep.add(*(f"{path}/.git" for path in held))
     sweep.add(*(path for path in found if _changed(path, since)))
     sweep.run()
+    held = [path for path in held if not is_rolled_back(folder, path)]
+    exposed = bool(held) and _is_open_to_others(held, folder)
+    sweep.notices += [
+        f"the submodule {printable(path)} is not staged on the host, since another sandbox can "
+        "still write there. Once that has ended, stage it with `git add`."
+        for path in (held if exposed else ())
+    ]
     for mirror in mirrors:
         with mirror, sweep.attempt(mirror.host.path):
-            released = mirror.release_gitlinks()
-            sweep.notices += _last_pass(mirror)
+            released = not exposed and mirror.release_gitlinks()
+            sweep.notices += _last_pass(mirror, _state_of(folder))
+            _drop_commit_graph(mirror)
             if released:  # A new submodule's own submodules have only now been staged.
                 sweep.run()
     for git_dir, (checkout, _, _) in undo["known"].items():
         with sweep.attempt(git_dir):
             sweep.check_settings(git_dir, checkout)
     return (notices or []) + sweep.notices
+
+
+def _state_of(folder: str) -> str:
+    """The state directory, given its `run/KEEPER/SANDBOX/git`."""
+    return folder.rsplit("/", 4)[0]
+
+
+def _is_open_to_others(paths: list[str], folder: str) -> bool:
+    others = records(f"{_state_of(folder)}/run", except_for=os.path.dirname(folder))
+    tops = [top for undo in others if undo.get("git") for top in undo["git"]["writable"]]
+    return any(within(path, top) or within(top, path) for path in paths for top in tops)
+
+
+def _drop_commit_graph(mirror: Mirror) -> None:
+    """`git gc` inside may have pruned commits that the host's names. git makes a new one."""
+    if os.path.lexists(f"{os.path.dirname(mirror.inside.path)}/info/packs"):
+        for name in ("commit-graph", "commit-graphs/commit-graph-chain"):
+            if stamp := mirror.host.stamp(f"objects/info/{name}"):
+                mirror.host.remove(f"objects/info/{name}", stamp)
 
 
 def _changed(path: str, since: int) -> bool:
@@ -84,23 +113,28 @@ def _changed(path: str, since: int) -> bool:
     return False
 
 
-def _last_pass(mirror: Mirror) -> list[str]:
+def _last_pass(mirror: Mirror, state: str) -> list[str]:
     deadline = time.monotonic() + _LOCK_PATIENCE
     while (busy := mirror.sync(last=True)) and time.monotonic() < deadline:
         time.sleep(0.05)
-    notices = mirror.news()
+    notices = []
     for name in busy:
-        if (stamp := mirror.inside.stamp(name)) and stamp[0] == "file":
-            kept = f"{name}{_KEPT_SUFFIX}-{os.urandom(3).hex()}"
-            try:
-                mirror.host.write(kept, mirror.inside.read(name), None)
-            except (OSError, Busy):
-                continue
-            notices.append(
-                f"{printable(mirror.host.path)}/{printable(name)} stayed locked, so the sandbox's "
-                f"was saved beside it as {printable(os.path.basename(kept))}"
-            )
-    return notices
+        said = f"{printable(mirror.host.path)}/{printable(name)} stayed locked or cannot be written"
+        if os.path.basename(name) in VITAL and (mirror.inside.stamp(name) or (0,))[0] == "file":
+            said += f", so the sandbox's was saved as {printable(_save(mirror, name, state))}"
+        notices.append(said)
+    return notices + mirror.news()
+
+
+def _save(mirror: Mirror, name: str, state: str) -> str:
+    """`packed-refs` may be all that is left of the branches."""
+    kept = f"{name}{_KEPT_SUFFIX}-{os.urandom(3).hex()}"
+    try:
+        mirror.host.write(kept, mirror.inside.read(name), None)
+    except (OSError, Busy):  # On a full disk, a file can still be renamed.
+        os.rename(f"{mirror.inside.path}/{name}", path := f"{state}/{os.path.basename(kept)}")
+        return path
+    return f"{mirror.host.path}/{kept}"
 
 
 class _Attempt:
@@ -139,7 +173,7 @@ class _Sweep:
     def run(self) -> None:
         for git_dir, (checkout, common, _) in self._undo["known"].items():
             with self.attempt(git_dir):
-                paths = formats.submodule_paths(self._bench, git_dir, common) if checkout else ()
+                paths = submodule_paths(self._bench, git_dir, common) if checkout else ()
                 self.add(*(f"{checkout}/{path}/.git" for path in paths))
                 self._follow(git_dir)
         while self._queue and len(self._done) < _MAX_NEW_REPOSITORIES:
@@ -242,13 +276,20 @@ class _Sweep:
             except OSError as error:
                 self.notices.append(f"cannot check {printable(hooks)}: {error.strerror}")
 
-    def unpark(self, private: str, path: str) -> None:
+    def unpark(self, private: str, path: str, rolled_back: bool) -> None:
         """Give the host a submodule that was checked out inside."""
         try:
             with Directory(private) as folder:
                 folder.allow_owner()
             if not os.listdir(private):
                 return
+            if rolled_back:
+                git_dir = config.git_dir_at(f"{path}/.git", f"{private}/.git")
+                if os.path.isfile(f"{private}/.git") and not os.path.isdir(git_dir):
+                    return  # The snapshot is from before it was checked out.
+                self.notices.append(
+                    f"the files of the submodule {printable(path)} are not rolled back"
+                )
             from pinfold.trees.apply import apply
             from pinfold.trees.changes import changes
 

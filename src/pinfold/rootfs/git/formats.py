@@ -13,6 +13,7 @@ from pinfold.rootfs.git import config, settings
 MAX_CHANGED_SETTINGS = 200
 GITLINK = "160000 "
 _MODES = ("100644 ", "100755 ", "120000 ", GITLINK)
+_TREE_MODE = b"\0\0\x40\0"  # As an entry of a sparse index has it.
 _PACKED_HEADER = "# pack-refs with: peeled fully-peeled sorted \n"
 
 Table = dict[str, tuple[str, ...]]  # In a table of changes, an empty value is a removal.
@@ -36,6 +37,10 @@ class Format:
 
     def patch(self, content: bytes, changes: Table) -> bytes:
         raise NotImplementedError
+
+    def whole(self, content: bytes) -> bytes:
+        """The same, with nothing left to other files, which could change once it is judged."""
+        return content
 
     def _lay_out(self, content: bytes) -> None:
         os.makedirs(self._bench, 0o700, exist_ok=True)
@@ -140,30 +145,25 @@ class Index(Format):
                 table[path] = (*table.get(path, ()), facts)
         return table
 
+    def whole(self, content: bytes) -> bytes:
+        names = os.listdir(self._git_dir) if os.path.isdir(self._git_dir) else ()
+        split = any(name.startswith("sharedindex.") for name in names)
+        return self.patch(content, {}) if split or _TREE_MODE in content else content
+
     def patch(self, content: bytes, changes: Table) -> bytes:
-        old = self.parse(content)
+        old = self.parse(content) if changes else {}
         lines = [f"0 {old[path][0].split()[1]}\t{path}\0" for path in changes if path in old]
         lines += [f"{facts}\t{path}\0" for path, stages in changes.items() for facts in stages]
         env = self._prepare(content)
         _write(orders := f"{self._bench}/orders", os.fsencode("".join(lines)))
-        self._git("update-index", "--no-split-index", "-z", "--index-info", env=env, stdin=orders)
+        options = "--no-split-index", "--force-write-index", "-z", "--index-info"
+        self._git("update-index", *options, env=env, stdin=orders)
         return self._result()
 
 
 def gitlinks(table: Table) -> set[str]:
     """The paths at which git looks for another repository, and runs git in it."""
     return {path for path, stages in table.items() for each in stages if each.startswith(GITLINK)}
-
-
-def submodule_paths(bench: str, git_dir: str, common: str) -> set[str]:
-    """The gitlinks of a trusted index. git is not started for one that plainly has none."""
-    content = config.content(f"{git_dir}/index", 1 << 30)
-    if not any(sign in content for sign in (b"\0\0\xe0\0", b"link\0\0", b"sdir\0\0")):
-        return set()
-    try:
-        return gitlinks(Index(bench, git_dir, common).parse(content))
-    except Unreadable:
-        return set()
 
 
 def _write(path: str, content: bytes) -> None:

@@ -14,12 +14,9 @@ import errno
 import marshal
 import os
 
-from pinfold.host.ids import find_program
-from pinfold.rootfs.git import formats, rules
+from pinfold.rootfs.git import rules
+from pinfold.rootfs.git.bases import Bases, replace
 from pinfold.rootfs.git.directory import FOLDER, Busy, Directory, Stamp
-from pinfold.rootfs.git.formats import Unreadable
-from pinfold.rootfs.git.merger import Merger
-from pinfold.rootfs.git.settings import withheld
 from pinfold.rootfs.mount import rebase, within
 from pinfold.spec.errors import printable
 
@@ -27,6 +24,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from pinfold.rootfs.git.merger import Merger
     from pinfold.rootfs.git.rules import Setup
 
     Pair = tuple[Stamp | None, Stamp | None]  # The host's, and the sandbox's.
@@ -34,7 +32,9 @@ if TYPE_CHECKING:
 PRIVATE = "private"
 _STATE = "state.1"  # The suffix is the format's version.
 _TRIES = 20
+_NONE = None, None
 _MERGED = (*rules.CONFIGS, "index", "packed-refs")
+VITAL = ("HEAD", "index", "packed-refs")
 LOCKED = b"its directory is outside this sandbox\n"
 
 
@@ -46,16 +46,15 @@ class Mirror:
         self._synced: dict[str, Pair] = {}
         self._ahead: set[str] = set()  # Merged files of which the host has not taken everything.
         self._made: set[str] = set()  # The nested git directories that came from the sandbox.
-        self.notices: dict[str, str] = {}  # By name. One goes when its cause does.
+        self.notices: dict[str, str] = {}  # By name. One goes with its cause; one for /NAME stays.
         self.told: set[str] = set()
         if setup is None:
             with open(f"{folder}/{_STATE}", "rb") as file:
                 setup, *state = marshal.load(file)
             self._synced, self._ahead, self._made, self.notices, self.told = state
         self.setup: Setup = setup
-        self._saved = b""
         self._bound = set(setup["bound"])
-        self._merger, self._last = Merger(folder, setup), False
+        self._bases, self._last, self._holds_gitlinks = Bases(folder), False, True
         self._seen: tuple[dict[str, Stamp], dict[str, Stamp]] = {}, {}
         self.host = Directory(setup["host"])
         try:
@@ -82,43 +81,56 @@ class Mirror:
                     break
                 except Busy:
                     pass
-        self._merger.keep_first()
+        for name in rules.CONFIGS:
+            self._bases.keep(f"first {name}", self._bases.get(name))
         if additions and (pair := self._synced.get("config")):
-            stamp = self.inside.write("config", self._merger.base("config") + additions, pair[1])
+            stamp = self.inside.write("config", self._bases.get("config") + additions, pair[1])
             self._synced["config"] = pair[0], stamp
             self._ahead.add("config")
-        self.save()
+        replace(f"{self._folder}/{_STATE}", self._state())
 
-    def save(self) -> None:
+    def _state(self) -> bytes:
         state: Any = self.setup, self._synced, self._ahead, self._made, self.notices, self.told
-        if (data := marshal.dumps(state, 2)) != self._saved:
-            with open(f"{self._folder}/new", "wb") as file:
-                file.write(data)
-            os.rename(f"{self._folder}/new", f"{self._folder}/{_STATE}")
-            self._saved = data
+        return marshal.dumps(state, 2)
+
+    def _save(self) -> None:
+        try:
+            replace(f"{self._folder}/{_STATE}", self._state())
+        except OSError:
+            pass  # From an older state, a successor takes both sides for changed, and merges them.
+
+    def _merger(self) -> Merger:
+        from pinfold.rootfs.git.merger import Merger  # Many sandboxes never need it.
+
+        return Merger(self._folder, self.setup, self._bases)
 
     def news(self) -> list[str]:
         """The notices that have not been given yet."""
         return [notice for notice in self.notices.values() if notice not in self.told]
 
     def mark_told(self) -> None:
-        if news := self.news():
-            self.told.update(news)
-            self.save()
+        if self.news():
+            self.told = set(self.notices.values())
+            self._save()
 
     def held_gitlinks(self) -> list[str]:
         """The paths on the host of the submodules that its index has not been given."""
         if "index" not in self._ahead:
             return []
+        from pinfold.rootfs.git.formats import Unreadable, gitlinks
+
+        parse = self._merger().format("index").parse
         try:
-            paths = formats.gitlinks(self._merger.format("index").parse(self.inside.read("index")))
+            ours, theirs = (
+                gitlinks(parse(side.read("index"))) for side in (self.inside, self.host)
+            )
         except Unreadable:
             return []
-        return [os.path.join(self.setup["checkout"], path) for path in paths]
+        return [os.path.join(self.setup["checkout"], path) for path in sorted(ours - theirs)]
 
     def release_gitlinks(self) -> bool:
         """Call this once those submodules are disarmed, for good. False if none was held."""
-        self._merger.holds_gitlinks = False
+        self._holds_gitlinks = False
         held = [name for name in self._ahead if name.endswith("index") and name in self._synced]
         self._synced |= {name: (self._synced[name][0], None) for name in held}
         return bool(held)
@@ -137,21 +149,25 @@ class Mirror:
                 pass  # It is a submodule, or has been removed.
 
     def sync(self, last: bool = False) -> list[str]:
-        """One pass. Gives the names that were busy, and need another.
+        """One pass. Gives the names that were busy or failed, and need another.
 
         In the `last`, the sandbox needs nothing more from the host.
         """
-        try:
-            self._seen = self.host.scan(self._bound), self.inside.scan(self._bound, force=True)
-        except OSError as error:
-            self._note("", f"cannot be kept in step with the sandbox's: {error.strerror}")
+        if is_rolled_back(os.path.dirname(self._folder), self.host.path):
             return []
-        self.notices.pop("", None)
-        host, inside = self._seen
-        pairs = {name: (host.get(name), inside.get(name)) for name in host | inside | self._synced}
-        changed = [name for name, pair in pairs.items() if pair != self._synced.get(name)]
+        try:
+            host, inside = self.host.scan(self._bound), self.inside.scan(self._bound, force=True)
+        except OSError as error:
+            self._note("", f"is mirrored only in its {', '.join(VITAL)}: {error.strerror}")
+            pairs = {name: (self.host.stamp(name), self.inside.stamp(name)) for name in VITAL}
+        else:
+            self._seen = host, inside
+            pairs = {n: (host.get(n), inside.get(n)) for n in host | inside | self._synced}
+            self.notices = {n: text for n, text in self.notices.items() if n.lstrip("/") in inside}
+            self._made &= {*host, *inside}
+        changed = [name for name, pair in pairs.items() if pair != self._synced.get(name, _NONE)]
         if last:
-            changed = [n for n in changed if pairs[n][1] != self._synced.get(n, (None, None))[1]]
+            changed = [n for n in changed if pairs[n][1] != self._synced.get(n, _NONE)[1]]
         self._last, busy = last, []
         for name in sorted(changed, key=lambda name: self._turn(name, pairs[name])):
             try:
@@ -164,15 +180,15 @@ class Mirror:
                 else:
                     reason = printable(getattr(error, "strerror", None) or str(error), 200)
                     self._note(name, f"cannot be kept in step with the sandbox's: {reason}")
+                    busy.append(name)
         self._synced = {name: pair for name, pair in self._synced.items() if any(pair)}
-        self.notices = {name: text for name, text in self.notices.items() if name in inside}
-        self._made &= {*host, *inside}
-        self.save()
+        if changed:
+            self._save()
         return busy
 
     def _turn(self, name: str, pair: Pair) -> tuple[int, str | int]:
         """Objects come before what refers to them, and removals last, from the deepest up."""
-        was = self._synced.get(name, (None, None))
+        was = self._synced.get(name, _NONE)
         if any(before and not now for before, now in zip(was, pair, strict=True)):
             return 3, -len(name)
         if pair[0] == FOLDER or pair[1] == FOLDER or "objects/" in name or "sharedindex." in name:
@@ -180,7 +196,7 @@ class Mirror:
         return 2 if name.endswith("index") else 1, name
 
     def _note(self, name: str, what: str) -> None:
-        self.notices[name] = f"{printable(os.path.join(self.host.path, name).rstrip('/'))} {what}"
+        self.notices[name] = f"{printable(os.path.normpath(f'{self.host.path}/{name}'))} {what}"
 
     def _locate(self, name: str) -> tuple[str, str] | None:
         """The git directory that holds a name, and the rest. None if that is not yet clear."""
@@ -197,7 +213,7 @@ class Mirror:
         return "/".join(parts[:root]), "/".join(parts[root:])
 
     def _settle(self, name: str, host: Stamp | None, inside: Stamp | None) -> None:
-        was = self._synced.get(name, (None, None))
+        was = self._synced.get(name, _NONE)
         if host is None and inside is None:
             self._synced.pop(name, None)
             return self._ahead.discard(name)
@@ -217,14 +233,14 @@ class Mirror:
             if inside != FOLDER and not name.endswith(".sample") and inside != was[1]:
                 self._note(name, "was not changed on the host, where git would obey it")
             self._synced[name] = host, inside
-        elif rest in _MERGED and (find_program("git") or rest in rules.CONFIGS):
+        elif rest in _MERGED and (self.setup["has_git"] or rest in rules.CONFIGS):
             self._merge(name, host, inside)
         elif host != was[0] and host and rest.startswith("logs/") and inside != FOLDER:
             self._join_logs(name, host, inside)
         elif host != was[0] and host:
             if rest == "HEAD" and self.host.read(name) != (lost := self.inside.read(name)):
                 was_at = printable(os.fsdecode(lost).strip(), 200)
-                self._note(name, f"was moved on both sides at once. The sandbox's was {was_at}")
+                self._note(f"/{name}", f"was moved on both sides. The sandbox's was {was_at}")
             self._bring_in(name, host, inside)
         else:
             self._take_out(name, root, rest, host, inside)
@@ -242,7 +258,7 @@ class Mirror:
         elif host[0] == "file" and os.path.basename(name) in _MERGED:
             content = self.host.read(name, host)
             inside = self.inside.write(name, content, inside, _mtime(host))
-            self._merger.keep_base(name, content)
+            self._bases.keep(name, content)
         elif host[0] != "other":
             if name.count("/") == 2 and name.startswith("worktrees/") and name.endswith("/gitdir"):
                 self._lock_if_out_of_sight(name)
@@ -359,6 +375,9 @@ class Mirror:
         self._synced[name] = host, self.inside.write(name, joined, inside)
 
     def _merge(self, name: str, host: Stamp | None, inside: Stamp) -> None:
+        from pinfold.rootfs.git.formats import Unreadable
+        from pinfold.rootfs.git.settings import withheld
+
         root, leaf = os.path.split(name)
         if root and host is None and leaf in rules.CONFIGS:
             self._made.add(root)
@@ -366,7 +385,7 @@ class Mirror:
             if host and host[0] != "file":
                 raise Unreadable
             contents = self.host.read(name, host), self.inside.read(name, inside)
-            merged = self._merger.merge(name, *contents, made=root in self._made)
+            merged = self._merger().merge(name, *contents, root in self._made, self._holds_gitlinks)
         except Unreadable:
             self._note(name, "was not changed on the host, whose git cannot read the sandbox's")
             self._synced[name] = host, inside
@@ -375,15 +394,31 @@ class Mirror:
         # With the older time, git trusts no entry that either side would have checked again.
         stamps = (inside,) if merged.host == contents[1] else (host, inside)
         when = min(_mtime(stamp) for stamp in stamps if stamp) if leaf == "index" else 0
-        if merged.host != contents[0]:
-            host = self.host.write(name, merged.host, host, when)
+        # The sandbox's comes first. Were it busy after the host's had been written, its own changes
+        # would be taken for the host's next time, and would win over its newer ones.
         if merged.inside != contents[1] and not self._last:
             inside = self.inside.write(name, merged.inside, inside, when)
-        self._merger.keep_base(name, merged.host)
+            self._bases.keep(name, contents[0])
+        if lost := sorted(merged.lost.items())[:10]:
+            each = (
+                k if leaf in rules.CONFIGS else f"{k} ({v[0] if v else 'removed'})" for k, v in lost
+            )
+            said = ", ".join(printable(entry, 200) for entry in each)
+            self._note(f"/{name}", f"was changed on both sides. The host's won over: {said}")
+        if merged.host != contents[0]:
+            host = self.host.write(name, merged.host, host, when)
+        self._bases.keep(name, merged.host)
         self._synced[name] = host, inside
         (self._ahead.add if merged.held else self._ahead.discard)(name)
         if leaf in rules.CONFIGS and (keys := sorted(merged.held - set(self.setup["own"]))):
             self._note(name, withheld(keys))
+
+
+def is_rolled_back(folder: str, path: str) -> bool:
+    try:
+        return within(path, os.readlink(f"{folder}/{rules.ROLLED_BACK}"))
+    except FileNotFoundError:
+        return False
 
 
 def _mtime(stamp: Stamp) -> int:

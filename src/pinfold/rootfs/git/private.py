@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from pinfold.host.ids import find_program
 from pinfold.rootfs.git import rules
 from pinfold.rootfs.git.mirror import LOCKED, PRIVATE, Mirror
 from pinfold.rootfs.mount import Mount, ReadOnly, Writable, rebase, within
@@ -117,6 +118,7 @@ class PrivateDirectories:
             "gitlinks": found.gitlinks.get(git_dir, []),
             "writable": writable,
             "views": sorted(self._places),
+            "has_git": bool(find_program("git")),
             "own": ["core.worktree"] if rooted else [],
         }
         with Mirror(os.path.dirname(private), setup) as mirror:

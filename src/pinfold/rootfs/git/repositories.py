@@ -12,7 +12,7 @@ from __future__ import annotations
 import os
 
 from pinfold.rootfs.git import config
-from pinfold.rootfs.git.search import search
+from pinfold.rootfs.git.search import search, submodule_paths
 from pinfold.rootfs.mount import Symlink, follow_links, within
 from pinfold.spec.errors import InvalidError, printable, raise_if_exhausted
 
@@ -27,6 +27,7 @@ class Repositories:
         self.gitlinks: dict[str, list[str]] = {}  # The submodules of each that are guarded.
         self.hooks: dict[str, list[str]] = {}  # The relative `core.hooksPath`s of each.
         self.vacant: list[str] = []  # The empty directories of submodules.
+        self.missing: list[str] = []  # Those of them that have yet to be made.
         self.anchored: list[str] = []  # As `pinned`, but files can be moved in and out.
         self.outside: list[str] = []  # Git folders of these checkouts that lie elsewhere.
         self.borrowed: list[str] = []  # Object folders of other repositories.
@@ -106,27 +107,51 @@ class Repositories:
 
     def _gitlinks(self, git_dir: str) -> None:
         """`git status` runs git in each submodule, wherever it lies and whatever is there."""
-        from pinfold.rootfs.git.formats import submodule_paths
-
         checkout, common = self.git_dirs[git_dir]
-        for name in sorted(submodule_paths(self._bench, git_dir, common)) if checkout else ():
-            path = f"{checkout}/{name}"
-            if os.path.realpath(path) != path or not self._is_writable(path):
+        names = submodule_paths(self._bench, git_dir, common) if checkout else ()
+        for name in sorted(names):
+            if not self._is_writable(path := f"{checkout}/{name}"):
                 continue
-            if os.path.lexists(f"{path}/.git"):
-                self._checkout(path)
-                if config.git_dir_at(f"{path}/.git") not in self.git_dirs:
-                    continue
-            elif os.path.isdir(path) and not self._closed(path) and not os.listdir(path):
-                self.vacant.append(path)
-                self._count()
-            else:
+            if not os.path.lexists(path) and not os.path.lexists(f"{checkout}/.git"):
+                continue  # Nothing is checked out here.
+            while not os.path.isdir(os.path.dirname(path)):
+                path = os.path.dirname(path)
+            if not self._guard_submodule(path):
+                self.notices.append(
+                    f"the submodule {printable(path)} is behind a link or has a broken .git, so "
+                    "it cannot be guarded. Do not run git on the host until the sandbox has ended."
+                )
                 continue
             self.gitlinks.setdefault(git_dir, []).append(name)
             while path != checkout and self._is_writable(path):
-                if path not in (*self.anchored, *self.vacant, *self._writable):
+                if path not in (*self.anchored, *self.vacant, *self.frozen, *self._writable):
                     self.anchored.append(path)
                 path = os.path.dirname(path)
+
+    def _guard_submodule(self, path: str) -> bool:
+        """`path` is a gitlink's, or the first part of it that is missing or is no directory."""
+        if os.path.realpath(path) != path:
+            return False
+        if os.path.lexists(f"{path}/.git"):
+            self._checkout(path)
+            git_dir = config.git_dir_at(f"{path}/.git")
+            mirrored = any(within(git_dir, f"{top}/modules") for top in self.git_dirs)
+            return git_dir in self.git_dirs or mirrored or not self._is_writable(git_dir)
+        if self._closed(path) or path in (*self.vacant, *self.frozen):
+            return True
+        if os.path.isdir(path) and not os.listdir(path):
+            self.vacant.append(path)
+        elif not os.path.lexists(path):
+            self.vacant.append(path)
+            self.missing.append(path)
+        else:
+            self._freeze(path)
+            self.notices.append(
+                f"{printable(path)} is read-only, since git's index has a submodule there, and it "
+                "holds something else"
+            )
+        self._count()
+        return True
 
     def _count(self) -> None:
         if len(self._seen) + len(self.vacant) > MAX_REPOSITORIES:

@@ -21,9 +21,11 @@ if TYPE_CHECKING:
         gitlinks: list[str]  # The submodules that are guarded.
         writable: list[str]
         views: list[tuple[str, str]]  # Each writable place inside, with its path on the host.
+        has_git: bool  # Whether the host has git, to judge files with.
         own: list[str]  # Settings that Pinfold has given the sandbox's config.
 
 
+ROLLED_BACK = "rolled-back"  # Beside the mirrors, a link to what they must now leave alone.
 CONFIGS = ("config", "config.worktree")
 # They run programs, or lead git to another repository, whose config it would then obey.
 OBEYED = (

@@ -45,3 +45,18 @@ def looks_like_git_folder(path: str) -> bool:
     has = os.path.lexists
     data = has(f"{path}/objects") and has(f"{path}/refs")
     return has(f"{path}/HEAD") and (data or has(f"{path}/commondir"))
+
+
+def submodule_paths(bench: str, git_dir: str, common: str) -> set[str]:
+    """The gitlinks of a trusted index. git is not started for one that plainly has none."""
+    from pinfold.rootfs.git.config import content
+
+    index = content(f"{git_dir}/index", 1 << 30)
+    if not any(sign in index for sign in (b"\0\0\xe0\0", b"link\0\0", b"sdir\0\0")):
+        return set()
+    from pinfold.rootfs.git import formats
+
+    try:
+        return formats.gitlinks(formats.Index(bench, git_dir, common).parse(index))
+    except formats.Unreadable:
+        return set()

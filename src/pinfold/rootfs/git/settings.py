@@ -36,7 +36,7 @@ _REPOSITORY = frozenset(
     remote.*.fetch remote.*.tagopt remote.*.prune remote.*.gh-resolved
     remote.*.promisor remote.*.partialclonefilter
     submodule.active submodule.*.active submodule.*.branch lfs.repositoryformatversion lfs.*.access
-    core.sparsecheckout core.sparsecheckoutcone index.sparse extensions.worktreeconfig
+    core.sparsecheckout core.sparsecheckoutcone extensions.worktreeconfig
     """.split()  # noqa: SIM905
 )
 # What a repository is. It is taken only from one that the sandbox made.
@@ -95,6 +95,8 @@ class Judge:
             if values and fixed and pattern != "submodule.*.url":
                 return values == fixed
             return all(map(self._is_safe_url, values))
+        if key == "index.sparse":  # A sparse index takes gitlinks from trees, which can be forged.
+            return set(values) <= {"false"}
         if self._first is None and key == "core.worktree":
             places = (os.path.realpath(os.path.join(self._git_dir, value)) for value in values)
             return all(self._is_writable(p) and ".git" not in p.split("/") for p in places)

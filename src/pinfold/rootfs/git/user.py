@@ -19,10 +19,12 @@ _FILES = "/.pinfold-git"
 
 
 def mounts(
-    entries: list[config.Entry], writable: list[str], layers: Sequence[str] | None
+    entries: list[config.Entry], writable: list[str], layers: Sequence[str] | None, mirrored: bool
 ) -> list[Mount]:
     """`layers` are the image's, if there is one. What its own file says comes last, and wins."""
     carried = settings.of_the_user(entries, programs=layers is None)
+    if mirrored:  # Or `git gc` would take the host's loose refs before the host has them packed.
+        carried.append(("gc.packrefs", "false"))
     files = []
     for key, path in settings.files_of_the_user(entries).items():
         real, links = follow_links(path)

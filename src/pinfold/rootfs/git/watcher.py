@@ -26,7 +26,14 @@ _SOCKET = "watcher"
 _EVENTS = 0x8 | 0x40 | 0x80 | 0x100 | 0x200  # Written, moved from and to, created, deleted.
 _POLL_SECONDS = 0.05  # For a file that is locked, and for all when inotify has no room.
 _BURST_SECONDS = 1.0  # After so much work without rest, it takes a quarter of a CPU at most.
-_MOST_NOTICES = 100
+_MOST_NOTICES = 50
+
+
+def few(notices: list[str]) -> list[str]:
+    """As many as fit a message. A sandbox can provoke any number."""
+    kept = [os.fsdecode(os.fsencode(notice)[:2000]) for notice in notices[:_MOST_NOTICES]]
+    more = len(notices) - len(kept)
+    return kept + [f"there are {more} more warnings about git's files"] * bool(more)
 
 
 def _reach(folder: str, act: Callable[[str], None]) -> None:
@@ -53,14 +60,16 @@ def ask(folder: str, request: bytes, patience: float | None = None) -> list[str]
     return marshal.loads(answer) if answer else None
 
 
-def start(folder: str, mirrors: list[str], become_owner: Callable[[], None], staged: bool) -> None:
-    """Fork the watcher. It ends when it is asked to, or with this process."""
+def start(folder: str, mirrors: list[str], become_owner: Callable[[], None], staged: bool) -> int:
+    """Fork the watcher, and give its pid. It ends when it is asked to, or with this process."""
     listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
     keeper = process.pidfd_open(os.getpid())
     try:
+        if os.path.lexists(f"{folder}/{_SOCKET}"):  # That of one that was killed.
+            os.unlink(f"{folder}/{_SOCKET}")
         _reach(folder, listener.bind)
         listener.listen(64)
-        if os.fork() == 0:
+        if (pid := os.fork()) == 0:
             try:
                 _signal.set_wakeup_fd(-1)
                 _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
@@ -75,6 +84,7 @@ def start(folder: str, mirrors: list[str], become_owner: Callable[[], None], sta
     finally:
         listener.close()
         os.close(keeper)
+    return pid
 
 
 class _Watcher:
@@ -143,14 +153,15 @@ class _Watcher:
 
     def _answer(self, listener: _socket.socket) -> bytes:
         sock = _socket.socket(fileno=listener._accept()[0])  # type: ignore[attr-defined]
+        request = b""
         try:
             sock.settimeout(1)
             request = sock.recv(1)
             self._sync()
             news = [notice for mirror in self._mirrors for notice in mirror.news()]
-            sock.send(marshal.dumps([notice[:2000] for notice in news[:_MOST_NOTICES]]))
+            sock.send(marshal.dumps(few(news)))
         except OSError:
-            return b""
+            return request
         else:
             for mirror in self._mirrors:
                 mirror.mark_told()
