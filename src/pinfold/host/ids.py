@@ -12,15 +12,7 @@ from __future__ import annotations
 import os
 import sys
 
-from pinfold.kernel.mounts import (
-    CLONE_NEWNS,
-    CLONE_NEWUSER,
-    MS_PRIVATE,
-    MS_REC,
-    mount,
-    setns,
-    unshare,
-)
+from pinfold.kernel import mounts
 from pinfold.spec.errors import HostError, raise_if_exhausted
 from pinfold.spec.ids import ID_COUNT
 
@@ -181,7 +173,7 @@ def become_root(userns: int) -> None:
         except PermissionError:
             pass  # Only inside a namespace that forbids it, where they are not the host root's.
     sys.dont_write_bytecode = True  # It would belong to ids that are not the user's.
-    setns(userns, CLONE_NEWUSER)
+    mounts.setns(userns, mounts.CLONE_NEWUSER)
     os.setresgid(0, 0, 0)
     os.setresuid(0, 0, 0)
 
@@ -190,8 +182,8 @@ def try_as_keeper() -> str:
     """Enter a user namespace, for good, and mount in it. Gives the complaint, if there is one."""
     try:
         become_root(Ids().for_owner())
-        unshare(CLONE_NEWNS)
-        mount(None, "/", MS_REC | MS_PRIVATE)
+        mounts.unshare(mounts.CLONE_NEWNS)
+        mounts.mount(None, "/", mounts.MS_REC | mounts.MS_PRIVATE)
     except (HostError, OSError) as error:
         return str(error)
     return ""
@@ -204,7 +196,7 @@ def _make_namespace(uids: Extents, gids: Extents) -> int:
     if pid == 0:
         try:
             os.close(release)
-            unshare(CLONE_NEWUSER)
+            mounts.unshare(mounts.CLONE_NEWUSER)
             os.write(tell, b"+")
             os.read(hold, 1)
         except OSError as error:

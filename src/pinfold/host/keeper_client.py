@@ -14,7 +14,7 @@ from pinfold.host import wire
 from pinfold.host.apparmor import under_profile
 from pinfold.host.ids import Ids
 from pinfold.host.state import state_dir
-from pinfold.kernel.atfork import no_fork
+from pinfold.kernel.atfork import FileLock, no_fork
 from pinfold.kernel.spawn import posix_spawn
 from pinfold.spec.errors import HostError, StateError
 
@@ -196,18 +196,11 @@ def use(state: str, start: Callable[[str], KeeperClient]) -> None:
 
 def _claim_folder(folder: str, holder: _socket.socket) -> None:
     """Make a folder that is locked for as long as the keeper at `holder` lives."""
-    outer = os.open(os.path.dirname(folder), os.O_RDONLY)
-    try:
-        fcntl.flock(outer, fcntl.LOCK_SH)  # Keeps a sweep from seeing it before it is locked.
+    # The outer lock keeps a sweep from seeing it before it is locked.
+    with FileLock(os.path.dirname(folder), fcntl.LOCK_SH):
         os.mkdir(folder, 0o700)
-        lock = os.open(folder, os.O_RDONLY)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with FileLock(folder, fcntl.LOCK_EX) as lock:
             wire.send(holder, None, [lock])
-        finally:
-            os.close(lock)
-    finally:
-        os.close(outer)
 
 
 _keepers: dict[str, KeeperClient] = {}

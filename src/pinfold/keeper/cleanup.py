@@ -7,6 +7,7 @@ import os
 
 from pinfold.host.cgroups.group import Cgroup
 from pinfold.host.ids import become_root
+from pinfold.kernel.atfork import FileLock
 from pinfold.kernel.paths import AT_FDCWD, RESOLVE_NO_SYMLINKS, openat2
 from pinfold.kernel.process import pidfd_open
 from pinfold.rootfs import layers
@@ -171,9 +172,7 @@ def _reclaim(path: str, uid: int, gid: int, since: int, ids: Ids) -> None:
 def claim_abandoned(run: str) -> list[str]:
     """The folders of keepers that were killed. They stay locked until this process ends."""
     abandoned = []
-    outer = os.open(run, os.O_RDONLY)
-    try:
-        fcntl.flock(outer, fcntl.LOCK_EX)
+    with FileLock(run, fcntl.LOCK_EX) as outer:
         for name in os.listdir(run):
             if len(name) != 12 or name.strip("0123456789abcdef"):
                 continue  # No keeper made it.
@@ -186,8 +185,6 @@ def claim_abandoned(run: str) -> list[str]:
                 abandoned.append(f"{run}/{name}")
             except BlockingIOError:
                 os.close(lock)
-    finally:
-        os.close(outer)
     return abandoned
 
 

@@ -90,11 +90,9 @@ def mounting(mounts: list[Mount], hold: Callable[[str], int]) -> list[str]:
             args += ["--perms", "0644", option, str(hold(mount.content)), mount.dest]
         elif isinstance(mount, FromHost):
             option = "--ro-bind" if isinstance(mount, System | ReadOnly) else "--bind"
-            args += [
-                "--dev-bind" if isinstance(mount, Device) else option,
-                mount.source,
-                mount.dest,
-            ]
+            if isinstance(mount, Device):
+                option = "--dev-bind"
+            args += [option, mount.source, mount.dest]
             bound.append(mount.dest.rstrip("/") + "/")
         elif isinstance(mount, Symlink):
             args += ["--symlink", mount.target, mount.dest]

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from pinfold.backends.base import CLOSED
 from pinfold.backends.local.connection import FORKED, Connection
@@ -128,7 +128,7 @@ class Instance:
         self.machine = machine
         self.connection = Connection(machine.socket, machine.why_ended, taken_over)
 
-    def _greet(self, setup: Any) -> None:
+    def _greet(self, setup: ops.Setup) -> None:
         with ExitStack() as opened, ExitStack() as failing:
             failing.callback(self._end)
             setup, counters = self.machine.setup(setup)
