@@ -152,9 +152,11 @@ os.execv(sys.argv[1], sys.argv[1:])
 """
 HOSTED = """
 import asyncio, sys
-from tests.rigs.hosted import *
+from pinfold.backends.local import hosting
+from pinfold.client.sandbox import sandbox_over
 async def main():
-    await hosted(binds=[(sys.argv[1], "/v", True), (sys.argv[1], "/v/part", False)])
+    binds = [(sys.argv[1], "/v", True), (sys.argv[1], "/v/part", False)]
+    await sandbox_over(hosting.create(binds=binds))
 asyncio.run(main())
 """
 
