@@ -7,7 +7,7 @@ import stat
 
 from pinfold.kernel.paths import Fd
 from pinfold.spec.errors import FileError
-from pinfold.trees.failures import GONE, failure
+from pinfold.trees.failures import GONE, UNLESS_GONE, failure
 from pinfold.trees.index import Index, Stamp, settle, stamp, time_to_settle
 from pinfold.trees.layer import Ids, LayerWriter
 from pinfold.trees.scaffold import Scaffold, hide_scaffold
@@ -97,11 +97,8 @@ class _Capture:
 
     def _earlier(self, folder: str) -> tuple[Fd | None, dict[str, Stamp]]:
         if self._previous and (stamps := self._previous[1].folders.get(folder)):
-            try:
+            with UNLESS_GONE:
                 return self._previous[0].folder(folder), stamps
-            except OSError as error:
-                if error.errno not in GONE:
-                    raise
         return None, {}
 
     def _fill(

@@ -7,7 +7,7 @@ import stat
 
 from pinfold.spec.errors import FileError
 from pinfold.trees.content import same_content
-from pinfold.trees.failures import GONE, failure
+from pinfold.trees.failures import UNLESS_GONE, failure
 from pinfold.trees.index import Index, scan, stamp
 from pinfold.trees.scaffold import Scaffold, hide_scaffold
 from pinfold.trees.stack import Forest, StackEntry, names_in, resolve, survey
@@ -92,15 +92,12 @@ class _Judge:
         indexed = now.tree is self._live and was.tree.path == self._captured
         if indexed and self._index and self._index.unchanged(now.tree, path, stamp(new)):
             return True
-        try:
+        with UNLESS_GONE:
             if stat.S_ISLNK(new.st_mode):
                 return was.tree.readlink(path) == now.tree.readlink(path)
             with was.tree.open_file(path) as one, now.tree.open_file(path) as other:
                 return same_content(one, other)
-        except OSError as error:
-            if error.errno in GONE:
-                return False
-            raise
+        return False
 
 
 def changes_since_index(index_path: str, live: str, *, scaffold: Scaffold = ()) -> Changes:

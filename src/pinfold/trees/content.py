@@ -5,6 +5,8 @@ from __future__ import annotations
 import errno
 import os
 
+from pinfold.trees.failures import Suppress
+
 _CHUNK = 1 << 20
 _NO_FAST_COPY = (errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM)
 
@@ -86,12 +88,9 @@ def read_attributes(fd: int) -> dict[str, bytes]:
         keys = []
     for key in keys:
         if not key.startswith(("user.overlay.", "trusted.overlay.")):
-            try:
+            # The last two: capabilities that were set for another user namespace.
+            with Suppress(errno.ENODATA, errno.EOVERFLOW, errno.EINVAL):
                 found[key] = os.getxattr(fd, key)
-            except OSError as error:
-                # The last two: capabilities that were set for another user namespace.
-                if error.errno not in (errno.ENODATA, errno.EOVERFLOW, errno.EINVAL):
-                    raise
     return found
 
 
@@ -99,8 +98,5 @@ def write_attributes(fd: int, attributes: dict[str, bytes]) -> None:
     """Set those that this filesystem and this namespace can hold."""
     # "user." goes before "system.": an ACL sets the mode, which may take away our right to write.
     for key in sorted(attributes, reverse=True):
-        try:
+        with Suppress(errno.ENOTSUP, errno.EPERM, errno.EACCES, errno.EINVAL):
             os.setxattr(fd, key, attributes[key])
-        except OSError as error:
-            if error.errno not in (errno.ENOTSUP, errno.EPERM, errno.EACCES, errno.EINVAL):
-                raise

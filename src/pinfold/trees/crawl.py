@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import stat
 
-from pinfold.kernel.paths import RESOLVE_NO_SYMLINKS, RESOLVE_NO_XDEV, openat2
+from pinfold.kernel.paths import RESOLVE_NO_SYMLINKS, RESOLVE_NO_XDEV, Fd, openat2
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 _FOLDER = os.O_PATH | os.O_DIRECTORY
 
 
-def open_here(folder: int, name: str, flags: int = 0) -> int:
+def open_here(folder: int, name: str, flags: int = 0) -> Fd:
     """A handle on the entry itself. A mount point raises EXDEV."""
     resolve = RESOLVE_NO_XDEV | RESOLVE_NO_SYMLINKS
-    return openat2(folder, name, os.O_PATH | os.O_NOFOLLOW | flags, resolve)
+    return Fd(openat2(folder, name, os.O_PATH | os.O_NOFOLLOW | flags, resolve))
 
 
 def borrow(handle: int, info: os.stat_result, bits: int) -> int | None:
@@ -96,35 +96,29 @@ class Crawl:
         self._fd = fd
 
     def _down(self, name: str) -> None:
-        handle = open_here(self._fd, name, os.O_DIRECTORY)
-        try:
+        with open_here(self._fd, name, os.O_DIRECTORY) as handle:
             level = _Level(name, os.fstat(handle), [])
             level.borrowed = borrow(handle, level.info, self._bits)
             self._move(os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=handle))
-        finally:
-            os.close(handle)
         self._levels.append(level)
         level.pending = os.listdir(self._fd)
 
     def _up(self, top: int) -> bool:
         """Go to the parent. False if it had to be found again from the top."""
         level = self._levels.pop()
-        child = os.dup(self._fd)
-        try:
-            if self._step("..", self._levels[-1]):
-                return True
-            self._move(os.dup(top))
-            for depth, above in enumerate(self._levels[1:], 1):
-                if not self._step(above.name, above):
-                    del self._levels[depth:]
-                    break
-            return False
-        finally:
+        with Fd(os.dup(self._fd)) as child:
             try:
+                if self._step("..", self._levels[-1]):
+                    return True
+                self._move(os.dup(top))
+                for depth, above in enumerate(self._levels[1:], 1):
+                    if not self._step(above.name, above):
+                        del self._levels[depth:]
+                        break
+                return False
+            finally:
                 if level.borrowed is not None:
                     give_back(child, level.borrowed, self._bits)
-            finally:
-                os.close(child)
 
     def _step(self, name: str, expected: _Level) -> bool:
         try:

@@ -26,6 +26,22 @@ _CODES = {
 GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO, errno.ESTALE)
 
 
+class Suppress:
+    """As `contextlib.suppress`, which the keeper does not import, but by error number."""
+
+    def __init__(self, *numbers: int) -> None:
+        self._numbers = numbers
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        return isinstance(error, OSError) and error.errno in self._numbers
+
+
+UNLESS_GONE = Suppress(*GONE)
+
+
 def failure(error: OSError, verb: str, path: str) -> FileError:
     if error.errno == errno.ENAMETOOLONG:
         problem = "its folders nest too deeply; a folder's path may have 4095 bytes at most"

@@ -6,6 +6,7 @@ import errno
 import os
 import stat
 
+from pinfold.kernel.paths import Fd
 from pinfold.trees.crawl import Crawl, open_here
 from pinfold.trees.failures import GONE, failure
 
@@ -50,9 +51,7 @@ def reclaim(path: str, uid: int, gid: int, first: int, last: int, since: int = 0
     except OSError as error:
         failed(error, ".")
     else:
-        try:
+        with Fd(top):
             Crawl(visit, failed).run(top, ".")
-        finally:
-            os.close(top)
     if problems:
         raise problems[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 
+from pinfold.kernel.paths import Fd
 from pinfold.spec.errors import FileError, printable
 from pinfold.trees.crawl import Crawl
 from pinfold.trees.failures import GONE, failure
@@ -27,14 +28,12 @@ def remove_tree(path: str) -> None:
         return
     except OSError as error:
         raise failure(error, "remove", str(path)) from None
-    try:
+    with Fd(top):
         # A process that is still dying may add to a folder behind us.
         for _ in range(_SWEEPS):
             _sweep(top, name, str(path))
             if not os.access(name, os.F_OK, dir_fd=top, follow_symlinks=False):
                 return
-    finally:
-        os.close(top)
     raise FileError(f"cannot remove {printable(str(path))}: it is still being written to", "busy")
 
 

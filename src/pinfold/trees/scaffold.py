@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
-from pinfold.trees.failures import GONE
+from pinfold.trees.failures import UNLESS_GONE
 from pinfold.trees.index import Index, id_view, stamp
 from pinfold.trees.tree import DiskTree, split
 
@@ -20,12 +20,9 @@ def hide_scaffold(tree: DiskTree, scaffold: Scaffold) -> None:
     index = Index.load(scaffold[0])
     same_view = index.view == id_view()
     for path in sorted({path.strip("/") for path in scaffold[1]}, reverse=True):
-        try:
+        with UNLESS_GONE:
             if _untouched(tree, index, path, same_view):
                 tree.hidden.add(path)
-        except OSError as error:
-            if error.errno not in GONE:
-                raise
         tree.repay()
 
 

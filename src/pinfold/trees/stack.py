@@ -9,7 +9,7 @@ import os
 import stat
 
 from pinfold.spec.errors import FileError, printable
-from pinfold.trees.failures import GONE
+from pinfold.trees.failures import UNLESS_GONE
 from pinfold.trees.tree import DiskTree, is_whiteout, split
 
 TYPE_CHECKING = False
@@ -58,25 +58,17 @@ class StackEntry:
 def survey(layers: list[DiskTree], folder: str) -> tuple[list[DiskTree], bool]:
     """The layers down to the first in which `folder` is opaque, and whether there is one."""
     for depth, tree in enumerate(layers if folder else ()):
-        try:
-            with tree.folder(folder) as fd:
-                if tree.is_opaque(fd):
-                    return layers[: depth + 1], True
-        except OSError as error:
-            if error.errno not in GONE:
-                raise
+        with UNLESS_GONE, tree.folder(folder) as fd:
+            if tree.is_opaque(fd):
+                return layers[: depth + 1], True
     return layers, False
 
 
 def names_in(layers: list[DiskTree], folder: str) -> set[str]:
     names: set[str] = set()
     for tree in layers:
-        try:
-            with tree.folder(folder) as fd:
-                names.update(os.listdir(fd))
-        except OSError as error:
-            if error.errno not in GONE:
-                raise
+        with UNLESS_GONE, tree.folder(folder) as fd:
+            names.update(os.listdir(fd))
     return names
 
 
@@ -89,16 +81,12 @@ def resolve(
     for tree in layers:
         if not pending:
             break
-        try:
-            with tree.folder(folder) as fd:
-                # One listing beats many failed lookups, unless the folder is large.
-                many = len(pending) * 256 > os.fstat(fd).st_size
-                wanted = pending.intersection(os.listdir(fd)) if many else pending
-                entries = tree.entries(fd, folder, wanted)
-        except OSError as error:
-            if error.errno not in GONE:
-                raise
-            continue
+        entries = {}
+        with UNLESS_GONE, tree.folder(folder) as fd:
+            # One listing beats many failed lookups, unless the folder is large.
+            many = len(pending) * 256 > os.fstat(fd).st_size
+            wanted = pending.intersection(os.listdir(fd)) if many else pending
+            entries = tree.entries(fd, folder, wanted)
         for name, info in entries.items():
             node = nodes.get(name)
             if node is None:

@@ -6,7 +6,7 @@ import errno
 import os
 import stat
 
-from pinfold.kernel.paths import AT_FDCWD, RESOLVE_NO_SYMLINKS, openat2
+from pinfold.kernel.paths import AT_FDCWD, RESOLVE_NO_SYMLINKS, Fd, openat2
 from pinfold.trees.crawl import Crawl
 from pinfold.trees.failures import GONE, failure
 
@@ -43,8 +43,6 @@ def usage(paths: list[str]) -> int:
         except OSError as error:
             failed(error, path)
             continue
-        try:
+        with Fd(top):
             Crawl(visit, failed).run(top, name)
-        finally:
-            os.close(top)
     return total
