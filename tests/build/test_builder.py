@@ -6,8 +6,10 @@ import textwrap
 import pytest
 
 from pinfold import PinfoldError, PinfoldWarning, Sandbox
+from pinfold.backends.local.origin import image_store
 from pinfold.build.builder import Request, build
 from pinfold.host.keeper_client import ids
+from pinfold.host.state import state_dir
 from tests.sandbox.rig import refused
 from tests.support import need
 
@@ -68,7 +70,7 @@ def test_settings_reach_the_config_and_the_commands(make):
     """
     image = make(text, arguments={"GIVEN": "given"}, names=["built:1"])
     assert output(image) == ["outer given a b shell /srv/app []", "[] new"]
-    assert image.names == ("built:1",)
+    assert image_store(state_dir()).get("built:1").id == image.id
     run = image.config.raw["config"]
     assert "Cmd" not in run
     assert (run["Labels"], run["Volumes"]) == ({"the key": "outer"}, {"/data": {}})

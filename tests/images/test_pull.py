@@ -232,7 +232,8 @@ def test_a_layer_over_the_limit_is_not_even_fetched(store, server, monkeypatch):
 def test_manifests_and_configs_are_verified(store, server):
     name, other = server.add(APP), Made([file("other")])
     pinned = f"{server.host}/team/app@{APP.descriptor['digest']}"
-    assert store.pull(pinned).names == (pinned,)
+    store.pull(pinned)
+    assert store.list()[0].names == [pinned]
     server.content[APP.descriptor["digest"]] = other.manifest
     with fails("digest_mismatch"):
         store.pull(pinned)

@@ -107,7 +107,8 @@ def test_a_missing_or_wrong_login_is_explained(store, registry, docker_folder):
     (docker_folder / "config.json").unlink()
     with fails("registry_auth", f"docker login {registry.host}"):
         store.pull(name)
-    assert store.pull(name, login=(USER, PASSWORD)).names == (name,)
+    pulled = store.pull(name, login=(USER, PASSWORD))
+    assert {row.id: row.names for row in store.list()}[pulled.id] == [name]
     with fails("image_not_found", "manifest unknown"):
         store.pull(f"{registry.host}/private:2", login=(USER, PASSWORD))
 

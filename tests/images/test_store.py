@@ -46,9 +46,10 @@ def test_a_lease_describes_how_to_run_the_image(store):
     for ref in ("test", "docker.io/library/test:latest", made.id, made.id[7:], made.id[7:19]):
         with store.acquire(ref) as lease:
             config = lease.image.config
-            assert (lease.image.id, lease.image.names) == (made.id, ("test:latest",))
+            assert lease.image.id == made.id
+    assert store.list()[0].names == ["test:latest"]
     assert (config.env, config.user, config.workdir) == ({"A": "b=c"}, "app:5", "/w")
-    assert (config.entrypoint, config.cmd, config.shell) == ((), ("x", "y"), ())
+    assert (config.entrypoint, config.cmd) == ((), ("x", "y"))
     assert config.raw["config"]["Labels"] == {"k": "v"}
 
 
@@ -139,7 +140,8 @@ def test_the_build_cache_keeps_an_image_until_a_prune(store):
 
 def test_a_very_long_name_works(store):
     name = "r.example/" + "a/" * 120 + "b:" + "t" * 128
-    assert store.put(BASE, name=name).names == (name,)
+    store.put(BASE, name=name)
+    assert store.list()[0].names == [name]
     assert store.remove(name).names == [name]
 
 

@@ -226,9 +226,8 @@ class _Build:
         with scratch.temporary() as folder:
             tar, layer = f"{folder}/layer.tar", f"{folder}/layer"
             digests = owner(copying.write_tar, copy, tar)
-            work.history.append(
-                {"created_by": step.text} | ({} if digests else {"empty_layer": True})
-            )
+            empty = {} if digests else {"empty_layer": True}
+            work.history.append({"created_by": step.text, **empty})
             if digests is None or self._recall(work, key := self._key(work, digests[1])):
                 return
             try:

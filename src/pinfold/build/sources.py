@@ -84,10 +84,10 @@ class CopySource:
         return found
 
     def _matches(self, pattern: str) -> list[str]:
+        if not _is_wild(pattern):
+            return [pattern]
         paths = [""]
         for part in pattern.split("/"):
-            if not _is_wild(pattern):
-                return [pattern]
             places = [(path, *self._view.locate(path)) for path in paths]
             paths = [
                 join(path, name)

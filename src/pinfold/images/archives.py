@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from pinfold.images.streams import CHUNK, Decompressed
 from pinfold.images.tar import Reader
-from pinfold.kernel.paths import RESOLVE_BENEATH, openat2
+from pinfold.kernel.paths import RESOLVE_BENEATH, Fd, openat2
 from pinfold.spec.errors import ImageError, printable
 from pinfold.trees import links
 
@@ -58,12 +58,10 @@ class Archive:
 
     def chunks(self, name: str) -> Iterator[bytes]:
         fd, offset, left = self._open(name)
-        try:
+        with Fd(fd):
             while left and (chunk := os.pread(fd, min(left, CHUNK), offset)):
                 offset, left = offset + len(chunk), left - len(chunk)
                 yield chunk
-        finally:
-            os.close(fd)
 
     def read(self, name: str, limit: int) -> bytes:
         data = bytearray()
@@ -86,15 +84,13 @@ class Archive:
             if member is None:
                 raise ImageError(f"it has no file {printable(name)}")
             return os.open(self.path, os.O_RDONLY), member.offset, member.size
-        folder = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
-        try:
-            fd = openat2(folder, name, os.O_RDONLY | os.O_NONBLOCK, RESOLVE_BENEATH)
-        except PermissionError as error:
-            raise PermissionError(error.errno, error.strerror, f"{self.path}/{name}") from None
-        except (OSError, UnicodeError):
-            raise ImageError(f"it has no file {printable(name)} within it") from None
-        finally:
-            os.close(folder)
+        with Fd(os.open(self.path, os.O_PATH | os.O_DIRECTORY)) as folder:
+            try:
+                fd = openat2(folder, name, os.O_RDONLY | os.O_NONBLOCK, RESOLVE_BENEATH)
+            except PermissionError as error:
+                raise PermissionError(error.errno, error.strerror, f"{self.path}/{name}") from None
+            except (OSError, UnicodeError):
+                raise ImageError(f"it has no file {printable(name)} within it") from None
         status = os.fstat(fd)
         if not stat.S_ISREG(status.st_mode):
             os.close(fd)

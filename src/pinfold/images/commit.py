@@ -9,10 +9,9 @@ from typing import Any
 
 from pinfold.images import limits, manifest
 from pinfold.images.intake import Intake
-from pinfold.images.manifest import Blob, ImagePlan, Layer
+from pinfold.images.manifest import ImagePlan, Layer
 from pinfold.images.pack import pack_overlays
-from pinfold.images.streams import compression_of
-from pinfold.images.sweep import damaged_blob
+from pinfold.images.sweep import damaged_blob, oci_manifest
 from pinfold.spec.errors import ImageError, InvalidError, printable
 
 _SETTINGS = (
@@ -56,9 +55,7 @@ def assemble(intake: Intake, document: dict[str, Any], layers: list[Layer]) -> I
     for layer in layers:
         if not intake.has(layer):
             raise damaged_blob(layer.digest)
-    blobs = [Blob(layer.digest, layer.size) for layer in layers]
-    compressions = [compression_of(intake.layout.blob(layer.digest)) for layer in layers]
-    return intake.begin(ImagePlan(manifest.compose(config, blobs, compressions), config, layers))
+    return intake.begin(ImagePlan(oci_manifest(intake.layout, config, layers), config, layers))
 
 
 def _configure(inherited: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:

@@ -10,11 +10,10 @@ from collections.abc import Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
 from pinfold.images import manifest
-from pinfold.images.layout import Explained, StoreLayout, hex_of, read_bytes, read_record, unlink
-from pinfold.images.manifest import Blob
+from pinfold.images.layout import StoreLayout, explained, hex_of, unlink
 from pinfold.images.reference import Reference
-from pinfold.images.streams import CHUNK, compression_of
-from pinfold.images.sweep import damaged_blob
+from pinfold.images.streams import chunks_of
+from pinfold.images.sweep import damaged_blob, oci_manifest, stored_plan
 from pinfold.images.tar import BLOCK
 from pinfold.spec.errors import InvalidError, printable
 
@@ -33,11 +32,11 @@ def export_image(
     if not isinstance(target, str | os.PathLike):
         if folder:
             raise InvalidError("a layout folder cannot be written to a stream")
-        with Explained("write the export", "the output"):
+        with explained("write the export", "the output"):
             _write_tar(files, target)
         return
     path = os.path.realpath(target)
-    with Explained(f"write {target}", os.fspath(target)):
+    with explained(f"write {target}", os.fspath(target)):
         if folder:
             _write_folder(files, path)
         elif os.path.isdir(path):
@@ -54,16 +53,12 @@ def _blob_name(digest: str) -> str:
 
 
 def _files(layout: StoreLayout, image_id: str, name: Reference | None) -> list[_File]:
-    record = read_record(layout.image(image_id))
-    assert record
-    layers = [Blob(digest, size) for digest, size, _ in record["layers"]]
+    top, config, layers = stored_plan(layout, image_id)
     for layer in layers:
         if not os.path.exists(layout.blob(layer.digest)):
             raise damaged_blob(layer.digest)
-    config, top = read_bytes(layout.blob(image_id)), read_bytes(layout.blob(record["manifest"]))
     if b"application/vnd.docker." in top:  # Readers of OCI layouts know only OCI's media types.
-        compressions = [compression_of(layout.blob(layer.digest)) for layer in layers]
-        top = manifest.compose(config, layers, compressions)
+        top = oci_manifest(layout, config, layers)
     digest = manifest.digest_of(top)
     notes = {"org.opencontainers.image.ref.name": name.version if name else "latest"}
     if name:
@@ -87,19 +82,17 @@ def _files(layout: StoreLayout, image_id: str, name: Reference | None) -> list[_
         _blob_name(digest): top,
         _blob_name(image_id): config,
     }
-    return [
-        *(_File(path, len(data), [data]) for path, data in documents.items()),
-        *(
-            _File(_blob_name(blob), os.path.getsize(layout.blob(blob)), _verified(layout, blob))
-            for blob in dict(layers)
-        ),
-    ]
+    files = [_File(path, len(data), [data]) for path, data in documents.items()]
+    for blob in dict.fromkeys(layer.digest for layer in layers):
+        size = os.path.getsize(layout.blob(blob))
+        files.append(_File(_blob_name(blob), size, _verified(layout, blob)))
+    return files
 
 
 def _verified(layout: StoreLayout, digest: str) -> Iterator[bytes]:
     seen = hashlib.sha256()
     with open(layout.blob(digest), "rb") as file:
-        while chunk := file.read(CHUNK):
+        for chunk in chunks_of(file):
             seen.update(chunk)
             yield chunk
     if seen.hexdigest() != hex_of(digest):

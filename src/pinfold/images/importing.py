@@ -17,7 +17,8 @@ from pinfold.images.manifest import Blob, ImagePlan, Layer
 from pinfold.images.model import DEFAULT_PATH
 from pinfold.images.pack import pack_rootfs
 from pinfold.images.reference import Reference
-from pinfold.images.streams import CHUNK, Decompressed, Readable, compression_of
+from pinfold.images.streams import Decompressed, chunks_of, compression_of
+from pinfold.images.sweep import oci_manifest
 from pinfold.spec.errors import ImageError, InvalidError, printable
 
 _NAMES = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
@@ -41,10 +42,6 @@ def import_image(
     return intake.publish(plan, {"names": name.full})
 
 
-def _chunks(stream: Readable) -> Iterable[bytes]:
-    return iter(lambda: stream.read(CHUNK), b"")
-
-
 def _same(label: str, wanted: str) -> bool:
     try:
         return label == wanted or reference.parse(label).full == reference.parse(wanted).full
@@ -62,7 +59,7 @@ class _Importer:
 
     def read(self, source: str | BinaryIO) -> ImagePlan:
         if not isinstance(source, str):
-            return self._tar(self._save(_chunks(source), self._whole)[0])
+            return self._tar(self._save(chunks_of(source), self._whole)[0])
         if os.path.isdir(source):
             return self._archive(Archive(source)) or self._folder(source)
         if os.path.isfile(source):
@@ -84,7 +81,7 @@ class _Importer:
 
     def _plain(self, path: str, limit: int) -> tuple[str, Blob]:
         with open(path, "rb") as file:
-            return self._save(_chunks(Decompressed(file, limit)), limit)
+            return self._save(chunks_of(Decompressed(file, limit)), limit)
 
     def _layer(self, chunks: Iterable[bytes]) -> Blob:
         path, blob = self._save(chunks, self._intake.limit)
@@ -105,7 +102,7 @@ class _Importer:
                     return plan
             self._refuse_selection()
             file.seek(0)
-            return self._rootfs(Layer(*self._layer(_chunks(file)), diff_id))
+            return self._rootfs(Layer(*self._layer(chunks_of(file)), diff_id))
 
     def _folder(self, folder: str) -> ImagePlan:
         self._refuse_selection()
@@ -122,14 +119,10 @@ class _Importer:
 
     def _rootfs(self, layer: Layer) -> ImagePlan:
         # No creation time, so that the same tree is always the same image.
-        document = dict(
-            zip(("os", "architecture", "variant"), self._platform.split("/"), strict=False)
-        )
-        extra = {
-            "config": {"Env": [f"PATH={DEFAULT_PATH}"]},
-            "history": [{"created_by": "pinfold image import"}],
-        }
-        return assemble(self._intake, {**document, **extra}, [layer])
+        platform = zip(("os", "architecture", "variant"), self._platform.split("/"), strict=False)
+        config = {"Env": [f"PATH={DEFAULT_PATH}"]}
+        history = [{"created_by": "pinfold image import"}]
+        return assemble(self._intake, dict(platform, config=config, history=history), [layer])
 
     def _archive(self, archive: Archive) -> ImagePlan | None:
         if archive.has("oci-layout"):
@@ -205,6 +198,5 @@ class _Importer:
         # Checks the config before gigabytes are copied for it.
         manifest.plan(b"", config, [Blob("", 0)] * len(names), self._platform)
         blobs = [self._layer(archive.chunks(str(name))) for name in names]
-        compressions = [compression_of(self._intake.layout.blob(blob.digest)) for blob in blobs]
-        composed = manifest.compose(config, blobs, compressions)
+        composed = oci_manifest(self._intake.layout, config, blobs)
         return self._intake.begin(manifest.plan(composed, config, blobs, self._platform))

@@ -16,26 +16,16 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from pinfold.images import limits, sweep
-from pinfold.images.layout import (
-    FORMAT,
-    StoreLayout,
-    hex_of,
-    listdir,
-    read_bytes,
-    read_record,
-    sync_folder,
-    unlink,
-)
+from pinfold.images.layout import FORMAT, StoreLayout, hex_of, read_bytes, sync_folder, unlink
 from pinfold.images.manifest import ImagePlan, Layer, chain_ids, decode, digest_of, platform_of
-from pinfold.images.model import RUN_FIELDS
+from pinfold.images.model import RUN_FIELDS, Progress
 from pinfold.images.streams import Decompressed, file_digest
 from pinfold.images.unpack import check_diff_id, make_empty, unpack_layers
 from pinfold.kernel.atfork import FileLock, close_private
-from pinfold.kernel.paths import syncfs
+from pinfold.kernel.paths import Fd, syncfs
 from pinfold.spec.errors import ImageError, PinfoldError
 
 if TYPE_CHECKING:
-    from pinfold.images.model import Progress
     from pinfold.spec.ids import Owner
 
 # Small layers share one call to the owner, which costs more than unpacking them does.
@@ -95,20 +85,13 @@ class Intake:
             with self.layout.locked(), open(f"{self.folder}/pins", "a") as file:
                 file.write("".join(f"{pin}\n" for pin in new))
 
-    def pin_plan(self, plan: ImagePlan) -> None:
-        blobs = [plan.id, digest_of(plan.manifest), *(layer.digest for layer in plan.layers)]
-        self.pin([*blobs, *sweep.trees_of(plan.layers)])
-
     def keep(self, image_id: str) -> ImagePlan | None:
         """A stored image, which from now on stays for as long as this intake does."""
         fd = self.layout.share(image_id)
         if fd is None:
             return None
         self._held.callback(close_private, fd)
-        record = read_record(self.layout.image(image_id))
-        assert record
-        manifest, config = (read_bytes(self.layout.blob(d)) for d in (record["manifest"], image_id))
-        return ImagePlan(manifest, config, [Layer(*layer) for layer in record["layers"]])
+        return sweep.stored_plan(self.layout, image_id)
 
     def has(self, layer: Layer) -> bool:
         return os.path.exists(self.layout.blob(layer.digest))
@@ -122,7 +105,8 @@ class Intake:
         for layer in plan.layers:
             if layer.size > self.limit:
                 raise limits.too_large(self.limit, f"layer {hex_of(layer.digest)[:12]}")
-        self.pin_plan(plan)
+        blobs = [plan.id, digest_of(plan.manifest), *(layer.digest for layer in plan.layers)]
+        self.pin([*blobs, *sweep.trees_of(plan.layers)])
         for layer in plan.layers:
             self.report(layer, "waiting")
         return plan
@@ -226,9 +210,8 @@ class Intake:
         jobs = []
         for layer, chain in zip(layers[at:end], chains[at:end], strict=True):
             os.mkdir(f"{self.folder}/{chain}", 0o700)
-            jobs.append(
-                [self.layout.blob(layer.digest), layer.diff_id, f"{self.folder}/{chain}/fs"]
-            )
+            target = f"{self.folder}/{chain}/fs"
+            jobs.append([self.layout.blob(layer.digest), layer.diff_id, target])
             self.report(layer, "unpacking", layer.size)
         lowers = [f"{self._tree(chain)}/fs" for chain in chains[:at]]
         try:
@@ -258,11 +241,8 @@ class Intake:
         """One flush for the whole image, where one for each file would take minutes."""
         marks = [f"{self._tree(chain)}/synced" for chain in chains]
         if missing := [mark for mark in marks if not os.path.exists(mark)]:
-            fd = os.open(self.layout.root, os.O_RDONLY)
-            try:
+            with Fd(os.open(self.layout.root, os.O_RDONLY)) as fd:
                 syncfs(fd)
-            finally:
-                os.close(fd)
             for mark in missing:
                 _touch(mark)
 
@@ -274,9 +254,8 @@ class Intake:
                 raise sweep.damaged_blob(layer.digest)
 
     def _proven(self) -> set[tuple[str, str]]:
-        folder = f"{self.layout.root}/images"
-        records = (read_record(f"{folder}/{name}") for name in listdir(folder))
-        return {(blob, diff) for r in records if r for blob, _, diff in r["layers"]}
+        records = sweep.records(self.layout).values()
+        return {(blob, diff) for record in records for blob, _, diff in record["layers"]}
 
     def _prove(self, layer: Layer, proven: set[tuple[str, str]]) -> None:
         """Naming a tree that is here must not be enough to get it: it may be a private image's."""

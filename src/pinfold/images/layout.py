@@ -21,64 +21,58 @@ import fcntl
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any
 
 from pinfold.kernel.atfork import close_private, open_private
 from pinfold.spec.errors import ImageError, printable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 FORMAT = 1
 _FOLDERS = "blobs partial images names holds cache trees ready work locks trash"
 _PLAIN_KEY = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.:@/-]{0,200}")
 
 
-class Lock:
+def _lock_present(path: str, how: int, flags: int = os.O_RDONLY) -> int | None:
+    """A locked descriptor, or None if the last holder deleted the file while we waited."""
+    fd = open_private(path, flags)
+    try:
+        fcntl.flock(fd, how)
+        if os.fstat(fd).st_nlink:
+            return fd
+    except BaseException:
+        close_private(fd)
+        raise
+    close_private(fd)
+    return None
+
+
+@contextmanager
+def lock(path: str, create: bool = False) -> Iterator[None]:
     """An exclusive flock on a folder, or with `create` on a file that lasts only as long."""
-
-    def __init__(self, path: str, create: bool = False) -> None:
-        self._path = path
-        self._create = create
-
-    def __enter__(self) -> None:
-        flags = os.O_RDWR | os.O_CREAT if self._create else os.O_RDONLY
-        while True:
-            self._fd = open_private(self._path, flags)
-            try:
-                fcntl.flock(self._fd, fcntl.LOCK_EX)
-                if os.fstat(self._fd).st_nlink:  # Otherwise its last holder has deleted it.
-                    return
-            except BaseException:
-                close_private(self._fd)
-                raise
-            close_private(self._fd)
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            if self._create:
-                unlink(self._path)
-        finally:
-            close_private(self._fd)
-
-
-class Explained:
-    """Turns an OSError into an ImageError that says what was being done."""
-
-    def __init__(self, doing: str, root: str) -> None:
-        self._doing = doing
-        self._root = root
-
-    def __enter__(self) -> None:
+    flags = os.O_RDWR | os.O_CREAT if create else os.O_RDONLY
+    while (fd := _lock_present(path, fcntl.LOCK_EX, flags)) is None:
         pass
+    try:
+        yield
+    finally:
+        try:
+            if create:
+                unlink(path)
+        finally:
+            close_private(fd)
 
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if not isinstance(error, OSError):
-            return
-        start = f"cannot {printable(self._doing)}"
+
+@contextmanager
+def explained(doing: str, root: str) -> Iterator[None]:
+    """Turns an OSError into an ImageError that says what was being done."""
+    try:
+        yield
+    except OSError as error:
+        start = f"cannot {printable(doing)}"
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise ImageError(
-                f"{start}: the disk that holds {printable(self._root)} is full; "
+                f"{start}: the disk that holds {printable(root)} is full; "
                 "free some space (`pinfold image prune` may help) and try again",
                 "disk_full",
             ) from error
@@ -88,10 +82,8 @@ class Explained:
 
 
 def unlink(path: str) -> None:
-    try:
+    with suppress(FileNotFoundError):
         os.unlink(path)
-    except FileNotFoundError:
-        pass
 
 
 def listdir(path: str) -> list[str]:
@@ -146,14 +138,14 @@ class StoreLayout:
         for name in _FOLDERS.split():
             os.makedirs(f"{self.root}/{name}", 0o700, exist_ok=True)
 
-    def locked(self) -> Lock:
+    def locked(self) -> AbstractContextManager[None]:
         if not os.path.isdir(f"{self.root}/trash"):
             self.create()
-        return Lock(self.root)
+        return lock(self.root)
 
-    def turn(self, key: str) -> Lock:
+    def turn(self, key: str) -> AbstractContextManager[None]:
         """Lets one process do a slow job while others that want the same result wait for it."""
-        return Lock(f"{self.root}/locks/{file_name(key)}", create=True)
+        return lock(f"{self.root}/locks/{file_name(key)}", create=True)
 
     def blob(self, digest: str) -> str:
         return f"{self.root}/blobs/{hex_of(digest)}"
@@ -197,18 +189,9 @@ class StoreLayout:
     def share(self, image_id: str) -> int | None:
         """A descriptor that keeps the image from removal, or None if it is not there."""
         try:
-            fd = open_private(self.image(image_id))
+            return _lock_present(self.image(image_id), fcntl.LOCK_SH)
         except FileNotFoundError:
             return None
-        try:
-            fcntl.flock(fd, fcntl.LOCK_SH)
-            if os.fstat(fd).st_nlink:  # Otherwise it was removed while we waited.
-                return fd
-        except BaseException:
-            close_private(fd)
-            raise
-        close_private(fd)
-        return None
 
 
 def sync_folder(path: str) -> None:

@@ -200,12 +200,12 @@ def _contents(document: dict[str, Any]) -> tuple[Blob, list[Blob]]:
     return config, [descriptor(layer) for layer in layers]
 
 
-def plan(manifest: bytes, config: bytes, blobs: Sequence[Blob], platform: str | None) -> ImagePlan:
+def plan(manifest: bytes, config: bytes, blobs: Sequence[Blob], platform: str) -> ImagePlan:
     check_layer_count(len(blobs))
     document = decode(config, "the config")
     found = platform_of(document)
     # Builders often leave the variant out of the config, so only an index decides by it.
-    if platform and found.split("/")[:2] != platform.split("/")[:2]:
+    if found.split("/")[:2] != platform.split("/")[:2]:
         raise _wrong_platform(found, platform)
     check_run(document.get("config") or {})
     rootfs = document.get("rootfs")

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pinfold.images import limits
-from pinfold.kernel.paths import RESOLVE_BENEATH, RESOLVE_NO_SYMLINKS, RESOLVE_NO_XDEV, openat2
+from pinfold.kernel.paths import RESOLVE_BENEATH, RESOLVE_NO_SYMLINKS, RESOLVE_NO_XDEV, Fd, openat2
 from pinfold.spec.errors import ImageError
 from pinfold.trees import links
 from pinfold.trees.tree import is_opaque, is_whiteout, make_opaque
@@ -25,9 +25,9 @@ FOLDER = os.O_RDONLY | os.O_DIRECTORY
 _FOLDER_COST, _NAME_COST = 800, 100  # About the bytes that Python takes for each.
 
 
-def beneath(root: int, path: bytes, flags: int) -> int:
+def beneath(root: int, path: bytes, flags: int) -> Fd:
     rules = RESOLVE_BENEATH | RESOLVE_NO_SYMLINKS | RESOLVE_NO_XDEV
-    return openat2(root, path or b".", flags | os.O_NOFOLLOW, rules)
+    return Fd(openat2(root, path or b".", flags | os.O_NOFOLLOW, rules))
 
 
 def is_carried(xattr: bytes) -> bool:
@@ -93,21 +93,15 @@ class Folder:
 
 def _probe(layer: int, path: bytes) -> Found | None:
     try:
-        fd = beneath(layer, path, os.O_PATH)
+        with beneath(layer, path, os.O_PATH) as fd:
+            return Found(layer, os.fstat(fd))
     except FileNotFoundError:
         return None
-    try:
-        return Found(layer, os.fstat(fd))
-    finally:
-        os.close(fd)
 
 
 def read_link(layer: int, path: bytes) -> bytes:
-    fd = beneath(layer, path, os.O_PATH)
-    try:
+    with beneath(layer, path, os.O_PATH) as fd:
         return os.readlink(b"", dir_fd=fd)
-    finally:
-        os.close(fd)
 
 
 class Merged:
@@ -176,15 +170,12 @@ class Merged:
                 continue
             if not stat.S_ISDIR(found.status.st_mode):
                 break
-            fd = beneath(layer, folder.path, FOLDER)
-            try:
+            with beneath(layer, folder.path, FOLDER) as fd:
                 if not folder.lowers:
                     self.describe(folder, Attributes.of(found.status, read_xattrs(fd)))
                 folder.lowers.append(layer)
                 if is_opaque(fd):
                     break
-            finally:
-                os.close(fd)
         return folder
 
     def resolve(self, parts: list[bytes], own_links: bool = True) -> Folder:

@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from pinfold.images.reference import parse
 from pinfold.kernel.atfork import close_private
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-    from pinfold.images.layout import StoreLayout
-
-    # (layer digest, stage, bytes done, bytes in all), from any thread. A layer goes through
-    # "waiting", "downloading", "unpacking" and "done", and may skip the middle two.
-    Progress = Callable[[str, str, int, int], None]
+# (layer digest, stage, bytes done, bytes in all), from any thread. A layer goes through
+# "waiting", "downloading", "unpacking" and "done", and may skip the middle two.
+Progress = Callable[[str, str, int, int], None]
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  # Docker's.
 RUN_FIELDS = ("Env", "User", "WorkingDir", "Entrypoint", "Cmd", "Shell")
@@ -25,8 +19,6 @@ RUN_FIELDS = ("Env", "User", "WorkingDir", "Entrypoint", "Cmd", "Shell")
 class ImageConfig:
     """How an image asks to be run. What it leaves unset is empty."""
 
-    __slots__ = ("_raw", "cmd", "entrypoint", "env", "shell", "user", "workdir")
-
     def __init__(self, run: dict[str, Any], raw: bytes) -> None:
         pairs = (item.partition("=") for item in run.get("Env") or ())
         self.env: dict[str, str] = {name: value for name, sign, value in pairs if name and sign}
@@ -34,7 +26,6 @@ class ImageConfig:
         self.workdir: str = run.get("WorkingDir") or ""
         self.entrypoint = _words(run.get("Entrypoint"))
         self.cmd = _words(run.get("Cmd"))
-        self.shell = _words(run.get("Shell"))
         self._raw = raw
 
     @property
@@ -48,24 +39,11 @@ def _words(value: list[str] | str | None) -> tuple[str, ...]:
     return (value,) if value and isinstance(value, str) else tuple(value or ())
 
 
-class Image:
+class Image(NamedTuple):
     """A stored image. Its id is the digest of its config, as under Docker."""
 
-    __slots__ = ("_layout", "config", "id")
-
-    def __init__(self, layout: StoreLayout, id: str, config: ImageConfig) -> None:
-        self._layout = layout
-        self.id = id
-        self.config = config
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """The names that point at this image now."""
-        named = self._layout.pointers("names")
-        return tuple(sorted(str(parse(name)) for name, image in named.items() if image == self.id))
-
-    def __repr__(self) -> str:
-        return f"<Image {self.id[:19]}>"
+    id: str
+    config: ImageConfig
 
 
 class Lease:
@@ -74,8 +52,6 @@ class Lease:
     `layers` are overlayfs lower folders, bottom first. There is always at least one, none is
     repeated, and the last one's own mode and owner are those of the image's root.
     """
-
-    __slots__ = ("_fd", "image", "layers")
 
     def __init__(self, fd: int, image: Image, layers: list[str]) -> None:
         self._fd = [fd]

@@ -14,9 +14,10 @@ from pinfold.images import limits
 from pinfold.images.merged import FOLDER, beneath, read_link, read_xattrs
 from pinfold.images.streams import CHUNK
 from pinfold.images.tar import BLOCK, show
+from pinfold.kernel.paths import Fd
 from pinfold.spec.errors import ImageError
 from pinfold.spec.ids import ID_COUNT
-from pinfold.trees.tree import is_opaque, is_whiteout
+from pinfold.trees.tree import is_opaque
 
 # They say that content lies elsewhere in the stack, so this folder alone is not the whole change.
 _INDIRECT = {"user.overlay.redirect", "user.overlay.metacopy"}
@@ -47,21 +48,21 @@ class _Packer:
         self._linked: dict[tuple[int, int], bytes] = {}
 
     def run(self, folder: str, output: str) -> str:
-        self._root = os.open(folder, FOLDER)
-        try:
+        with (
+            Fd(os.open(folder, FOLDER)) as self._root,
+            open(output, "wb") as file,
             # Level 1 is several times faster than the default, for about a tenth more bytes.
-            with open(output, "wb") as file, gzip.GzipFile("", "wb", 1, file, 0) as self._output:
-                pending = [b""]
-                while pending:
-                    path = pending.pop()
-                    try:
-                        pending += reversed(self._add(path))
-                    except OSError as error:
-                        where = os.path.join(folder, os.fsdecode(path))
-                        raise OSError(error.errno, error.strerror, where) from None
-                self._write(bytes(2 * BLOCK))
-        finally:
-            os.close(self._root)
+            gzip.GzipFile("", "wb", 1, file, 0) as self._output,
+        ):
+            pending = [b""]
+            while pending:
+                path = pending.pop()
+                try:
+                    pending += reversed(self._add(path))
+                except OSError as error:
+                    where = os.path.join(folder, os.fsdecode(path))
+                    raise OSError(error.errno, error.strerror, where) from None
+            self._write(bytes(2 * BLOCK))
         return "sha256:" + self._hash.hexdigest()
 
     def _write(self, data: bytes) -> None:
@@ -80,21 +81,19 @@ class _Packer:
             )
             raise ImageError(f"a layer cannot hold {show(path)}: {why}", "layer_unrepresentable")
         try:
-            fd = beneath(self._root, path, os.O_PATH)
+            with beneath(self._root, path, os.O_PATH) as fd:
+                status = os.fstat(fd)
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
             self._mount_point(path)
             return []
-        status = os.fstat(fd)
-        os.close(fd)
         mode = status.st_mode
         if stat.S_ISDIR(mode):
             return self._folder(path, status)
-        if self._overlay and is_whiteout(status):
-            self._header(parent + slash + b".wh." + name, tarfile.REGTYPE)
-        elif not (stat.S_ISREG(mode) or stat.S_ISLNK(mode) or stat.S_ISFIFO(mode)):
-            # Sockets and devices are not carried, but what they replaced stays gone.
+        if not (stat.S_ISREG(mode) or stat.S_ISLNK(mode) or stat.S_ISFIFO(mode)):
+            # A whiteout is a device. Other devices and sockets are not carried, but what they
+            # replaced stays gone.
             if self._overlay:
                 self._header(parent + slash + b".wh." + name, tarfile.REGTYPE)
         elif (first := self._first_name(path, status)) != path:
@@ -124,14 +123,11 @@ class _Packer:
         if self._skipped and os.path.samestat(status, self._skipped):
             return []  # The store, which holds the very file that is being written.
         prefix = path + b"/" if path else b""
-        fd = beneath(self._root, path, FOLDER)
-        try:
+        with beneath(self._root, path, FOLDER) as fd:
             self._header(prefix or b"./", tarfile.DIRTYPE, status, self._xattrs(path, fd))
             if self._overlay and path and is_opaque(fd):
                 self._header(prefix + b".wh..wh..opq", tarfile.REGTYPE)
             return sorted(prefix + os.fsencode(name) for name in os.listdir(fd))
-        finally:
-            os.close(fd)
 
     def _file(self, path: bytes, status: os.stat_result, file: BinaryIO) -> None:
         left = status.st_size

@@ -38,13 +38,11 @@ def pull_image(
     try:
         with ExitStack() as stack:
             stack.enter_context(Cancellable(stop.set))
-            sources = [
+            sources = []
+            for endpoint in endpoints(wanted.registry):
                 # A login is for the registry that the caller named, never for its mirrors.
-                stack.enter_context(
-                    closing(Repository(e, wanted, None if e.mirror else given, stop))
-                )
-                for e in endpoints(wanted.registry)
-            ]
+                source = Repository(endpoint, wanted, None if endpoint.mirror else given, stop)
+                sources.append(stack.enter_context(closing(source)))
             at, plan = _first(sources, lambda source: _resolve(source, wanted, platform), stop)
             plan = intake.begin(plan)
             downloads = _Downloads(intake, sources[at:], plan.layers, stop)
@@ -125,14 +123,13 @@ class _Downloads:
                 if not self._queue or self._error or self._stop.is_set():
                     return
                 layer = self._queue.popleft()
+            failure = None
             try:
                 self._fetch(layer)
             except BaseException as error:
-                with self._changed:
-                    self._error = self._error or error
-                    self._changed.notify_all()
-                return
+                failure = error
             with self._changed:
+                self._error = self._error or failure
                 self._pending.remove(layer.digest)
                 self._changed.notify_all()
 

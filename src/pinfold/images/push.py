@@ -14,10 +14,10 @@ import httpx2
 from pinfold.images import manifest, reference
 from pinfold.images.endpoints import endpoints
 from pinfold.images.intake import Intake
-from pinfold.images.layout import Explained, StoreLayout
-from pinfold.images.manifest import Blob
+from pinfold.images.layout import StoreLayout, explained
 from pinfold.images.registry import Repository
-from pinfold.images.streams import CHUNK, compression_of
+from pinfold.images.streams import chunks_of
+from pinfold.images.sweep import oci_manifest
 from pinfold.images.transport import origin, translated
 from pinfold.spec.errors import ImageError
 
@@ -30,14 +30,12 @@ Body = Callable[[], bytes | Iterable[bytes]]  # Called anew for each attempt.
 def push_image(root: str, owner: Owner, image_id: str, name: str) -> str:
     """Send an image of the store at `root`, less what the registry has. Gives its digest there."""
     wanted, layout = reference.parse_tag(name), StoreLayout(root)
-    with Explained(f"push {wanted}", root), Intake(layout, owner, None) as intake:
+    with explained(f"push {wanted}", root), Intake(layout, owner, None) as intake:
         if (plan := intake.keep(image_id)) is None:
             raise ImageError("the image has been removed", "image_not_found")
-        blobs = [Blob(layer.digest, layer.size) for layer in plan.layers]
-        compressions = [compression_of(layout.blob(blob.digest)) for blob in blobs]
-        document = manifest.compose(plan.config, blobs, compressions)
+        document = oci_manifest(layout, plan.config, plan.layers)
         with closing(_Target(wanted)) as target:
-            for digest in dict.fromkeys([*(blob.digest for blob in blobs), image_id]):
+            for digest in dict.fromkeys([*(layer.digest for layer in plan.layers), image_id]):
                 target.retrying(partial(target.put_blob, digest, layout.blob(digest)))
             target.retrying(partial(target.put_manifest, document))
     return manifest.digest_of(document)
@@ -51,8 +49,7 @@ def delete_manifest(name: str) -> None:
 
 def _chunks(path: str) -> Iterator[bytes]:
     with open(path, "rb") as file:
-        while chunk := file.read(CHUNK):
-            yield chunk
+        yield from chunks_of(file)
 
 
 class _Target(Repository):

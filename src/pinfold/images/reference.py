@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import NamedTuple
 
 from pinfold.spec.errors import InvalidError, printable
 
@@ -17,15 +18,12 @@ _ID = re.compile(r"(?:sha256:)?([0-9a-f]{12,64})")
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 
 
-class Reference:
+class Reference(NamedTuple):
     """Where an image lives. `version` is a tag or a digest."""
 
-    __slots__ = ("registry", "repository", "version")
-
-    def __init__(self, registry: str, repository: str, version: str) -> None:
-        self.registry = registry
-        self.repository = repository
-        self.version = version
+    registry: str
+    repository: str
+    version: str
 
     @property
     def digest(self) -> str | None:

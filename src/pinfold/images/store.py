@@ -7,20 +7,18 @@ one lock. All other work is imported when it is needed.
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from pinfold.images import reference
-from pinfold.images.layout import Explained, StoreLayout, listdir, read_bytes, read_record
-from pinfold.images.model import Image, ImageConfig, Lease
+from pinfold.images.layout import StoreLayout, explained, listdir, read_bytes, read_record
+from pinfold.images.model import Image, ImageConfig, Lease, Progress
 from pinfold.kernel.atfork import close_private
 from pinfold.spec.errors import ImageError, printable
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from typing import Any, BinaryIO
-
     from pinfold.images.intake import Intake
-    from pinfold.images.model import Progress
     from pinfold.images.sweep import ListedImage, Removed
     from pinfold.spec.ids import Owner
 
@@ -35,8 +33,7 @@ class ImageStore:
     def acquire(self, ref: str, progress: Progress | None = None, *, pull: bool = True) -> Lease:
         """Lease an image, pulling it if it is missing and unpacking it if it is not ready."""
         with self._explained(f"use {ref}"):
-            lease = self._lease(ref, progress)
-            if lease:
+            if lease := self._lease(ref, progress):
                 return lease
             if not pull or reference.id_prefix(ref):
                 raise _not_found(ref)
@@ -46,11 +43,12 @@ class ImageStore:
             self._layout.create()
             # Of many sandboxes that start at once, one asks the registry.
             with self._layout.turn(f"pull:{wanted.full}"):
-                lease = self._lease(ref, progress)
-                if lease:
+                if lease := self._lease(ref, progress):
                     return lease
                 with self._intake(progress) as intake:
-                    return self._own(pull_image(intake, wanted, None, None), progress)
+                    lease = self._lease(pull_image(intake, wanted, None, None), progress)
+                    assert lease, "the intake that published it still keeps it"
+                    return lease
 
     def get(self, ref: str) -> Image:
         """Look an image up, without pulling, unpacking or keeping it."""
@@ -98,7 +96,9 @@ class ImageStore:
         from pinfold.images.export import export_image
 
         with self._explained(f"export {ref}"):
-            image_id, fd = self._shared(ref)
+            fd = self._layout.share(image_id := self._require(ref))
+            if fd is None:
+                raise _not_found(ref)
             try:
                 called = None if reference.id_prefix(name or ref) else reference.parse(name or ref)
                 export_image(self._layout, image_id, called, target, folder)
@@ -169,35 +169,26 @@ class ImageStore:
         """
         from pinfold.images import sweep
 
-        with self._explained(f"remove {ref}"):
-            with self._layout.locked():
-                name = None if reference.id_prefix(ref) else reference.parse(ref).full
-                removed = sweep.remove(self._layout, self._require(ref), name, force)
-            sweep.empty_trash(self._layout, self._owner)
-            return removed
+        with self._explained(f"remove {ref}"), sweep.sweeping(self._layout, self._owner):
+            name = None if reference.id_prefix(ref) else reference.parse(ref).full
+            return sweep.remove(self._layout, self._require(ref), name, force)
 
     def prune(self, *, named: bool = False) -> Removed:
         """Clear the build cache, and remove what is not named, held or in use."""
         from pinfold.images import sweep
 
-        with self._explained("prune images"):
-            with self._layout.locked():
-                removed = sweep.prune(self._layout, named)
-            sweep.empty_trash(self._layout, self._owner)
-            return removed
+        with self._explained("prune images"), sweep.sweeping(self._layout, self._owner):
+            return sweep.prune(self._layout, named)
 
     def tidy(self) -> int:
         """Remove what interrupted work left, but no image. Gives the bytes freed."""
         from pinfold.images import sweep
 
-        with self._explained("clear up the image store"):
-            with self._layout.locked():
-                freed = sweep.tidy(self._layout)
-            sweep.empty_trash(self._layout, self._owner)
-            return freed
+        with self._explained("clear up the image store"), sweep.sweeping(self._layout, self._owner):
+            return sweep.tidy(self._layout)
 
-    def _explained(self, doing: str) -> Explained:
-        return Explained(doing, self._layout.root)
+    def _explained(self, doing: str) -> AbstractContextManager[None]:
+        return explained(doing, self._layout.root)
 
     def _intake(self, progress: Progress | None) -> Intake:
         from pinfold.images.intake import Intake
@@ -227,23 +218,11 @@ class ImageStore:
             raise _not_found(ref)
         return image_id
 
-    def _shared(self, ref: str) -> tuple[str, int]:
-        image_id = self._require(ref)
-        fd = self._layout.share(image_id)
-        if fd is None:
-            raise _not_found(ref)
-        return image_id, fd
-
     def _image(self, image_id: str, record: dict[str, Any] | None = None) -> Image:
         record = record or read_record(self._layout.image(image_id))
         assert record, "the caller keeps the image from removal"
         config = ImageConfig(record["run"], read_bytes(self._layout.blob(image_id)))
-        return Image(self._layout, image_id, config)
-
-    def _own(self, image_id: str, progress: Progress | None) -> Lease:
-        lease = self._lease(image_id, progress)
-        assert lease, "the intake that published it still keeps it"
-        return lease
+        return Image(image_id, config)
 
     def _lease(self, ref: str, progress: Progress | None) -> Lease | None:
         image_id = self._resolve(ref)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import io
+from collections.abc import Iterator
 from typing import BinaryIO, Protocol
 
 from pinfold.images import limits
@@ -96,6 +97,10 @@ class Decompressed:
         self._hash.update(chunk)
         self._buffer = io.BytesIO(chunk)
         return bool(chunk)
+
+
+def chunks_of(stream: Readable) -> Iterator[bytes]:
+    return iter(lambda: stream.read(CHUNK), b"")
 
 
 def file_digest(path: str) -> str:

@@ -6,21 +6,22 @@ import fcntl
 import os
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pinfold.images import reference
 from pinfold.images.layout import (
-    Lock,
     StoreLayout,
     hex_of,
     listdir,
+    lock,
     read_bytes,
     read_record,
     unlink,
 )
-from pinfold.images.manifest import Layer, chain_ids
-from pinfold.kernel.atfork import FileLock, close_private, open_private
+from pinfold.images.manifest import Blob, ImagePlan, Layer, chain_ids, compose
+from pinfold.images.streams import compression_of
+from pinfold.kernel.atfork import FileLock
 from pinfold.spec.errors import ImageError, PinfoldError, PinfoldWarning, printable
 from pinfold.trees.remove import remove_tree
 
@@ -61,22 +62,31 @@ def damaged_blob(digest: str) -> ImageError:
     )
 
 
+def stored_plan(layout: StoreLayout, image_id: str) -> ImagePlan:
+    record = read_record(layout.image(image_id))
+    assert record, "the caller keeps the image from removal"
+    manifest, config = (read_bytes(layout.blob(each)) for each in (record["manifest"], image_id))
+    return ImagePlan(manifest, config, [Layer(*layer) for layer in record["layers"]])
+
+
+def oci_manifest(layout: StoreLayout, config: bytes, layers: Sequence[Blob | Layer]) -> bytes:
+    """For layers that are in the store, with media types that match their content."""
+    blobs = [Blob(layer.digest, layer.size) for layer in layers]
+    return compose(config, blobs, [compression_of(layout.blob(blob.digest)) for blob in blobs])
+
+
 @contextmanager
 def _claim(path: str) -> Iterator[bool]:
     """Whether nobody has `path` locked. If so, nobody gets it until the block ends."""
-    fd = open_private(path)
-    try:
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with ExitStack() as held:
+        free = False
+        with suppress(BlockingIOError):
+            held.enter_context(FileLock(path, fcntl.LOCK_EX | fcntl.LOCK_NB))
             free = True
-        except BlockingIOError:
-            free = False
         yield free
-    finally:
-        close_private(fd)
 
 
-def _records(layout: StoreLayout) -> dict[str, dict[str, Any]]:
+def records(layout: StoreLayout) -> dict[str, dict[str, Any]]:
     ids = (f"sha256:{name}" for name in listdir(f"{layout.root}/images"))
     return {each: record for each in ids if (record := read_record(layout.image(each)))}
 
@@ -96,7 +106,7 @@ def list_images(layout: StoreLayout) -> list[ListedImage]:
     rows = []
     with layout.locked():
         names, holds, cache = (_by_image(layout, kind) for kind in ("names", "holds", "cache"))
-        for image_id, record in _records(layout).items():
+        for image_id, record in records(layout).items():
             with _claim(layout.image(image_id)) as free:
                 row = ListedImage(
                     id=image_id,
@@ -160,7 +170,7 @@ def prune(layout: StoreLayout, named: bool) -> Removed:
     for entry in listdir(f"{layout.root}/cache"):
         unlink(f"{layout.root}/cache/{entry}")
     untagged, gone = [], []
-    for image_id in _records(layout):
+    for image_id in records(layout):
         if image_id in holds or (image_id in names and not named):
             continue
         with _claim(layout.image(image_id)) as free:
@@ -177,24 +187,18 @@ def tidy(layout: StoreLayout) -> int:
     """Drop all that is no part of an image or of work in hand. Needs the store's lock."""
     unlink(f"{layout.root}/record.new")
     for entry in listdir(f"{layout.root}/locks"):
-        _drop_unlocked(f"{layout.root}/locks/{entry}")
-    return collect(layout)
-
-
-def _drop_unlocked(path: str) -> None:
-    try:
-        with FileLock(path, fcntl.LOCK_EX | fcntl.LOCK_NB) as fd:
+        path, at_once = f"{layout.root}/locks/{entry}", fcntl.LOCK_EX | fcntl.LOCK_NB
+        with suppress(FileNotFoundError, BlockingIOError), FileLock(path, at_once) as fd:
             if os.fstat(fd).st_nlink:  # Or the name is now another's lock.
                 os.unlink(path)
-    except (FileNotFoundError, BlockingIOError):
-        pass
+    return collect(layout)
 
 
 def collect(layout: StoreLayout, only: Collection[str] | None = None) -> int:
     """Drop blobs and trees that no image has and nobody has pinned. Needs the store's lock."""
     discard_abandoned(layout)
     live: set[str] = set()
-    for image_id, record in _records(layout).items():
+    for image_id, record in records(layout).items():
         live |= _parts(image_id, record)
     for work in listdir(f"{layout.root}/work"):
         if os.path.exists(pins := f"{layout.root}/work/{work}/pins"):
@@ -236,10 +240,8 @@ def discard_abandoned(layout: StoreLayout) -> bool:
 def discard(layout: StoreLayout, folder: str) -> bool:
     """Get rid of a folder of ours. True if it holds a tree, and so went to the trash instead."""
     for name in listdir(folder):
-        try:
+        with suppress(IsADirectoryError):
             os.unlink(f"{folder}/{name}")
-        except IsADirectoryError:
-            pass
     try:
         os.rmdir(folder)
     except OSError:
@@ -248,9 +250,17 @@ def discard(layout: StoreLayout, folder: str) -> bool:
     return False
 
 
+@contextmanager
+def sweeping(layout: StoreLayout, owner: Owner) -> Iterator[None]:
+    """Hold the store's lock for a block, and then delete the trees that it discarded."""
+    with layout.locked():
+        yield
+    empty_trash(layout, owner)
+
+
 def empty_trash(layout: StoreLayout, owner: Owner) -> None:
     trash = f"{layout.root}/trash"
-    with Lock(trash):
+    with lock(trash):
         if paths := [f"{trash}/{name}" for name in listdir(trash)]:
             for problem in owner(remove_trees, paths):
                 warnings.warn(

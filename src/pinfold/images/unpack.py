@@ -6,7 +6,8 @@ import errno
 import os
 import stat
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import TypeVar
 
 from pinfold.images import limits
@@ -23,7 +24,9 @@ from pinfold.images.merged import (
 )
 from pinfold.images.streams import Decompressed
 from pinfold.images.tar import Reader, TarEntry, corrupt, show
+from pinfold.kernel.paths import Fd
 from pinfold.spec.errors import ImageError
+from pinfold.trees.failures import Suppress
 from pinfold.trees.remove import remove_tree
 
 T = TypeVar("T")
@@ -37,16 +40,10 @@ def unpack_layers(lowers: list[str], jobs: list[list[str]], ids: int, limit: int
     """Unpack each [blob, diff id, new folder] on `lowers` and the jobs before it. Gives sizes."""
     sizes = []
     with ExitStack() as stack:
-
-        def opened(path: str) -> int:
-            fd = os.open(path, FOLDER)
-            stack.callback(os.close, fd)
-            return fd
-
-        below = [opened(path) for path in reversed(lowers)]
+        below = [stack.enter_context(Fd(os.open(path, FOLDER))) for path in reversed(lowers)]
         for blob, diff_id, target in jobs:
             os.mkdir(target, 0o700)
-            tree = Merged(opened(target), below)
+            tree = Merged(stack.enter_context(Fd(os.open(target, FOLDER))), below)
             stack.callback(tree.close)
             try:
                 sizes.append(_Unpacker(tree, target, ids, limit).run(blob, diff_id))
@@ -182,10 +179,8 @@ class _Unpacker:
             self._tree.close()
             remove_tree(os.path.join(self._target, os.fsdecode(child.path)))
         elif folder.made:
-            try:
+            with suppress(FileNotFoundError):
                 os.unlink(name, dir_fd=self._tree.fd(folder))
-            except FileNotFoundError:
-                pass
         self._tree.hide(folder, name)
 
     def _create(self, folder: Folder, name: bytes, make: Callable[[int], T]) -> T:
@@ -199,15 +194,14 @@ class _Unpacker:
         self._clear(folder, name)
         return make(self._tree.fd(folder))
 
-    def _new_file(self, folder: Folder, name: bytes, size: int) -> int:
+    def _new_file(self, folder: Folder, name: bytes, size: int) -> Fd:
         self._size += size
         if self._size > self._limit:
             raise limits.too_large(self._limit)
-        return self._create(folder, name, lambda at: os.open(name, _NEW_FILE, 0o600, dir_fd=at))
+        return Fd(self._create(folder, name, lambda at: os.open(name, _NEW_FILE, 0o600, dir_fd=at)))
 
     def _file(self, folder: Folder, name: bytes, entry: TarEntry, reader: Reader) -> None:
-        fd = self._new_file(folder, name, entry.size)
-        try:
+        with self._new_file(folder, name, entry.size) as fd:
             for offset, length in entry.extents:
                 for chunk in reader.content(length):
                     while chunk:
@@ -216,8 +210,6 @@ class _Unpacker:
             if entry.extents != [(0, entry.size)]:
                 os.ftruncate(fd, entry.size)
             self._apply(fd, self._attributes(entry))
-        finally:
-            os.close(fd)
 
     def _special(self, folder: Folder, name: bytes, link: bytes | None, wanted: Attributes) -> None:
         """A symbolic link, or else a named pipe."""
@@ -243,17 +235,9 @@ class _Unpacker:
             return
         if found.layer != self._tree.upper:
             self._copy_up(source, old, found)
-        origin = os.dup(self._tree.fd(source))
-        try:
-            self._create(
-                folder,
-                name,
-                lambda at: os.link(
-                    old, name, src_dir_fd=origin, dst_dir_fd=at, follow_symlinks=False
-                ),
-            )
-        finally:
-            os.close(origin)
+        with Fd(os.dup(self._tree.fd(source))) as origin:
+            link = partial(os.link, old, name, src_dir_fd=origin, follow_symlinks=False)
+            self._create(folder, name, lambda at: link(dst_dir_fd=at))
 
     def _copy_up(self, folder: Folder, name: bytes, found: Found) -> None:
         """A link needs both names in this layer: lower layers are shared, and never change."""
@@ -262,9 +246,10 @@ class _Unpacker:
             link = read_link(found.layer, path) if stat.S_ISLNK(mode) else None
             self._special(folder, name, link, Attributes.of(found.status, {}))
             return
-        with ExitStack() as stack:
-            stack.callback(os.close, old := beneath(found.layer, path, os.O_RDONLY))
-            stack.callback(os.close, new := self._new_file(folder, name, found.status.st_size))
+        with (
+            beneath(found.layer, path, os.O_RDONLY) as old,
+            self._new_file(folder, name, found.status.st_size) as new,
+        ):
             while os.sendfile(new, old, None, 1 << 30):
                 pass
             self._apply(new, Attributes.of(found.status, read_xattrs(old)))
@@ -284,10 +269,7 @@ class _Unpacker:
         os.fchown(fd, wanted.uid, wanted.gid)
         os.fchmod(fd, wanted.mode)
         for name, value in wanted.xattrs.items():
-            try:
+            # The file system has no such attributes, or this one names an id that we lack.
+            with Suppress(errno.ENOTSUP, errno.EINVAL):
                 os.setxattr(fd, name, value)
-            except OSError as error:
-                # The file system has no such attributes, or this one names an id that we lack.
-                if error.errno not in (errno.ENOTSUP, errno.EINVAL):
-                    raise
         os.utime(fd, ns=(wanted.mtime_ns, wanted.mtime_ns))
