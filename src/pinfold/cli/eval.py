@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from pinfold import __version__
-from pinfold.cli.flags import PATH, json_flag
+from pinfold.cli.flags import PATH, dir_option, file_option, json_flag
 from pinfold.cli.messages import INTERRUPTED, report_failure, say
 from pinfold.cli.progress import counting, working
 from pinfold.evals.formats.bundle import Bundle, load_bundle, load_questions, seal_bundle
@@ -25,18 +27,9 @@ if TYPE_CHECKING:
 _FAILED, _BROKEN_SEAL, _CONFIG, _INTERNAL = 1, 3, 4, 5
 _SHOWN = 5
 
-_config = click.option(
-    "--config", "file", required=True, metavar="FILE", type=PATH, help="The TOML config."
-)
-_reports = click.option(
-    "--out",
-    "-o",
-    default="audits",
-    metavar="DIR",
-    type=PATH,
-    show_default=True,
-    help="Where reports go.",
-)
+_count = partial(click.option, metavar="NUMBER", default=1)
+_config = file_option("--config", "file", required=True, help="The TOML config.")
+_reports = dir_option("--out", "-o", default="audits", show_default=True, help="Where reports go.")
 
 
 class _EvalCommands(click.Group):
@@ -95,28 +88,9 @@ def _session(config: EvalConfig, out: str | None = None) -> Recorder:
 
 @eval.command()
 @_config
-@click.option(
-    "--out",
-    "-o",
-    metavar="DIR",
-    type=PATH,
-    help="Where the bundle goes, in place of [dataset] path.",
-)
-@click.option(
-    "--jobs",
-    "-j",
-    metavar="NUMBER",
-    type=click.IntRange(1, 256),
-    default=1,
-    help="Attempts at once.",
-)
-@click.option(
-    "--repeats",
-    metavar="NUMBER",
-    type=click.IntRange(1, MAX_REPEATS),
-    default=1,
-    help="Attempts an item.",
-)
+@dir_option("--out", "-o", help="Where the bundle goes, in place of [dataset] path.")
+@_count("--jobs", "-j", type=click.IntRange(1, 256), help="Attempts at once.")
+@_count("--repeats", type=click.IntRange(1, MAX_REPEATS), help="Attempts an item.")
 @click.option("--resume", is_flag=True, help="Keep the answers of a run that did not finish.")
 @click.option("--synthetic", is_flag=True, help="Mark the bundle as made-up data.")
 @click.option("--note", metavar="TEXT", help="A remark to keep in the manifest.")
@@ -127,8 +101,6 @@ def record(file: str, out: str | None, **options: Any) -> None:
     Example:
       pinfold eval record --config eval.toml --jobs 4 --repeats 3
     """
-    import signal
-
     session = _session(_load(file), out)
     from pinfold.evals.record.session import Options
 
@@ -204,9 +176,7 @@ def audit(file: str, out: str, as_json: bool) -> None:
 @_config
 @_reports
 @json_flag
-@click.option(
-    "--summary-file", metavar="FILE", type=PATH, help="Append the Markdown report to this file."
-)
+@file_option("--summary-file", help="Append the Markdown report to this file.")
 def gate(file: str, out: str, as_json: bool, summary_file: str | None) -> None:
     """Grade a recording for CI. It runs nothing, and needs no network and no secret.
 
@@ -219,9 +189,7 @@ def gate(file: str, out: str, as_json: bool, summary_file: str | None) -> None:
 
 @eval.command()
 @_config
-@click.option(
-    "--out", "-o", metavar="FILE", type=PATH, help="Where it goes, in place of [baseline] path."
-)
+@file_option("--out", "-o", help="Where it goes, in place of [baseline] path.")
 def baseline(file: str, out: str | None) -> None:
     """Keep a recording's scores, to compare later ones with.
 
@@ -278,12 +246,8 @@ def seal(folder: str) -> None:
 
 @eval.command()
 @click.argument("path", type=PATH, required=False)
-@click.option(
-    "--config", "file", metavar="FILE", type=PATH, help="Check a config and its questions instead."
-)
-@click.option(
-    "--sources", metavar="FILE", type=PATH, help="The sources that a plain question file refers to."
-)
+@file_option("--config", "file", help="Check a config and its questions instead.")
+@file_option("--sources", help="The sources that a plain question file refers to.")
 @json_flag
 def validate(path: str | None, file: str | None, sources: str | None, as_json: bool) -> None:
     """Check a bundle, a question file or a config.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import click
@@ -11,6 +12,8 @@ from pinfold.spec.settings import FLAGS
 # It checks nothing, as each command has its own words for that. It makes a shell offer files.
 PATH = click.Path(readable=False)
 
+file_option = partial(click.option, metavar="FILE", type=PATH)
+dir_option = partial(click.option, metavar="DIR", type=PATH)
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pinfold.cli.flags import PATH, given, json_flag, run_option
+from pinfold.cli.flags import PATH, file_option, given, json_flag, run_option
 from pinfold.cli.listing import show_json, show_table, when
 from pinfold.cli.progress import pull_progress, working
 from pinfold.spec.errors import InvalidError, PinfoldError, printable
@@ -87,9 +87,7 @@ def import_(path: str, name: str, select: str | None, platform: str | None) -> N
 @image.command()
 @click.argument("context", metavar="DIR", type=PATH)
 @click.option("--tag", "-t", "names", metavar="NAME", multiple=True, help="Name the image.")
-@click.option(
-    "--file", "-f", metavar="FILE", type=PATH, help="Default: DIR/Dockerfile. - is standard input."
-)
+@file_option("--file", "-f", help="Default: DIR/Dockerfile. - is standard input.")
 @click.option(
     "--build-arg", metavar="NAME[=VALUE]", multiple=True, help="Set an ARG, or pass your variable."
 )

@@ -175,9 +175,8 @@ def _run_cells(
 
     with counting() as show:
         for number, cell in enumerate(document.cells, 1):
-            show(
-                number - 1, len(document.cells), printable(cell.source.strip().splitlines()[0], 40)
-            )
+            first_line = cell.source.strip().splitlines()[0]
+            show(number - 1, len(document.cells), printable(first_line, 40))
             so_far: list[CellText | Display] = []
             try:
                 done = box.run_code(cell.source, context, on_output=so_far.append, **limits)

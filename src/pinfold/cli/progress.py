@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from pinfold.spec.errors import printable
+
 if TYPE_CHECKING:
     import rich.progress
 
@@ -115,8 +117,6 @@ class _Bars:
 
     def _start(self) -> rich.progress.Progress:
         from rich import progress
-
-        from pinfold.spec.errors import printable
 
         stage = progress.TextColumn("{task.fields[stage]}")
         self._display = _display(_text(), progress.BarColumn(), progress.DownloadColumn(), stage)

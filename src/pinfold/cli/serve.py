@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from pinfold.cli.flags import PATH
+from pinfold.cli.flags import dir_option, file_option
 from pinfold.cli.messages import say
 from pinfold.cli.progress import working
 from pinfold.spec.extras import needing
@@ -26,14 +26,10 @@ from pinfold.spec.runtimes import RUNTIMES
     multiple=True,
     help="A key that clients must give. Other users of this machine can see it: prefer a file.",
 )
-@click.option(
-    "--api-key-file", metavar="FILE", type=PATH, help="Keys, one a line. With no key, one is made."
-)
-@click.option(
+@file_option("--api-key-file", help="Keys, one a line. With no key, one is made.")
+@dir_option(
     "--allow-host-path",
     "allow_host_paths",
-    metavar="DIR",
-    type=PATH,
     multiple=True,
     help="Let sandboxes mount folders under this one.",
 )
@@ -44,10 +40,8 @@ from pinfold.spec.runtimes import RUNTIMES
     multiple=True,
     help="Let network policies and buckets name these private addresses.",
 )
-@click.option(
-    "--tls-cert", metavar="FILE", type=PATH, help="Serve HTTPS with this PEM certificate chain."
-)
-@click.option("--tls-key", metavar="FILE", type=PATH, help="The certificate's key.")
+@file_option("--tls-cert", help="Serve HTTPS with this PEM certificate chain.")
+@file_option("--tls-key", help="The certificate's key.")
 @click.option(
     "--max-sandboxes",
     metavar="NUMBER",
@@ -84,9 +78,7 @@ from pinfold.spec.runtimes import RUNTIMES
     type=int,
     help="How long work may go on after SIGTERM. Default: api 30, node 600.",
 )
-@click.option(
-    "--config", metavar="FILE", type=PATH, help="A TOML file of settings, which flags override."
-)
+@file_option("--config", help="A TOML file of settings, which flags override.")
 @click.option("--stop", is_flag=True, help="End the server and all its sandboxes.")
 def serve(config: str | None, stop: bool, no_limits: bool, **flags: Any) -> None:
     """Serve sandboxes over HTTP, with a console.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import click
 
+import pinfold
 from pinfold.cli.flags import json_flag
 from pinfold.cli.listing import show_json, show_table, when
 from pinfold.cli.progress import working
@@ -30,9 +31,7 @@ def ls(as_json: bool) -> None:
     Example:
       pinfold snapshot ls --json
     """
-    from pinfold.backends.local.snapshots import Snapshot
-
-    found = Snapshot.all()
+    found = pinfold.Snapshot.all()
     if as_json:
         show_json(
             [
@@ -57,9 +56,7 @@ def rm(refs: tuple[str, ...]) -> None:
     Example:
       pinfold snapshot rm ready
     """
-    from pinfold.backends.local.snapshots import Snapshot
-
-    for each in [Snapshot(ref) for ref in refs]:
+    for each in [pinfold.Snapshot(ref) for ref in refs]:
         each.delete()
         click.echo(each.id)
 
@@ -76,8 +73,6 @@ def commit(ref: str, name: str) -> None:
     Example:
       pinfold snapshot commit ready my-task:1
     """
-    from pinfold.backends.local.snapshots import Snapshot
-
     with working("Storing"):
-        id = Snapshot(ref).to_image(name)
+        id = pinfold.Snapshot(ref).to_image(name)
     click.echo(id)

@@ -112,9 +112,8 @@ class Marker:
         pairs = ((loose_words, words), (loose_numbers, numbers))
         score = min(1 - len(loose) / len(said) for loose, said in pairs if said)
         if loose_numbers:
-            return Mark(
-                score, f"no source has the number {_listed(loose_numbers)}", item.load_bearing
-            )
+            reason = f"no source has the number {_listed(loose_numbers)}"
+            return Mark(score, reason, hard=item.load_bearing)
         return Mark(score, f"no source has the words {_listed(loose_words)}" if loose_words else "")
 
     def citation_validity(self, item: Item, attempt: Attempt) -> Mark:

@@ -60,11 +60,8 @@ def _combine(suite: Suite, marks: Sequence[Mark]) -> Json:
     else:
         score = statistics.mean([mark.score for mark in marks])
     at, worst = min(enumerate(marks, 1), key=lambda pair: (not pair[1].hard, pair[1].score))
-    row: Json = {
-        "score": score,
-        "passed": item_passes(suite, score, worst.hard),
-        "hard": worst.hard,
-    }
+    passed = item_passes(suite, score, worst.hard)
+    row: Json = {"score": score, "passed": passed, "hard": worst.hard}
     if worst.reason:
         row |= {"reason": worst.reason, "attempt": at}
     return row

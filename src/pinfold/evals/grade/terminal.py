@@ -14,9 +14,8 @@ def lines(report: Json, detailed: bool) -> Iterator[tuple[str, str]]:
     compared, shown = comparisons(report), 50 if detailed else 3
     yield f"{printable(report['target'], 200)}, on {extent(report)}", ""
     for suite in report["suites"]:
-        figures = (
-            f"{suite['score']:.3f} ({interval(suite)})  floor {suite['floor']:<5g} n={suite['n']}"
-        )
+        score = f"{suite['score']:.3f} ({interval(suite)})"
+        figures = f"{score}  floor {suite['floor']:<5g} n={suite['n']}"
         yield f"  {suite['verdict']}  {title(suite):18} {figures}", suite["verdict"]
         rows = failing(suite) if detailed or suite["verdict"] == "FAIL" else []
         for row in rows[:shown]:
@@ -29,11 +28,7 @@ def lines(report: Json, detailed: bool) -> Iterator[tuple[str, str]]:
             yield f"        {text}", "FAIL" * (change["change"] == "regressed")
             for key in ("now_failing", "now_passing"):
                 if change[key]:
-                    yield (
-                        printable(
-                            f"        {key.replace('_', ' ')}: {', '.join(change[key])}", 300
-                        ),
-                        "",
-                    )
+                    text = f"{key.replace('_', ' ')}: {', '.join(change[key])}"
+                    yield printable(f"        {text}", 300), ""
     why = f": {'; '.join(report['failures'])}" if report["failures"] else ""
     yield f"{'verdict:':11}{report['verdict']}{why}", report["verdict"]

@@ -50,8 +50,7 @@ class SandboxAdapter(Adapter):
         self._setup_timeout = table.number("setup_timeout_seconds", 900, 0.1, _LONGEST)
         self._check_timeout = table.number("check_timeout_seconds", 60, 0.1, _LONGEST)
         self._image = table.text("image", "host")
-        self._settings: dict[str, Any] = {}
-        self._settings |= {key: table.values[key] for key in _SINGLE if key in table.values}
+        self._settings = {key: table.values[key] for key in _SINGLE if key in table.values}
         self._settings |= {key: table.strings(key) for key in _LISTS}
         allow = [*self._settings["allow"], *table.strings("setup_allow")]
         self._setup_settings = _logged(self._settings | {"image": self._image, "allow": allow})
@@ -186,9 +185,8 @@ class SandboxAdapter(Adapter):
 
     def _observe(self, box: Sandbox, item: Item) -> Attempt:
         try:
-            attempt = Attempt(
-                self._call.answer(self._run(box, item), may_be_silent=bool(item.check))
-            )
+            ending = self._run(box, item)
+            attempt = Attempt(self._call.answer(ending, may_be_silent=bool(item.check)))
         except TargetError as error:
             attempt = Attempt(cause=error.code, error=str(error))
         # What the agent left running must not change a file between the listing and the check.
@@ -204,11 +202,9 @@ class SandboxAdapter(Adapter):
 
     def _run(self, box: Sandbox, item: Item) -> Ending:
         call, data = self._call, self._call.data(item)
+        argv, env = call.argv(item), fill(call.env, item)
         try:
-            env = fill(call.env, item)
-            process = box.start(
-                call.argv(item), env=env, stdin=data is not None, timeout=call.timeout
-            )
+            process = box.start(argv, env=env, stdin=data is not None, timeout=call.timeout)
         except InvalidError as error:
             raise TargetError(f"the program could not start: {error}", "not_started") from None
         if data is not None:

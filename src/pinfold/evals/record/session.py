@@ -209,12 +209,10 @@ def _files(
     }
     names = {role: f"{role}.jsonl" for role in rows if rows[role]}
     files = {name: b"".join(map(to_json, rows[role])) for role, name in names.items()}
-    if questions.interface is not None:
-        names["interface"] = (
-            "interface" + os.path.splitext(questions.manifest["files"]["interface"])[1]
-        )
-        files[names["interface"]] = questions.interface
     given = questions.manifest
+    if questions.interface is not None:
+        names["interface"] = "interface" + os.path.splitext(given["files"]["interface"])[1]
+        files[names["interface"]] = questions.interface
     about: dict[str, Any] = {
         key: given[key] for key in ("name", "version", "description") if key in given
     }
@@ -236,11 +234,5 @@ def _files(
         "note": options.note,
     }
     synthetic = options.synthetic or bool(given.get("synthetic"))
-    manifest: dict[str, Any] = {
-        **FORMAT,
-        **about,
-        "synthetic": synthetic,
-        "files": names,
-        "recording": recording,
-    }
+    manifest = {**FORMAT, **about, "synthetic": synthetic, "files": names, "recording": recording}
     return files | {MANIFEST: to_json(manifest, 2)}
