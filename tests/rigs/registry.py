@@ -113,7 +113,7 @@ class Request(BaseHTTPRequestHandler):
         except ConnectionError:
             self.close_connection = True
 
-    do_POST = do_GET
+    do_HEAD = do_POST = do_PUT = do_GET
 
     @property
     def version(self):

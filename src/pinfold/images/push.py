@@ -18,7 +18,7 @@ from pinfold.images.layout import StoreLayout, explained
 from pinfold.images.registry import Repository
 from pinfold.images.streams import chunks_of
 from pinfold.images.sweep import oci_manifest
-from pinfold.images.transport import origin, translated
+from pinfold.images.transport import origin
 from pinfold.spec.errors import ImageError
 
 if TYPE_CHECKING:
@@ -72,14 +72,11 @@ class _Target(Repository):
         body: Body = bytes,
     ) -> httpx2.Response:
         ours = origin(url) == origin(self._url(""))  # No other host gets the registry's login.
-        client = self._transport._client(url)
         for last in (False, True):
             sent = {"User-Agent": "pinfold", **(headers or {})}
             if ours and self._authorization:
                 sent["Authorization"] = self._authorization
-            with translated(url):
-                request = client.build_request(method, url, headers=sent, content=body())
-                response = client.send(request, stream=True)
+            response = self._transport.once(method, url, headers=sent, content=body())
             if response.status_code in good:
                 response.close()
                 return response

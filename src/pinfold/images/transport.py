@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import httpx2
 
@@ -31,7 +32,7 @@ class Passing(ImageError):
 
 
 class _Quiet(logging.Filter):
-    """httpx2 logs every URL, and the query of a signed download link is a credential."""
+    """httpx2 logs every URL, and the query of a signed link is a credential."""
 
     ours = threading.local()
 
@@ -102,7 +103,7 @@ class RegistryTransport:
         """GET, or POST a form, following redirects. The caller closes the response."""
         sent = {"User-Agent": "pinfold", "Accept-Encoding": "identity", **headers}
         for _ in range(MAX_REDIRECTS + 1):
-            response = self._once(url, sent, form)
+            response = self.once("POST" if form else "GET", url, headers=sent, data=form)
             location = response.headers.get("location")
             if form or response.status_code not in (301, 302, 303, 307, 308) or not location:
                 return response
@@ -125,15 +126,13 @@ class RegistryTransport:
             raise ImageError(message, "registry_tls")
         return target
 
-    def _once(
-        self, url: httpx2.URL, headers: Mapping[str, str], form: Mapping[str, str] | None
-    ) -> httpx2.Response:
+    def once(self, method: str, url: httpx2.URL, **parts: Any) -> httpx2.Response:
+        """Follows no redirect. `parts` are those of httpx2's `build_request`."""
         client = self._client(url)
-        request = client.build_request("POST" if form else "GET", url, headers=headers, data=form)
         _Quiet.ours.sending = True
         try:
             with translated(url):
-                return client.send(request, stream=True)
+                return client.send(client.build_request(method, url, **parts), stream=True)
         finally:
             _Quiet.ours.sending = False
 
