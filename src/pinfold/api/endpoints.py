@@ -117,13 +117,7 @@ def _without_scripts(send: Send) -> Send:
 
 
 async def proxy(
-    managed: ManagedSandbox,
-    port: int,
-    target: bytes,
-    prefix: bytes,
-    scope: Scope,
-    receive: Receive,
-    send: Send,
+    managed: ManagedSandbox, port: int, prefix: bytes, scope: Scope, receive: Receive, send: Send
 ) -> None:
     """Pass a request that has been admitted to the program on a port. See `ports.ProxyRequest`."""
     service = service_of(HTTPConnection(scope))
@@ -135,10 +129,9 @@ async def proxy(
 
     forward = ports.forward_http if scope["type"] == "http" else ports.forward_websocket
     allow_body(scope, None)
+    proxied = ports.ProxyRequest(managed.box, port, prefix, is_secret)
     with managed.attached(ports.ConnectionLimit, ports.ConnectionLimit):
-        await forward(
-            ports.ProxyRequest(managed.box, port, target, prefix, is_secret), scope, receive, send
-        )
+        await forward(proxied, scope, receive, send)
 
 
 class PortProxyMiddleware:
@@ -148,8 +141,6 @@ class PortProxyMiddleware:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            return await self._app(scope, receive, send)
         connection = HTTPConnection(scope)
         if (address := address_of(connection)) is None:
             if scope["path"].startswith("/sandboxes/") and _BY_PATH.match(scope["raw_path"]):
@@ -157,17 +148,11 @@ class PortProxyMiddleware:
             return await self._app(scope, receive, send)
         service = service_of(connection)
         managed = await _admit(connection, service, address)
-        path = scope["raw_path"][len(address.prefix) :]
-        query = b"?" + scope["query_string"] if scope["query_string"] else b""
-        if (
-            not path
-            and scope.get("method") == "GET"
-            and "text/html" in connection.headers.get("accept", "")
-        ):
+        bare = scope["raw_path"] == address.prefix and scope.get("method") == "GET"
+        if bare and "text/html" in connection.headers.get("accept", ""):
             # Or the page's relative links would lose the port.
-            moved = (address.prefix + b"/" + query).decode("latin-1")
+            moved = (address.prefix + ports.target_of(scope, address.prefix)).decode("latin-1")
             return await RedirectResponse(moved)(scope, receive, send)
         if address.prefix and service.settings.wildcard_domain:  # Pages have a better place.
             send = _without_scripts(send)
-        target = (path or b"/") + query
-        return await proxy(managed, address.port, target, address.prefix, scope, receive, send)
+        return await proxy(managed, address.port, address.prefix, scope, receive, send)

@@ -40,8 +40,6 @@ class RequestMiddleware:
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            return await self._app(scope, receive, send)
         id, began, status = _id_of(scope), time.perf_counter(), 0
         tenant = scope["tenant_by_key"] = self._keys.find(api_key(HTTPConnection(scope)))
         meter.set(used := Meter(self._shares.of(tenant or "")))

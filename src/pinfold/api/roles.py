@@ -59,7 +59,7 @@ class Alone:
         settings = self._service.settings
         options: dict[str, Any] = {
             "http": HeaderLimitProtocol,
-            "lifespan": "off",
+            "lifespan": "off",  # So every middleware sees only requests.
             "log_config": None,
             "access_log": False,
             "server_header": False,
@@ -90,15 +90,12 @@ class Alone:
             raise StateError("another server has taken this one's place", "server_running")
 
     async def _until_stopped(self) -> None:
-        async def interrupted() -> None:
-            await self._signals[signal.SIGINT].wait()
-
         async def terminated() -> None:
             await self._signals[signal.SIGTERM].wait()
             await self._wind_down()
 
-        member = self._service.member
-        await race(interrupted(), terminated(), *([member.until_replaced()] if member else []))
+        interrupted, member = self._signals[signal.SIGINT].wait(), self._service.member
+        await race(interrupted, terminated(), *([member.until_replaced()] if member else []))
 
 
 class AsReplica(Alone):

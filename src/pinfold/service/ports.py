@@ -65,7 +65,7 @@ class ConnectionLimit:
 
 
 class ProxyRequest(NamedTuple):
-    """`target` is the path and query for the program.
+    """A request for the program on a port.
 
     `prefix` is the path that leads to it on the API's own host, and is empty when the port has a
     host name to itself. `is_secret` knows the API's credentials by their value.
@@ -73,7 +73,6 @@ class ProxyRequest(NamedTuple):
 
     box: AsyncSandbox
     port: int
-    target: bytes
     prefix: bytes
     is_secret: Callable[[str], bool]
 
@@ -85,14 +84,27 @@ def end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     return [(name, value) for name, value in lowered if name not in hop]
 
 
+def target_of(scope: Message, prefix: bytes = b"") -> bytes:
+    """The request's path below `prefix`, with its query."""
+    path: bytes = scope["raw_path"][len(prefix) :] or b"/"
+    query: bytes = scope["query_string"]
+    return path + b"?" + query if query else path
+
+
+def forwarded(scope: Message) -> Headers:
+    """The headers that say how the visitor came, and from where."""
+    headers = [(b"x-forwarded-proto", b"https" if scope["scheme"] in ("https", "wss") else b"http")]
+    if scope.get("client"):
+        headers.append((b"x-forwarded-for", scope["client"][0].encode()))
+    return headers
+
+
 def _inward(proxied: ProxyRequest, scope: Message) -> Headers:
     headers = [(b"host", b"localhost:%d" % proxied.port)]  # Development servers refuse other names.
     for name, value in end_to_end(scope["headers"]):
         if name == b"host":
             headers.append((b"x-forwarded-host", value))
-            if (
-                not proxied.prefix
-            ):  # The program checks Origin against it, and builds links from it.
+            if not proxied.prefix:  # The program checks Origin by it, and builds links from it.
                 headers[0] = (b"host", value)
         elif name == b"authorization" and proxied.is_secret(value.decode("latin-1").split(" ")[-1]):
             continue
@@ -100,10 +112,7 @@ def _inward(proxied: ProxyRequest, scope: Message) -> Headers:
             headers.append((name, value))  # The program's own.
         elif not _OURS.fullmatch(name) and not (proxied.prefix and name == b"cookie"):
             headers.append((name, value))
-    secure = scope["scheme"] in ("https", "wss")
-    headers.append((b"x-forwarded-proto", b"https" if secure else b"http"))
-    if scope.get("client"):
-        headers.append((b"x-forwarded-for", scope["client"][0].encode()))
+    headers += forwarded(scope)
     return [*headers, (b"x-forwarded-prefix", proxied.prefix)] if proxied.prefix else headers
 
 
@@ -180,7 +189,7 @@ async def forward_http(proxied: ProxyRequest, scope: Message, receive: Receive, 
     """Both bodies stream, and at once, since a program may answer before it has read all."""
     headers = [*_inward(proxied, scope), (b"connection", b"close")]
     http, loop = h11.Connection(h11.CLIENT, MAX_HEAD), asyncio.get_running_loop()
-    head = http.send(request_for(scope, proxied.target, headers))
+    head = http.send(request_for(scope, target_of(scope, proxied.prefix), headers))
     with await proxied.box.connect(proxied.port) as sock:
         sock.setblocking(False)
         read, write = partial(loop.sock_recv, sock), partial(loop.sock_sendall, sock)
@@ -203,14 +212,17 @@ class _Connect(connect):
 
 
 async def open_websocket(
-    url: str, sock: socket.socket, headers: list[tuple[str, str]], scope: Message, **more: Any
+    sock: socket.socket, scope: Message, target: bytes, headers: Headers, **more: Any
 ) -> ClientConnection:
-    """Make the visitor's handshake again, over `sock`."""
+    """Make the visitor's handshake again, over `sock`, and with TLS if `more` has `ssl`."""
     try:
+        texts = [(name.decode(), value.decode("latin-1")) for name, value in headers]
+        host = next(value for name, value in texts if name == "host")
+        others = [h for h in texts if h[0] != "host" and not h[0].startswith("sec-websocket-")]
         return await _Connect(
-            url,
+            f"{'wss' if 'ssl' in more else 'ws'}://{host}{target.decode('latin-1')}",
             sock=sock,
-            additional_headers=[(n, v) for n, v in headers if not n.startswith("sec-websocket-")],
+            additional_headers=others,
             subprotocols=scope.get("subprotocols") or None,
             user_agent_header=None,
             compression=None,
@@ -226,12 +238,9 @@ async def open_websocket(
         raise
 
 
-async def _dial(proxied: ProxyRequest, scope: Message) -> ClientConnection:
-    (_, host), *headers = [(n.decode(), v.decode("latin-1")) for n, v in _inward(proxied, scope)]
-    url = f"ws://{host}{proxied.target.decode('latin-1')}"
-    return await open_websocket(
-        url, await proxied.box.connect(proxied.port), headers, scope, open_timeout=60
-    )
+async def refuse_websocket(send: Send, status: int, headers: Headers, body: bytes) -> None:
+    await send({"type": "websocket.http.response.start", "status": status, "headers": headers})
+    await send({"type": "websocket.http.response.body", "body": body})
 
 
 def _sendable(code: int | None) -> int:
@@ -243,17 +252,16 @@ async def forward_websocket(
     proxied: ProxyRequest, scope: Message, receive: Receive, send: Send
 ) -> None:
     await receive()
+    target, headers = target_of(scope, proxied.prefix), _inward(proxied, scope)
     try:
-        inner = await _dial(proxied, scope)
+        sock = await proxied.box.connect(proxied.port)
+        inner = await open_websocket(sock, scope, target, headers, open_timeout=60)
     except InvalidStatus as refusal:
         status = refusal.response.status_code
-        start = {"status": status if 400 <= status < 600 else 502, "headers": []}
-        await send({"type": "websocket.http.response.start", **start})
-        await send({"type": "websocket.http.response.body", "body": b""})
-        return
+        return await refuse_websocket(send, status if 400 <= status < 600 else 502, [], b"")
     except (OSError, ValueError, WebSocketException):
         raise _bad_answer(proxied, "WebSocket") from None
-    await carry_websocket(inner, receive, send)
+    return await carry_websocket(inner, receive, send)
 
 
 async def carry_websocket(inner: ClientConnection, receive: Receive, send: Send) -> None:

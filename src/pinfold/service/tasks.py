@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from pinfold.spec.errors import PinfoldError, out_of_descriptors
@@ -64,7 +65,17 @@ def explained(error: Exception) -> PinfoldError:
     return PinfoldError("the server failed; its log has the cause")
 
 
-async def race(*work: Coroutine[Any, Any, None]) -> None:
+@contextmanager
+def suppress_code(*codes: str) -> Iterator[None]:
+    """As `contextlib.suppress`, for the errors that have one of these codes."""
+    try:
+        yield
+    except PinfoldError as error:
+        if error.code not in codes:
+            raise
+
+
+async def race(*work: Coroutine[Any, Any, object]) -> None:
     """Run until the first ends, with its error if it has one."""
     tasks = [asyncio.create_task(each) for each in work]
     try:

@@ -36,6 +36,7 @@ def test_tails_lose_what_has_ended_first_and_then_the_longest():
     assert [tail.since(0) for tail in tails] == [b"c", b"12", b"0123456"]
     short.add(b"34")
     assert [tail.since(0) for tail in tails] == [b"", b"1234", b"123456"]
-    group.clear()
+    for tail in tails:
+        tail.close()
     long.add(b"late")
     assert (group.size, long.end) == (0, 11)

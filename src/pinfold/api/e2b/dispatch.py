@@ -149,8 +149,7 @@ async def _proxy(
     if mask := managed.record.request.extensions.get(convert.HOST_MASK):
         host = mask.replace("${PORT}", str(port)).encode("ascii", "replace")
         headers = [(name, host if name == b"host" else value) for name, value in headers]
-    target = scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
-    await endpoints.proxy(managed, port, target, b"", {**scope, "headers": headers}, receive, send)
+    await endpoints.proxy(managed, port, b"", {**scope, "headers": headers}, receive, send)
 
 
 class Dispatcher:
@@ -165,8 +164,6 @@ class Dispatcher:
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            return await self._app(scope, receive, send)
         connection = HTTPConnection(scope)
         if (address := _by_host(connection)) is None:
             address = _by_request(connection)

@@ -15,7 +15,6 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from pinfold.api.e2b import rpc, wire
-from pinfold.api.e2b.users import tree_of
 from pinfold.api.errors import HttpError
 from pinfold.api.flow import allow_body
 from pinfold.api.parsing import Model
@@ -23,6 +22,7 @@ from pinfold.api.streaming import download, json_array
 from pinfold.api.upload import Parts
 from pinfold.service.files.filesystem import Filesystem
 from pinfold.service.files.watches import DirectoryWatch, Seen, Watches
+from pinfold.service.tasks import suppress_code
 from pinfold.service.tenants.fairness import pace
 from pinfold.spec.errors import FileError, InvalidError, printable
 from pinfold.spec.values import FileInfo
@@ -57,7 +57,7 @@ class Watcher(Model):
 
 
 async def _download(request: Request) -> Response:
-    tree = await tree_of(request)
+    tree = await wire.tree_of(request)
     path = tree.absolute(request.query_params.get("path", ""))
     size = (await tree.files.stat(path)).size
     name = quote(posixpath.basename(path), safe="", errors="replace")
@@ -87,7 +87,7 @@ async def _upload(request: Request) -> Response:
     if any(name.startswith("x-metadata-") for name in request.headers):
         raise wire.lacking("a file's metadata", "Keep it in a file of its own.")
     allow_body(request.scope, None)
-    tree, named, written = await tree_of(request), request.query_params.get("path"), []
+    tree, named, written = await wire.tree_of(request), request.query_params.get("path"), []
 
     async def write(path: str, content: AsyncIterator[bytes]) -> None:
         await tree.files.write(path := tree.absolute(path), content)
@@ -150,7 +150,7 @@ def _type(info: FileInfo) -> str:
 
 
 async def _stat(request: Request, body: At) -> rpc.Message:
-    tree = await tree_of(request)
+    tree = await wire.tree_of(request)
     try:
         return {"entry": await _Entries(tree).of(tree.absolute(body.path or "."))}
     except FileError as error:
@@ -160,14 +160,14 @@ async def _stat(request: Request, body: At) -> rpc.Message:
 
 
 async def _list_dir(request: Request, body: ListDir) -> Response:
-    tree = await tree_of(request)
+    tree = await wire.tree_of(request)
     entries, walk = _Entries(tree), tree.walk(tree.absolute(body.path or "."), body.depth or 1)
     rows = (wire.encode(await entries.of(path, info)) async for path, info in walk)
     return await json_array(rows, b'{"entries":', b"}")
 
 
 async def _make_dir(request: Request, body: At) -> rpc.Message:
-    tree = await tree_of(request)
+    tree = await wire.tree_of(request)
     if await tree.files.exists(path := tree.absolute(body.path)):
         if (await tree.files.stat(path)).is_dir:
             raise FileError(f"{printable(path)}: File exists", "already_exists")
@@ -177,23 +177,20 @@ async def _make_dir(request: Request, body: At) -> rpc.Message:
 
 
 async def _move(request: Request, body: MoveRequest) -> rpc.Message:
-    tree = await tree_of(request)
+    tree = await wire.tree_of(request)
     await tree.move(tree.absolute(body.source), path := tree.absolute(body.destination), True)
     return {"entry": await _Entries(tree).of(path)}
 
 
 async def _remove(request: Request, body: At) -> rpc.Message:
-    tree = await tree_of(request)
-    try:
+    tree = await wire.tree_of(request)
+    with suppress_code("not_found"):
         await tree.files.remove(tree.absolute(body.path), recursive=True)
-    except FileError as error:
-        if error.code != "not_found":
-            raise
     return {}
 
 
 async def _watch(request: Request, body: WatchDir) -> DirectoryWatch:
-    tree = await tree_of(request)
+    tree = await wire.tree_of(request)
     return await DirectoryWatch.open(tree, body.path or ".", body.recursive, body.include_entry)
 
 

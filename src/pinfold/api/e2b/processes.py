@@ -11,8 +11,7 @@ from pydantic import BeforeValidator, Field
 from starlette.requests import Request
 
 from pinfold.api.e2b import rpc
-from pinfold.api.e2b.users import user_of
-from pinfold.api.e2b.wire import managed_of
+from pinfold.api.e2b.wire import managed_of, user_of
 from pinfold.api.parsing import Items, Map, Model, Short
 from pinfold.client.processes import AsyncProcess
 from pinfold.service.files.filesystem import Filesystem

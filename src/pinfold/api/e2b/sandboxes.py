@@ -74,9 +74,9 @@ class NetworkUpdate(network.Outbound):
     allow_internet_access: bool | None = None
 
 
-async def settled(request: Request, id: str) -> ManagedSandbox:
+async def settled(request: Request, id: str, *, paused_ok: bool = True) -> ManagedSandbox:
     """The caller's sandbox, once it is running or paused."""
-    return await service_of(request).sandboxes.reach(id, key=api_key(request), paused_ok=True)
+    return await service_of(request).sandboxes.reach(id, key=api_key(request), paused_ok=paused_ok)
 
 
 async def _present(request: Request, tenant: str, id: str) -> SandboxRecord:
@@ -131,7 +131,7 @@ async def list_all(
     since = started_after.timestamp() - 1e-6 if started_after else 0
     records = [
         record
-        for record in (await service.sandboxes.page(tenant, query))[0]
+        for record in (await service.store.sandboxes.page(tenant, query))[0]
         if record.created >= since and template in (None, views.template_of(record))
     ]
     size = limit or (100 if paged else views.MAX_LISTED)
@@ -197,15 +197,11 @@ async def set_retention(
     )
 
 
-async def _running(request: Request, id: str) -> ManagedSandbox:
-    return await service_of(request).sandboxes.reach(id, key=api_key(request))
-
-
 @router.post("/sandboxes/{sandbox_id}/timeout", status_code=204)
 async def set_timeout(
     request: Request, tenant: TenantOf, sandbox_id: SandboxId, body: Timeout
 ) -> None:
-    await _running(request, sandbox_id)
+    await settled(request, sandbox_id, paused_ok=False)
     expires = time.time() + (body.timeout or 0.1)
     await service_of(request).sandboxes.renew(tenant, sandbox_id, expires)
 
@@ -214,7 +210,7 @@ async def set_timeout(
 async def refresh(
     request: Request, tenant: TenantOf, sandbox_id: SandboxId, body: Refresh | None = None
 ) -> None:
-    await _running(request, sandbox_id)
+    await settled(request, sandbox_id, paused_ok=False)
     await service_of(request).sandboxes.ensure_running(
         tenant, sandbox_id, (body or Refresh()).duration
     )

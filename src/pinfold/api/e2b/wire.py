@@ -1,7 +1,8 @@
-"""What E2B's three services share: models, errors and the sandbox that a request has reached."""
+"""What E2B's three services share: errors, and the sandbox and the user that a call is for."""
 
 from __future__ import annotations
 
+import base64
 import json
 from datetime import UTC, datetime
 from typing import Any
@@ -12,12 +13,15 @@ from starlette.responses import Response
 from pinfold.api import errors
 from pinfold.api.errors import HttpError
 from pinfold.api.streaming import INERT
+from pinfold.service.files.filesystem import Filesystem
 from pinfold.service.managed.sandbox import ManagedSandbox
+from pinfold.spec.errors import InvalidError
 
 DAEMON_PORT, INTERPRETER_PORT = 49983, 49999
 # The SDKs turn their features on by this. It is the last that they test for.
 DAEMON_VERSION = "0.6.4"
 MANAGED = "pinfold.e2b.sandbox"
+_USUAL_USER = "user"  # Every E2B template has one, and programs name it.
 
 # The SDKs know a sandbox that is not running by the words "was not found".
 GONE = "the sandbox was not found"
@@ -27,6 +31,30 @@ PAUSED = "a running sandbox was not found: this one is paused, and connect() res
 def managed_of(connection: HTTPConnection) -> ManagedSandbox:
     managed: ManagedSandbox = connection.scope[MANAGED]
     return managed
+
+
+def _named_user(request: HTTPConnection) -> str | None:
+    if name := request.query_params.get("username"):
+        return name
+    scheme, _, value = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "basic":
+        return None
+    try:
+        return base64.b64decode(value, validate=True).decode().partition(":")[0] or None
+    except ValueError:
+        raise InvalidError("the user's name in Authorization is not base64 of UTF-8") from None
+
+
+async def user_of(request: HTTPConnection) -> str | None:
+    """Whom a call acts as. None is the sandbox's own."""
+    name = _named_user(request)
+    if name == _USUAL_USER and not await Filesystem(managed_of(request).box).knows("passwd", name):
+        return None
+    return name
+
+
+async def tree_of(request: HTTPConnection) -> Filesystem:
+    return Filesystem(managed_of(request).box, await user_of(request))
 
 
 def lacking(what: str, instead: str, status: int = 400) -> HttpError:

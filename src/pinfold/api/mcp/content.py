@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import binascii
 import json
 import re
 from collections.abc import Iterable
@@ -94,7 +93,7 @@ def _picture(display: Display) -> bytes:
         return base64.b64decode(
             next((display.data[k] for k in _SIGNATURES if k in display.data), "")
         )
-    except (binascii.Error, ValueError, TypeError):
+    except (ValueError, TypeError):
         return b""
 
 

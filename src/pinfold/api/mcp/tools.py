@@ -171,15 +171,4 @@ class ChangesTool(Tool):
     since: _Name | None = Field(None, description="Compare with this snapshot instead.")
 
 
-ALL = (
-    RunTool,
-    RunCodeTool,
-    ReadTool,
-    ReadOutputTool,
-    WriteTool,
-    PatchTool,
-    ListTool,
-    SnapshotTool,
-    RollbackTool,
-    ChangesTool,
-)
+ALL = tuple(Tool.__subclasses__())  # In the order in which they are defined.

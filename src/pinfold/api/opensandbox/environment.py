@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 
 from pinfold.client.sandbox import AsyncSandbox, handle_of
 from pinfold.service.files.filesystem import Filesystem
@@ -42,14 +43,12 @@ async def environment(box: AsyncSandbox, asked: Mapping[str, str] | None = None)
     setup = handle_of(box).about
     path = setup.env.get("EXECD_ENVS") or _DEFAULT_FILE
     stored = {}
-    try:
+    with suppress(FileError):
         # Any user can write in /tmp, and must not get to set LD_PRELOAD for another's commands.
         file = await box.rootfs.stat(path, follow_symlinks=False)
         if file.kind == "file" and file.uid in (0, setup.uid):
             content = await box.rootfs.read(path, length=_MAX_FILE)
             stored = await parse_variables(content.decode("utf-8", "surrogateescape"))
-    except FileError:
-        pass
     return {**stored, "EXECD_ENVS": path, **(asked or {})}
 
 

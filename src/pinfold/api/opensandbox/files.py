@@ -19,7 +19,7 @@ from pinfold.api.opensandbox.views import rfc3339, text_of
 from pinfold.api.parsing import Items, Map, Strict
 from pinfold.api.streaming import Streamed, download, json_array, primed
 from pinfold.api.upload import Parts
-from pinfold.service.files.filesystem import Filesystem
+from pinfold.service.files.filesystem import Filesystem, Rights
 from pinfold.service.files.search import search
 from pinfold.spec.errors import FileError, InvalidError, printable
 from pinfold.spec.values import FileInfo
@@ -55,10 +55,9 @@ class Permission(Strict):
     group: str | None = None
     mode: Mode | None = None
 
-    @property
-    def bits(self) -> int | None:
+    def rights(self) -> Rights:
         """Clients send 0 for a mode that they leave alone."""
-        return self.mode or None
+        return Rights(self.mode or None, self.owner, self.group)
 
 
 class FileMetadata(Permission):
@@ -123,14 +122,14 @@ async def remove_folders(tree: Tree, paths: Paths) -> Response:
 @router.post("/files/permissions")
 async def set_permissions(tree: Tree, body: Map[str, Permission]) -> Response:
     for path, wanted in [(tree.absolute(path), wanted) for path, wanted in body.items()]:
-        await tree.set_rights(path, wanted.bits, wanted.owner, wanted.group)
+        await tree.set_rights(path, wanted.rights())
     return Response()
 
 
 @router.post("/directories")
 async def make_folders(tree: Tree, body: Map[str, Permission]) -> Response:
     for path, wanted in [(tree.absolute(path), wanted) for path, wanted in body.items()]:
-        await tree.make_folder(path, wanted.bits, wanted.owner, wanted.group)
+        await tree.make_folder(path, wanted.rights())
     return Response()
 
 
@@ -187,7 +186,7 @@ async def upload_files(request: Request, tree: Tree) -> Response:
         if await parts.next_name() != b"file":
             raise InvalidError("each metadata part needs a part named file after it")
         path = tree.absolute(wanted.path)
-        await tree.write(path, parts.content(), wanted.bits, wanted.owner, wanted.group)
+        await tree.write(path, parts.content(), wanted.rights())
         count += 1
     return Response()
 

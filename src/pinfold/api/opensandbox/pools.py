@@ -8,6 +8,7 @@ from pinfold.api.auth import ServiceOf, TenantOf
 from pinfold.api.opensandbox import convert, schema, views
 from pinfold.service.core import Service
 from pinfold.service.records.model import PoolRecord, PoolSize, SandboxTemplate
+from pinfold.service.resources.pools import pool_record
 
 router = APIRouter(tags=["Pools"])
 
@@ -48,7 +49,8 @@ async def create_pool(
         gpus=gpus,
         egress=convert.egress(template.network_policy),
     )
-    record = await service.pools.create(tenant, body.name, fixed, _size(spec), dict(spec))
+    record = pool_record(tenant, body.name, fixed, _size(spec)).but(remarks=dict(spec))
+    await service.pools.create(record)
     return views.answer(await _view(service, record), 201)
 
 

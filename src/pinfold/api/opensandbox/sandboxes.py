@@ -35,7 +35,7 @@ async def list_sandboxes(
     size: PageSize = 20,
 ) -> Response:
     query = Query(state or (), wanted_metadata(metadata), None, page, size)
-    records, total = await service.sandboxes.page(tenant, query)
+    records, total = await service.store.sandboxes.page(tenant, query)
     items, pages = list(map(views.whole, records)), views.pagination(query, total)
     return views.answer(schema.ListSandboxesResponse(items=items, pagination=pages))
 

@@ -7,19 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AwareDatetime, Field, RootModel, StrictBool, StrictInt, model_validator
 
-from pinfold.api.parsing import (
-    MAX_PAGE,
-    Argv,
-    Filled,
-    Items,
-    Label,
-    Map,
-    Model,
-    Pairs,
-    Short,
-    Text,
-    at_most,
-)
+from pinfold.api.parsing import Argv, Filled, Items, Label, Map, Model, Pairs, Short, Text, at_most
 from pinfold.service.records.model import NAME
 from pinfold.spec.network import MAX_RULES, Action
 
@@ -31,11 +19,6 @@ class ResourceLimits(RootModel[Map[Short, Short]]):
 class ErrorResponse(Model):
     code: str
     message: str
-
-
-class PaginationRequest(Model):
-    page: int = Field(1, ge=1)
-    page_size: int = Field(20, ge=1, le=MAX_PAGE)
 
 
 class PaginationInfo(Model):
@@ -243,11 +226,6 @@ class RenewSandboxExpirationResponse(Model):
     expires_at: datetime
 
 
-class Endpoint(Model):
-    endpoint: str
-    headers: dict[str, str] | None = None
-
-
 class MetricsEvent(Model):
     event_type: Literal["sandbox.create"]
     create_duration_ms: int = Field(ge=0, le=10**9)
@@ -271,11 +249,8 @@ class CreateSnapshotRequest(Model):
     name: Filled | None = None
 
 
-class SnapshotStatus(Model):
-    state: str
-    reason: str | None = None
-    message: str | None = None
-    last_transition_at: datetime | None = None
+class SnapshotStatus(SandboxStatus):
+    pass
 
 
 class Snapshot(Model):
@@ -284,16 +259,6 @@ class Snapshot(Model):
     name: str | None = None
     status: SnapshotStatus
     created_at: datetime
-
-
-class SnapshotFilter(Model):
-    sandbox_id: str | None = None
-    state: Items[str] | None = None
-
-
-class ListSnapshotsRequest(Model):
-    filter: SnapshotFilter = Field(default_factory=SnapshotFilter)
-    pagination: PaginationRequest | None = None
 
 
 class ListSnapshotsResponse(Model):

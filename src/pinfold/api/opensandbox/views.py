@@ -37,9 +37,8 @@ def pagination(query: Query, total: int) -> schema.PaginationInfo:
 def created(record: SandboxRecord) -> schema.CreateSandboxResponse:
     asked, platform = record.request, None
     if asked.platform:
-        platform = schema.PlatformSpec.model_validate(
-            dict(zip(("os", "arch"), asked.platform, strict=True))
-        )
+        os, arch = asked.platform
+        platform = schema.PlatformSpec.model_validate({"os": os, "arch": arch})
     return schema.CreateSandboxResponse(
         id=record.id,
         status=schema.SandboxStatus(

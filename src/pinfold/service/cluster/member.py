@@ -121,20 +121,16 @@ class Membership:
                 await asyncio.sleep(reports.TICK)
 
     async def list_volumes(self) -> None:
-        def claimed() -> set[tuple[str, str]]:
-            return {
-                (record.tenant, claim.name)
-                for record in (managed.record for managed in self._life.managed.values())
-                for claim in admission.own_claims(
-                    self._node.settings, record.tenant, record.request
-                )
-                if claim.create
-            }
-
         # A sandbox's volume is in the table before it is on the disk, so no admission may come
         # between our look at the two and our change to the table.
         async with self._life.claiming:
-            present = claimed()
+            settings = self._node.settings
+            present = {
+                (record.tenant, claim.name)
+                for record in (managed.record for managed in self._life.managed.values())
+                for claim in admission.own_claims(settings, record.tenant, record.request)
+                if claim.create
+            }
             present |= {volume[:2] for volume in await offload(Volumes(self._node.state).all)}
             await self._store.run(partial(admission.list_volumes, node=self._name, present=present))
 

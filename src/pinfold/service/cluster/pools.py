@@ -94,7 +94,7 @@ class SharedPools(Pools):
         return next((PinfoldError(*failure) for failure in failures if failure), None)
 
     def _told(self, record: PoolRecord) -> PoolRecord:
-        return record.model_copy(update={"message": str(self._failure(record) or "")})
+        return record.but(message=str(self._failure(record) or ""))
 
     async def get(self, tenant: str, name: str) -> PoolRecord:
         id = f"{tenant}/{name}"
@@ -129,7 +129,7 @@ class SharedPools(Pools):
         record = await self.get(tenant, name)
         if record.id in self._configured:
             raise fixed(name)
-        return record.model_copy(update={"message": ""})
+        return record.but(message="")
 
     async def resize(
         self, tenant: str, name: str, size: PoolSize, remarks: Mapping[str, int]

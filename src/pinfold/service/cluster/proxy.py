@@ -29,24 +29,14 @@ def _headers(scope: Message, more: Headers) -> Headers:
     headers = [h for h in ports.end_to_end(scope["headers"]) if h[0] not in _SET_HERE]
     if not any(name == b"host" for name, _ in headers):
         headers.append((b"host", b"localhost"))
-    secure = scope["scheme"] in ("https", "wss")
-    headers.append((b"x-forwarded-proto", b"https" if secure else b"http"))
-    if scope.get("client"):
-        headers.append((b"x-forwarded-for", scope["client"][0].encode()))
-    return headers + more
-
-
-def _target(scope: Message) -> bytes:
-    return bytes(
-        scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
-    )
+    return headers + ports.forwarded(scope) + more
 
 
 async def pass_http(
     peer: Peer, scope: Message, receive: Receive, send: Send, more: Headers
 ) -> None:
     """Raises Declined if `more` has PLACED and the node declines."""
-    request = ports.request_for(scope, _target(scope), _headers(scope, more))
+    request = ports.request_for(scope, ports.target_of(scope), _headers(scope, more))
     try:
         reader, writer, http = connection = await peer.take()
     except OSError:
@@ -73,28 +63,21 @@ async def pass_http(
 async def pass_websocket(
     peer: Peer, scope: Message, receive: Receive, send: Send, more: Headers
 ) -> None:
-    headers = [(name.decode(), value.decode("latin-1")) for name, value in _headers(scope, more)]
-    host = next(value for name, value in headers if name == "host")
+    target, headers = ports.target_of(scope), _headers(scope, more)
     try:
         sock = await peer.dial()
     except OSError:
         raise NotSent from None
     try:
+        # With no timeout, as the node answers once the sandbox has started.
         inner = await ports.open_websocket(
-            f"wss://{host}{_target(scope).decode('latin-1')}",
-            sock,
-            [header for header in headers if header[0] != "host"],
-            scope,
-            ssl=peer.tls,
-            server_hostname="node",
-            open_timeout=None,  # The node answers once the sandbox has started.
+            sock, scope, target, headers, ssl=peer.tls, server_hostname="node", open_timeout=None
         )
     except InvalidStatus as refusal:
         answer = refusal.response
         said = [(n.encode(), v.encode("latin-1")) for n, v in answer.headers.raw_items()]
-        start = {"status": answer.status_code, "headers": ports.end_to_end(said)}
-        await send({"type": "websocket.http.response.start", **start})
-        await send({"type": "websocket.http.response.body", "body": bytes(answer.body)})
+        status, body = answer.status_code, bytes(answer.body)
+        await ports.refuse_websocket(send, status, ports.end_to_end(said), body)
         return
     except (OSError, ValueError, WebSocketException):
         raise unreachable(f"the node {peer.name} did not give a whole answer") from None

@@ -257,12 +257,12 @@ class Replica(Router):
         records = store.sandboxes.where_in(db, ended=None, node=name)
         for record in records:
             more = {"reason": "node_lost", "ended": now, "events": (*record.events, event)}
-            store.sandboxes.update_in(db, record.model_copy(update=failed | more))
+            store.sandboxes.update_in(db, record.but(**failed, **more))
         failed["state"] = "Failed"
         for snapshot in store.snapshots.where_in(db, ended=None, node=name, state="Creating"):
-            store.snapshots.update_in(db, snapshot.model_copy(update=failed))
+            store.snapshots.update_in(db, snapshot.but(**failed))
         for template in store.templates.where_in(db, ended=None, node=name, state="Building"):
-            store.templates.update_in(db, template.model_copy(update=failed))
+            store.templates.update_in(db, template.but(**failed))
         log.warning("a node is lost", extra={"node": name, "sandboxes": len(records)})
 
 

@@ -6,8 +6,10 @@ import posixpath
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from typing import NamedTuple
 
 from pinfold.client.sandbox import AsyncSandbox, handle_of
+from pinfold.service.tasks import suppress_code
 from pinfold.service.tenants.fairness import ITEM, STEP, meter, pace
 from pinfold.spec.errors import FileError, InvalidError, printable
 from pinfold.spec.sandbox import check_path
@@ -19,6 +21,14 @@ _MAX_ACCOUNTS = 1 << 20
 _ACCOUNT = re.compile(rb"^([^:\n]*+):[^:\n]*+:([0-9]{1,10})(?![^:\r\n])", re.MULTILINE)
 _ENTRY_BYTES = 400  # What one takes in memory.
 _PAGE = 500  # Entries that are decoded at a time, which is as long as other requests wait.
+
+
+class Rights(NamedTuple):
+    """What is None is left as it is, and so is an empty name."""
+
+    mode: int | None
+    owner: str | None
+    group: str | None
 
 
 class Filesystem:
@@ -144,30 +154,19 @@ class Filesystem:
         """Those that exist. Unless `folders` is set, a folder among them spares them all."""
         present = []
         for path in paths:
-            try:
-                info = await self.files.stat(path, follow_symlinks=False)
-            except FileError as error:
-                if error.code in ("not_found", "not_a_directory"):
-                    continue
-                raise
-            if info.is_dir and not folders:
-                message = f"{printable(path)} is a folder; DELETE /directories removes those"
-                raise FileError(message, "is_a_directory")
-            present.append(path)
+            with suppress_code("not_found", "not_a_directory"):
+                if (await self.files.stat(path, follow_symlinks=False)).is_dir and not folders:
+                    message = f"{printable(path)} is a folder; DELETE /directories removes those"
+                    raise FileError(message, "is_a_directory")
+                present.append(path)
         for path in present:
-            try:
+            with suppress_code("not_found"):  # It may have been inside an earlier one.
                 await self.files.remove(path, recursive=folders)
-            except FileError as error:
-                if error.code != "not_found":  # It may have been inside an earlier one.
-                    raise
 
     async def move(self, source: str, target: str, overwrite: bool = False) -> None:
-        try:
+        with suppress_code("cross_device"):
             await self.files.move(source, target, overwrite=overwrite)
             return
-        except FileError as error:
-            if error.code != "cross_device":
-                raise
         # Given a folder that exists, mv would move into it.
         taken = await self.files.exists(target)
         if taken and (not overwrite or (await self.files.stat(target)).is_dir):
@@ -179,41 +178,32 @@ class Filesystem:
         if not done.ok:
             raise FileError(printable(done.stderr.strip()), "cross_device")
 
-    async def _check_owner(self, owner: str | None, group: str | None) -> None:
+    async def _check_owner(self, rights: Rights) -> None:
         """Refuse an unknown name before anything is made for it."""
-        for name, table, what in ((owner, "passwd", "user"), (group, "group", "group")):
+        names = (rights.owner, "passwd", "user"), (rights.group, "group", "group")
+        for name, table, what in names:
             if name and not name.isdigit() and name != "root" and not await self.knows(table, name):
                 message = f"the sandbox has no {what} named '{printable(name, 80)}'"
                 raise InvalidError(message, "unknown_user")
 
-    async def make_folder(
-        self, path: str, mode: int | None, owner: str | None, group: str | None
-    ) -> None:
+    async def make_folder(self, path: str, rights: Rights) -> None:
         """One that exists keeps its mode: asking for /tmp must not take its sticky bit away."""
-        await self._check_owner(owner, group)
+        await self._check_owner(rights)
         existed = await self.files.exists(path)
         await self.files.mkdir(path)
-        await self.set_rights(path, None if existed else mode, owner, group)
+        await self.set_rights(path, rights._replace(mode=None) if existed else rights)
 
-    async def write(
-        self,
-        path: str,
-        content: AsyncIterator[bytes],
-        mode: int | None,
-        owner: str | None,
-        group: str | None,
-    ) -> None:
-        await self._check_owner(owner, group)
+    async def write(self, path: str, content: AsyncIterator[bytes], rights: Rights) -> None:
+        await self._check_owner(rights)
+        mode = rights.mode
         await self.files.write(path, content, mode=mode and mode & 0o777)
-        await self.set_rights(path, mode if mode and mode > 0o777 else None, owner, group)
+        await self.set_rights(path, rights if mode and mode > 0o777 else rights._replace(mode=None))
 
-    async def set_rights(
-        self, path: str, mode: int | None, owner: str | None, group: str | None
-    ) -> None:
-        if owner or group:  # First, as it clears the setuid bit.
-            await self.files.chown(path, owner or None, group or None)
-        if mode is not None:
-            await self.files.chmod(path, mode)
+    async def set_rights(self, path: str, rights: Rights) -> None:
+        if rights.owner or rights.group:  # First, as it clears the setuid bit.
+            await self.files.chown(path, rights.owner or None, rights.group or None)
+        if rights.mode is not None:
+            await self.files.chmod(path, rights.mode)
 
 
 def _too_many(top: str) -> FileError:

@@ -6,7 +6,6 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from pinfold.client.processes import AsyncProcess
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node import schedule
 from pinfold.service.processes import table
@@ -25,16 +24,9 @@ async def begin(managed: ManagedSandbox) -> None:
     if hook and not (result := await _run_hook(managed, hook)).ok:
         said = printable((result.stderr or result.stdout).strip()[-500:])
         raise InvalidError(f"the {hook.name} hook {outcome(result)}: {said}", "hook_failed")
-    if process := await _start_entrypoint(managed):
-        process.detach()
-
-
-async def _start_entrypoint(managed: ManagedSandbox) -> AsyncProcess | None:
-    command = managed.record.request.entrypoint
-    # That one only keeps a container alive, and a sandbox lives without it.
-    return (
-        None if command in (None, IDLE) else await managed.box.start(command, id=table.ENTRYPOINT)
-    )
+    # IDLE only keeps a container alive, and a sandbox lives without it.
+    if (command := managed.record.request.entrypoint) not in (None, IDLE):
+        (await managed.box.start(command, id=table.ENTRYPOINT)).detach()
 
 
 def watch(managed: ManagedSandbox, exited: Callable[[Result], object]) -> None:

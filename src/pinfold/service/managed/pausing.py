@@ -79,9 +79,7 @@ def pause_on_expiry(managed: ManagedSandbox) -> bool:
 
 async def _change(managed: ManagedSandbox, **changes: object) -> None:
     request = managed.record.request
-    await managed.update(
-        request=request.but(auto_pause=request.auto_pause.model_copy(update=changes))
-    )
+    await managed.update(request=request.but(auto_pause=request.auto_pause.but(**changes)))
 
 
 async def set_retention(managed: ManagedSandbox, seconds: int | None) -> None:
@@ -102,12 +100,10 @@ async def ensure_running(managed: ManagedSandbox, seconds: int) -> None:
 
 def expiry_once_running(managed: ManagedSandbox, seconds: int | None = None) -> float | None:
     """If it was suspended, it lives for `seconds` or its first timeout."""
+    if not is_suspended(managed):
+        return managed.record.expires
     timeout = managed.record.request.timeout
-    return (
-        _after(timeout and (seconds or timeout))
-        if is_suspended(managed)
-        else managed.record.expires
-    )
+    return _after(timeout and (seconds or timeout))
 
 
 async def resume(managed: ManagedSandbox, seconds: int | None = None) -> None:

@@ -111,7 +111,7 @@ class ManagedSandbox:
         seconds, expires = self.record.request.renew_on_access, self.record.expires
         # Not more than once a second, as each renewal is a write.
         if seconds and expires and not self.ending and time.time() + seconds > expires + 1:
-            self.record = self.record.model_copy(update={"expires": time.time() + seconds})
+            self.record = self.record.but(expires=time.time() + seconds)
             self.tasks.spawn(self.write_behind())
 
     def write(self, data: bytes) -> None:
@@ -122,16 +122,16 @@ class ManagedSandbox:
         """Add to its events, which are stored with the next update."""
         event = Event(time=time.time(), scope=scope, text=printable(text, 500))
         events = (*self.record.events, event)[-MAX_EVENTS:]
-        self.record = self.record.model_copy(update={"events": events})
+        self.record = self.record.but(events=events)
 
     async def update(self, **changes: object) -> None:
         """If they cannot be stored, they are undone."""
         before = {name: getattr(self.record, name) for name in changes}
-        self.record = self.record.model_copy(update=changes)
+        self.record = self.record.but(**changes)
         try:
             await self._rows.update(self.record)
         except PinfoldError:
-            self.record = self.record.model_copy(update=before)
+            self.record = self.record.but(**before)
             raise
 
     async def write_behind(self) -> None:
@@ -149,9 +149,7 @@ class ManagedSandbox:
         log.info("sandbox", extra={"sandbox": self.id, "state": state, "reason": reason})
         now = time.time()
         more |= {"state": state, "reason": reason, "message": message, "changed": now}
-        self.record = self.record.model_copy(
-            update=more | {"ended": now if state in ENDED else None}
-        )
+        self.record = self.record.but(**more, ended=now if state in ENDED else None)
         try:
             await self.write_behind()
         finally:
@@ -162,9 +160,7 @@ class ManagedSandbox:
         """Wait until it is in none of `states`, or until `seconds` have passed."""
         if self.record.state not in states:
             return
-        try:
+        with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while self.record.state in states:
                     await self._moved.wait()
-        except TimeoutError:
-            pass

@@ -18,6 +18,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from ipaddress import ip_network
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from pinfold.kernel.process import pidfd_open, pidfd_send_signal
@@ -148,8 +149,7 @@ def mount(
             command, env=env, cwd="/", stdin=null, stdout=log, stderr=log, start_new_session=True
         )
     threading.Thread(target=process.wait, name="pinfold-bucket", daemon=True).start()
-    with open(f"{folder}/pid", "w") as file:
-        file.write(str(process.pid))
+    Path(folder, "pid").write_text(str(process.pid))
     deadline = time.monotonic() + _SECONDS
     while not os.path.ismount(files):
         if process.returncode is not None or time.monotonic() > deadline:
@@ -192,21 +192,15 @@ def unmount(folder: str) -> None:
 
 
 def _end_rclone(folder: str) -> None:
-    try:
-        with open(f"{folder}/pid") as file:
-            pid = int(file.read())
-        process = pidfd_open(pid)
-    except (OSError, ValueError):
-        return
-    try:
-        with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as words:
+    with suppress(OSError, ValueError):
+        pid = int(Path(folder, "pid").read_text())
+        with open(pidfd_open(pid), "rb") as process:
+            words = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
             # After a reboot, the pid is somebody else's.
-            if os.fsencode(f"--cache-dir={folder}/cache") in words.read().split(b"\0"):
+            if os.fsencode(f"--cache-dir={folder}/cache") in words:
                 ended = select.poll()
                 ended.register(process, select.POLLIN)
                 for number in (signal.SIGTERM, signal.SIGKILL):
-                    pidfd_send_signal(process, number)
+                    pidfd_send_signal(process.fileno(), number)
                     if ended.poll(10_000):
                         break
-    finally:
-        os.close(process)

@@ -15,7 +15,8 @@ from pinfold.concurrency.waiting import offload
 from pinfold.images import reference
 from pinfold.images.sweep import ListedImage
 from pinfold.service.records.store import Store
-from pinfold.spec.errors import ImageError, InvalidError, PinfoldError
+from pinfold.service.tasks import suppress_code
+from pinfold.spec.errors import InvalidError, PinfoldError
 
 _FACT = "private-image "
 
@@ -56,13 +57,10 @@ class Images:
         return grants is None or grants.get(tenant) == id
 
     async def _usable(self, tenant: str, name: str) -> str | None:
-        try:
+        with suppress_code("image_not_found"):
             found = (await offload(lambda: self._images.get(name))).id
-        except ImageError as error:
-            if error.code != "image_not_found":
-                raise
-            return None
-        return found if self._granted(tenant, name, found) else None
+            return found if self._granted(tenant, name, found) else None
+        return None
 
     async def _pull(self, tenant: str, name: str, login: tuple[str, str] | None) -> str:
         marking = login is not None and name not in self._private

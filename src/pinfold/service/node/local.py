@@ -134,12 +134,9 @@ class LocalNode:
             mounts = [(n, mount) for n, mount in mounts if isinstance(mount.source, Claim)]
         if not mounts:
             return []
-        work = asyncio.ensure_future(offload(lambda: [self._bind(record, *m) for m in mounts]))
-        try:
-            return sorted(await asyncio.shield(work), key=lambda bind: bind[1].count("/"))
-        except asyncio.CancelledError:
-            await asyncio.gather(work, return_exceptions=True)  # Or `release` would come too soon.
-            raise
+        # If it is cancelled it must finish first, or `release` would come too soon.
+        made = await offload(lambda: [self._bind(record, *m) for m in mounts], interrupted="finish")
+        return sorted(made, key=lambda bind: bind[1].count("/"))
 
     def _bind(self, record: SandboxRecord, number: int, mount: VolumeMount) -> Bind:
         source, tenant = mount.source, self.settings.tenant(record.tenant)

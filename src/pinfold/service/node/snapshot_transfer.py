@@ -81,7 +81,8 @@ class SnapshotTransfer:
         if (copy := record.in_registry) and not self._here(record):
             async with self._turns.setdefault(record.id, asyncio.Lock()):
                 if not self._here(record):
-                    await _to_the_end(partial(self._fetch, copy))
+                    # A caller who is cancelled keeps the turn until the thread has finished.
+                    await offload(partial(self._fetch, copy), interrupted="finish")
 
     def _here(self, record: SnapshotBacked) -> bool:
         return os.path.exists(f"{self._state}/snapshots/{record.stored}/snapshot.json")
@@ -111,16 +112,6 @@ class SnapshotTransfer:
     def _forget(self, name: str) -> None:
         with suppress(ImageError):
             self._images.remove(name, force=True)
-
-
-async def _to_the_end(work: Callable[[], None]) -> None:
-    """A caller who is cancelled keeps the turn until the thread has finished."""
-    running = asyncio.ensure_future(offload(work))
-    try:
-        await asyncio.shield(running)
-    except asyncio.CancelledError:
-        await asyncio.gather(running, return_exceptions=True)
-        raise
 
 
 async def withdraw(copy: RegistrySnapshot) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from pinfold.backends.channel import Channel, within
 from pinfold.service.processes.table import Kind, Launch, ProcessTable, TrackedProcess, id_for_key
+from pinfold.service.tasks import suppress_code
 from pinfold.spec.errors import StateError, printable
 
 MAX_TEXT = 4096
@@ -24,11 +25,8 @@ async def interrupt(command: TrackedProcess, channel: Channel) -> None:
             await asyncio.wait_for(command.settled.wait(), seconds)
         return command.settled.is_set()
 
-    try:
+    with suppress_code("process_ended", "no_such_process"):
         await command.process.signal(signal.SIGTERM)
-    except StateError as error:
-        if error.code not in ("process_ended", "no_such_process"):
-            raise
     await within(channel, _GRACE, settled)
     await command.process.kill()
     await within(channel, _GRACE, settled)

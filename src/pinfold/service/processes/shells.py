@@ -18,7 +18,8 @@ from typing import Any
 from pinfold.client.processes import AsyncProcess
 from pinfold.service.processes.commands import Commands
 from pinfold.service.processes.table import ProcessTable, TrackedProcess
-from pinfold.spec.errors import FileError, StateError, printable
+from pinfold.service.tasks import suppress_code
+from pinfold.spec.errors import StateError, printable
 from pinfold.spec.sandbox import check_path, check_text
 
 MAX_SESSIONS = 1024
@@ -175,9 +176,6 @@ class Shells:
 
     async def delete(self, id: str) -> None:
         await (await self.find(id)).end()
-        try:
+        with suppress_code("not_found"):
             await self._box.rootfs.remove(_state_file(id))
-        except FileError as error:
-            if error.code != "not_found":
-                raise
         self._sessions.pop(id, None)

@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 
 from pinfold.client.processes import AsyncProcess
 from pinfold.client.sandbox import AsyncSandbox
-from pinfold.service.tasks import Tasks
+from pinfold.service.tasks import Tasks, suppress_code
 from pinfold.service.tenants.fairness import meter, pace_output
 from pinfold.service.tenants.tail import Tail, Tails
-from pinfold.spec.errors import PinfoldError, StateError
+from pinfold.spec.errors import PinfoldError
 from pinfold.spec.values import Output, ProcessInfo, Result
 
 MAX_REMEMBERED = 4096
@@ -149,15 +149,11 @@ class ProcessTable:
 
     async def attach(self, id: str) -> TrackedProcess | None:
         """A new reader of any process that execd remembers."""
-        if not re.fullmatch(r"[0-9a-f]{16}", id) or not int(id, 16):
-            return None
-        try:
-            process = await self.box.attach(int(id, 16))
-        except StateError as error:
-            if error.code != "no_such_process":
-                raise
-            return None
-        return self.track(process, self.launch_of(id, process.info))
+        if re.fullmatch(r"[0-9a-f]{16}", id) and int(id, 16):
+            with suppress_code("no_such_process"):
+                process = await self.box.attach(int(id, 16))
+                return self.track(process, self.launch_of(id, process.info))
+        return None
 
     def launch_of(self, id: str, info: ProcessInfo) -> Launch:
         return self.entries[id].launch if id in self.entries else Launch((info.command,))

@@ -7,7 +7,8 @@ or matters only until the sandbox has started. An alias is the name that a field
 from __future__ import annotations
 
 import os
-from typing import Annotated, Any, Literal
+import time
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -29,6 +30,10 @@ class Value(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", validate_by_name=True, serialize_by_alias=True
     )
+
+    def but(self, **changes: object) -> Self:
+        """A copy with these changes, which are not validated."""
+        return self.model_copy(update=changes)
 
 
 class Hook(Value):
@@ -108,9 +113,6 @@ class CreateRequest(Value):
     metadata: dict[str, str] = Field(default={}, exclude=True)
     extensions: dict[str, str] = {}
 
-    def but(self, **changes: object) -> CreateRequest:
-        return self.model_copy(update=changes)
-
     @property
     def gpu_count(self) -> int | None:
         """None is all that there are."""
@@ -130,8 +132,8 @@ class BaseRecord(Value):
     id: str
     tenant: str
     node: str = ""  # In a cluster, where it runs or was made.
-    created: float
-    changed: float
+    created: float = Field(default_factory=time.time)
+    changed: float = Field(default_factory=lambda fields: fields["created"])
     state: str
     message: str = ""
     metadata: dict[str, str] = {}

@@ -116,18 +116,21 @@ class Admission:
 
     def snapshot(self, tenant: str) -> Guard | None:
         """For a template too."""
-        quota = self._settings.tenant(tenant).max_snapshots
 
         def guard(db: sa.Connection) -> None:
             _turn(db, tenant)
-            used = 0
-            for c in (SNAPSHOTS.c, TEMPLATES.c):
-                kept = c.state.not_in(("Failed", "Deleting")), c.hidden == sa.false()
-                used += db.scalar(sa.select(sa.func.count()).where(c.tenant == tenant, *kept)) or 0
-            if quota is not None and used >= quota:
-                raise capacity.over_quota("max_snapshots", quota)
+            self.check_snapshots(db, tenant)
 
-        return guard if quota is not None and self._settings.role else None
+        limited = self._settings.tenant(tenant).max_snapshots is not None
+        return guard if limited and self._settings.role else None
+
+    def check_snapshots(self, db: sa.Connection, tenant: str) -> None:
+        quota, used = self._settings.tenant(tenant).max_snapshots, 0
+        for c in (SNAPSHOTS.c, TEMPLATES.c):
+            kept = c.state.not_in(("Failed", "Deleting")), c.hidden == sa.false()
+            used += db.scalar(sa.select(sa.func.count()).where(c.tenant == tenant, *kept)) or 0
+        if quota is not None and used >= quota:
+            raise capacity.over_quota("max_snapshots", quota)
 
     def check_new_pool(self, db: sa.Connection, record: PoolRecord) -> None:
         _turn(db, record.tenant)

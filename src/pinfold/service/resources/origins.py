@@ -5,18 +5,15 @@ from __future__ import annotations
 from pinfold.service.records.model import CreateRequest, SnapshotRecord
 from pinfold.service.records.store import Query, Store
 from pinfold.service.resources.pools import Pools
-from pinfold.spec.errors import PinfoldError
+from pinfold.service.tasks import suppress_code
 
 _MAX_NAMESAKES = 10_000
 
 
 async def snapshots_named(store: Store, tenant: str, name: str) -> list[SnapshotRecord]:
     """The one with that id, or else those with that name, newest first."""
-    try:
+    with suppress_code("snapshot_not_found"):
         return [await store.snapshots.get(tenant, name)]
-    except PinfoldError as error:
-        if not error.code.endswith("not_found"):
-            raise
     query = Query(("Creating", "Ready"), [("name", name)], size=_MAX_NAMESAKES)
     return (await store.snapshots.page(tenant, query))[0]
 

@@ -44,33 +44,23 @@ class WarmPool:
             await stock.close()
 
 
-def _record(tenant: str, name: str, template: SandboxTemplate, size: PoolSize) -> PoolRecord:
-    now = time.time()
-    return PoolRecord(
-        id=f"{tenant}/{name}",
-        tenant=tenant,
-        name=name,
-        created=now,
-        changed=now,
-        state="Ready",
-        template=template,
-        size=size,
-    )
+def pool_record(tenant: str, name: str, template: SandboxTemplate, size: PoolSize) -> PoolRecord:
+    id = f"{tenant}/{name}"
+    return PoolRecord(id=id, tenant=tenant, name=name, state="Ready", template=template, size=size)
 
 
 def configured(settings: ServerSettings) -> list[PoolRecord]:
     """The pools of the operator's file. They are not stored."""
     return [
-        _record(
+        pool_record(
             pool.tenant, name, pool.template(), PoolSize(warm=pool.size, most=pool.max_in_use)
-        ).model_copy(update={"changed": 0.0})
+        ).but(changed=0.0)
         for name, pool in settings.pools.items()
     ]
 
 
 def resized(record: PoolRecord, size: PoolSize, remarks: Mapping[str, int]) -> PoolRecord:
-    changes = {"size": size, "remarks": dict(remarks), "changed": time.time()}
-    return record.model_copy(update=changes)
+    return record.but(size=size, remarks=dict(remarks), changed=time.time())
 
 
 def exists(name: str) -> StateError:
@@ -137,7 +127,7 @@ class Pools:
 
     async def get(self, tenant: str, name: str) -> PoolRecord:
         pool = self._find(tenant, name)
-        return pool.record.model_copy(update={"message": str(pool.failure or "")})
+        return pool.record.but(message=str(pool.failure or ""))
 
     async def all(self, tenant: str) -> list[PoolRecord]:
         records = (self._pools[id].record for id in sorted(self._pools))
@@ -155,22 +145,13 @@ class Pools:
     def uses(self) -> Iterator[Use]:
         return (pool.use() for pool in self._pools.values() if not pool.failure)
 
-    async def create(
-        self,
-        tenant: str,
-        name: str,
-        template: SandboxTemplate,
-        size: PoolSize,
-        remarks: Mapping[str, int],
-    ) -> PoolRecord:
+    async def create(self, record: PoolRecord) -> None:
         """Returns when it is full, or sooner if that takes long."""
-        settings = self._node.settings
-        await checks.check_request(settings, template.request().but(timeout=settings.max_timeout))
-        record = _record(tenant, name, template, size).model_copy(update={"remarks": dict(remarks)})
+        settings, request = self._node.settings, record.template.request()
+        await checks.check_request(settings, request.but(timeout=settings.max_timeout))
         if failure := await self._add(record):
-            await self.delete(tenant, name)
+            await self.delete(record.tenant, record.name)
             raise failure
-        return record
 
     async def _add(self, record: PoolRecord) -> PinfoldError | None:
         """Gives the reason if it is added but cannot be filled."""

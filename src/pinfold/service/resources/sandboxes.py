@@ -17,7 +17,6 @@ from pinfold.service.node import checks
 from pinfold.service.node.local import ready_snapshot
 from pinfold.service.records.model import Bucket, CreateRequest, SandboxRecord, new_id
 from pinfold.service.records.states import ENDED, Status
-from pinfold.service.records.store import Query
 from pinfold.service.resources.admission import Admission
 from pinfold.service.resources.lifecycle import Lifecycle, Start
 from pinfold.service.resources.pools import Pools
@@ -115,12 +114,11 @@ class Sandboxes:
             tenant=tenant,
             node=self._node.store.node,
             created=now,
-            changed=now,
             state=Status.PENDING,
             request=request,
             metadata=request.metadata,
             expires=None if request.timeout is None else now + request.timeout,
-        ).model_copy(update=more)
+        ).but(**more)
         guard = self._admission.sandbox(record, pool_most)
         async with self._life.claiming if guard and request.mounts else nullcontext():
             self._life.admit(Use(tenant, request), self._pools.uses())
@@ -165,9 +163,6 @@ class Sandboxes:
         """Whoever's it is, if it is here."""
         return self._life.managed.get(id)
 
-    async def page(self, tenant: str, query: Query) -> tuple[list[SandboxRecord], int]:
-        return await self._rows.page(tenant, query)
-
     async def reach(
         self, id: str, *, key: str | None = None, token: str | None = None, paused_ok: bool = False
     ) -> ManagedSandbox:
@@ -211,7 +206,7 @@ class Sandboxes:
             await self._life.end(managed, Status.TERMINATED, "user_delete", "it was deleted")
         record = managed.record if managed else await self._absent(tenant, id)
         if not record.hidden and record.state in ENDED:
-            await self._rows.replace(record.model_copy(update={"hidden": True, "output": ""}))
+            await self._rows.replace(record.but(hidden=True, output=""))
 
     async def pause(self, tenant: str, id: str) -> None:
         async with self.holding(tenant, id, Status.RUNNING) as managed:

@@ -19,7 +19,7 @@ from pinfold.service.node.local import LocalNode
 from pinfold.service.records.database import persist
 from pinfold.service.records.model import SnapshotBacked, SnapshotRecord, new_id
 from pinfold.service.records.states import Status
-from pinfold.service.records.store import Query, Rows
+from pinfold.service.records.store import Rows
 from pinfold.service.resources.admission import Admission
 from pinfold.service.resources.pools import Pools
 from pinfold.service.resources.sandboxes import Sandboxes
@@ -51,19 +51,17 @@ class Snapshots:
     def __init__(self, node: LocalNode, sandboxes: Sandboxes, pools: Pools, tasks: Tasks) -> None:
         self._node, self._sandboxes, self._pools, self._tasks = node, sandboxes, pools, tasks
         self._rows = node.store.snapshots
+        self._admission = Admission(node.settings, node.store)
         # For adding a record. `require_room` alone cannot see what other nodes are adding.
-        self.guard = Admission(node.settings, node.store).snapshot
+        self.guard = self._admission.snapshot
         self.counting = asyncio.Lock()  # Held from `require_room` until the new record is stored.
         self.busy = 0
 
     async def require_room(self, tenant: str) -> None:
         """A template is a snapshot too."""
         capacity.require_disk(self._node.settings, self._node.state)
-        if (quota := self._node.settings.tenant(tenant).max_snapshots) is not None:
-            query = Query(("Creating", "Ready", "Building", "Succeeded"), size=1)
-            used = (await self._rows.page(tenant, query))[1]
-            if used + (await self._node.store.templates.page(tenant, query))[1] >= quota:
-                raise capacity.over_quota("max_snapshots", quota)
+        if self._node.settings.tenant(tenant).max_snapshots is not None:
+            await self._node.store.run(lambda db: self._admission.check_snapshots(db, tenant))
 
     async def take(
         self, tenant: str, sandbox: str, name: str | None = None, paused_ok: bool = False
@@ -75,13 +73,10 @@ class Snapshots:
             self.counting,
         ):
             await self.require_room(tenant)
-            now = time.time()
             record = SnapshotRecord(
                 id=new_id(),
                 tenant=tenant,
                 node=self._node.store.node,
-                created=now,
-                changed=now,
                 state="Creating",
                 sandbox=sandbox,
                 name=name,
@@ -106,7 +101,7 @@ class Snapshots:
             self.busy -= 1
 
     async def _mark(self, record: SnapshotRecord, **changes: object) -> SnapshotRecord:
-        record = record.model_copy(update=changes | {"changed": time.time()})
+        record = record.but(**changes, changed=time.time())
         await self._rows.update(record)
         return record
 
@@ -118,11 +113,11 @@ class Snapshots:
             if pool.template.snapshot == id:
                 message = f"the pool {pool.name} starts from that snapshot"
                 raise StateError(message, "snapshot_in_use")
-        await self.remove(self._rows, record.model_copy(update={"state": "Deleting"}))
+        await self.remove(self._rows, record.but(state="Deleting"))
 
     async def remove(self, rows: Rows[P], record: P) -> None:
         """A snapshot or a template. If a registry is in the way, it is finished later."""
-        await rows.update(record.model_copy(update={"hidden": True}))
+        await rows.update(record.but(hidden=True))
         if record.in_registry:
             try:
                 await snapshot_transfer.withdraw(record.in_registry)

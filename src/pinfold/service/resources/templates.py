@@ -54,13 +54,10 @@ class TenantTemplates:
         if probe is not None and not re.fullmatch(_PROBE, probe):
             raise InvalidError("a readiness probe is cmd://COMMAND or tcp://127.0.0.1:PORT")
         checks.check_metadata(metadata)
-        now = time.time()
         record = TemplateRecord(
             id=f"tpl_{new_id()}",
             tenant=tenant,
             node=self._node.store.node,
-            created=now,
-            changed=now,
             state="Building",
             template=template,
             probe=probe,
@@ -97,7 +94,7 @@ class TenantTemplates:
             outcome = {"state": "Failed", "message": message}
         finally:
             await self._life.end(managed, Status.TERMINATED, "user_delete", "built")
-        record = record.model_copy(update={**outcome, "changed": time.time()})
+        record = record.but(**outcome, changed=time.time())
         await persist(lambda: self._rows.update(record))
         del self._builds[record.id]
 
@@ -112,16 +109,12 @@ class TenantTemplates:
         await self._snapshots.remove(self._rows, record)
 
     async def recover(self) -> None:
-        for record in await self._rows.unended(node=self._node.store.node):
-            if record.state == "Building":
-                for managed in list(self._life.managed.values()):
-                    if managed.record.metadata.get(_BUILDS) == record.id:
-                        await self._life.end(
-                            managed, Status.TERMINATED, "user_delete", "interrupted"
-                        )
-                await snapshots.discard(record.id, None)
-                failed = {"state": "Failed", "message": snapshots.INTERRUPTED}
-                await self._rows.update(record.model_copy(update=failed))
+        for record in await self._rows.unended(node=self._node.store.node, state="Building"):
+            for managed in list(self._life.managed.values()):
+                if managed.record.metadata.get(_BUILDS) == record.id:
+                    await self._life.end(managed, Status.TERMINATED, "user_delete", "interrupted")
+            await snapshots.discard(record.id, None)
+            await self._rows.update(record.but(state="Failed", message=snapshots.INTERRUPTED))
 
 
 async def _until_ready(managed: ManagedSandbox, probe: str | None, warmup: int | None) -> None:

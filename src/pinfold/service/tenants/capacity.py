@@ -6,6 +6,7 @@ import os
 import resource
 from collections.abc import Collection, Mapping
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 from pinfold.host.cgroups.mounts import UNIFIED, Hierarchies
@@ -95,10 +96,10 @@ def memory() -> tuple[int, int]:
     info = _numbers("/proc/meminfo")
     total, free = info["MemTotal:"] << 10, info["MemAvailable:"] << 10
     whole = total
-    for prefix, limit, usage, reclaimable in _enclosures():
+    for prefix, limit, usage, cached in _enclosures():
         try:
-            if (most := _number(prefix + limit)) < whole:
-                used = _number(prefix + usage) - _numbers(f"{prefix}stat")[reclaimable]
+            if (most := int(Path(prefix + limit).read_text())) < whole:
+                used = int(Path(prefix + usage).read_text()) - _numbers(f"{prefix}stat")[cached]
                 total, free = min(total, most), min(free, most - used)
         except (OSError, ValueError, KeyError):
             continue
@@ -120,11 +121,6 @@ def _enclosures() -> list[tuple[str, str, str, str]]:
         found.append((f"{folder}/memory.", *names))
         folder = os.path.dirname(folder)
     return found
-
-
-def _number(path: str) -> int:
-    with open(path) as file:
-        return int(file.read())
 
 
 def _numbers(path: str) -> dict[str, int]:

@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 
+from pinfold.host.state import write_whole
 from pinfold.service.settings import DEFAULT_TENANT, ServerSettings, Tenant, read_text
 from pinfold.spec.errors import InvalidError, printable
 
@@ -25,7 +26,9 @@ class Keys:
                 raise InvalidError(message, "config_invalid")
             self._add(name, keys)
         if not self._tenants:
-            self.own_file = _own_key(f"{folder}/api-key")
+            self.own_file = f"{folder}/api-key"
+            if not os.path.exists(self.own_file):
+                write_whole(self.own_file, f"{secrets.token_hex(24)}\n".encode(), 0o600)
             self._add(DEFAULT_TENANT, _read(self.own_file))
 
     def _add(self, tenant: str, keys: list[str]) -> None:
@@ -61,15 +64,3 @@ def _read(path: str) -> list[str]:
     if keys := [line for line in lines if line and not line.startswith("#")]:
         return keys
     raise InvalidError(f"there is no key in {printable(path)}", "config_invalid")
-
-
-def _own_key(path: str) -> str:
-    if not os.path.exists(path):
-        with open(
-            os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w"
-        ) as file:
-            file.write(secrets.token_hex(24) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        os.rename(f"{path}.new", path)
-    return path

@@ -17,10 +17,6 @@ class Tails:
             loser = next(iter(self.ended)) if self.ended else max(self.growing, key=len)
             loser.trim(max(0, len(loser) - (self.size - self._limit)))
 
-    def clear(self) -> None:
-        for tail in (*self.growing, *self.ended):
-            tail.close()
-
 
 class Tail:
     """Offsets count from the stream's start. It counts against `groups` until it is closed."""
