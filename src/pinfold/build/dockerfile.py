@@ -11,6 +11,7 @@ import e2b_dockerfile_utils as syntax
 
 from pinfold.build.expansion import Expander
 from pinfold.spec.errors import ImageError, PinfoldError, printable
+from pinfold.spec.text import decode as decode_text
 
 MAX_BYTES = 4 << 20
 MAX_LINES = 200_000
@@ -104,10 +105,10 @@ def at(line: int) -> Iterator[None]:
 def decode(data: bytes, what: str) -> str:
     if len(data) > MAX_BYTES:
         raise invalid(f"{what} is larger than the limit of {MAX_BYTES:,} bytes")
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    try:  # Bytes of older encodings are kept as they are, and so is a lone CR, as under Docker.
+        text = decode_text(data, "surrogateescape", newline="")
     except UnicodeError:
-        text = data.decode("utf-8-sig", "surrogateescape")  # Older encodings, mostly in comments.
+        raise invalid(f"{what} is damaged UTF-16; save it as UTF-8") from None
     if "\0" in text:
         raise invalid(f"{what} has a NUL byte, so it is not text")
     return text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import difflib
 import hashlib
 import os
@@ -16,6 +15,7 @@ from pinfold.host.state import state_dir, write_whole
 from pinfold.spec.errors import InvalidError, printable
 from pinfold.spec.sandbox import check_path, shown
 from pinfold.spec.settings import FLAGS, HARMLESS
+from pinfold.spec.text import decode
 from pinfold.spec.toml import parse_toml
 from pinfold.spec.volumes import Volume, parse_volume
 
@@ -91,11 +91,10 @@ class ConfigFile:
         return content
 
     def _parse(self) -> dict[str, Any]:
-        wide = self._content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         try:
-            text = self._content.decode("utf-16" if wide else "utf-8-sig")
+            text = decode(self._content)
             # As text, since a variable set to 3.10 must not become 3.1.
-            return parse_toml(text.replace("\r\n", "\n").replace("\r", "\n"), parse_float=str)
+            return parse_toml(text, parse_float=str)
         except UnicodeError:
             raise self._error("is not UTF-8 text; save it as UTF-8") from None
         except ValueError as error:

@@ -25,6 +25,7 @@ from pinfold.spec.errors import InvalidError, printable
 from pinfold.spec.limits import parse_limits
 from pinfold.spec.network import Network, parse_endpoint
 from pinfold.spec.sandbox import MAX_TIMEOUT, RuntimeName
+from pinfold.spec.text import decode
 from pinfold.spec.toml import parse_toml
 
 DEFAULT_TENANT = "default"
@@ -228,8 +229,7 @@ def read_text(path: str) -> str:
             data = file.read(_MAX_FILE + 1)
         if len(data) > _MAX_FILE:
             raise OSError(0, "it is over 1 MiB")
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return decode(data)
     except (OSError, UnicodeError) as error:
         why = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
         raise InvalidError(f"cannot read {printable(path)}: {why}", "config_invalid") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import hashlib
 import json
+import math
 import os
 import re
 import stat
@@ -12,17 +12,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from charset_normalizer import from_bytes
+
 from pinfold.spec.errors import FileError, InvalidError, printable
 
 MAX_FILE = 1 << 30
 _BLANK = re.compile(r"(?:[\s\ufeff\x1a]+|(?:#|//)[^\n]*)*+")
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Other scripts give runs of high bytes, and Mac Roman puts accents where 1252 has symbols.
+_GARBLED = re.compile(rb"[\x80-\xff]{4}|[A-Za-z][\x80-\x84\x86-\x89\x8e\x8f][A-Za-z]")
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -83,15 +80,16 @@ def decode(data: bytes, where: str, warnings: list[str]) -> str:
     for magic, kind in _NOT_TEXT.items():
         if data.startswith(magic):
             raise fault(where, f"it is {kind}, not text; save it as UTF-8 text or CSV")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and data[:2].count(0) == 1 and data[2:4].count(0) == 1:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        text = _legacy(data, f"{where}:{line}", encoding)
+    # Its ranking can misread valid UTF-8, so here the order decides. 1252 is Excel's plain "CSV".
+    order = [json.detect_encoding(data).removesuffix("-sig"), "cp1252"]
+    readings = from_bytes(data, 1, cp_isolation=order, threshold=math.inf)
+    reading = min(readings, key=lambda each: each.encoding == "cp1252", default=None)
+    if reading is None or reading.encoding == "cp1252":
+        line = data.count(b"\n", 0, len(data) - len(data.lstrip(bytes(range(128))))) + 1
+        if reading is None or _GARBLED.search(data) or not data.decode("utf-8", "ignore").isascii():
+            raise fault(f"{where}:{line}", "it is not valid UTF-8; save it as UTF-8")
         warnings.append(f"{printable(where)}:{line}: not UTF-8, so it was read as Windows-1252")
+    text = str(reading)
     text = re.sub(r"\r+\n?", "\n", text) if "\r" in text else text
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
@@ -104,20 +102,6 @@ def _unfenced(text: str) -> str:
     if (opening := re.match(r"(\s*)```\w*[ \t]*(?=\n)", text)) and text.rstrip().endswith("\n```"):
         return opening[1] + text[opening.end() :].rstrip()[:-3]
     return text
-
-
-def _legacy(data: bytes, where: str, encoding: str) -> str:
-    """Excel's plain "CSV" is Windows-1252 in the West. Anything that looks otherwise is refused."""
-    refusal = fault(where, f"it is not valid {encoding.upper()}; save it as UTF-8")
-    mixed = not data.decode("utf-8", "ignore").isascii()
-    # Other scripts give runs of high bytes, and Mac Roman puts accents where 1252 has symbols.
-    foreign = re.search(rb"[\x80-\xff]{4}|[A-Za-z][\x80-\x84\x86-\x89\x8e\x8f][A-Za-z]", data)
-    if encoding != "utf-8" or mixed or foreign:
-        raise refusal
-    try:
-        return data.decode("cp1252")
-    except UnicodeDecodeError:
-        raise refusal from None
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
