@@ -25,6 +25,7 @@ from pinfold.cli import config
 from pinfold.service.settings import ServerSettings
 from pinfold.spec.settings import FLAGS
 from tests.cli.mistakes import commands
+from tests.rigs.json_fields import eval_config_keys, json_fields
 
 LIST = Path(__file__).parents[1] / "surface.txt"
 SOURCE = Path(pinfold.__file__).parent
@@ -224,6 +225,8 @@ def describe():
         "MCP tools": mcp_tools(),
         "Keys of pinfold.toml": (f"{key}: {FLAGS[key].arity}" for key in sorted(config._KEYS)),
         "The server's settings": sorted(server_settings()),
+        "Keys of an evaluation's config": eval_config_keys(),
+        "Field names in JSON": json_fields(),
         "Environment variables": _mentioned(r"\bPINFOLD_[A-Z_]+"),
         "Metrics": _mentioned(r'(?:Counter|Histogram|Gauge|Family)\(\s*"(pinfold_\w+)"'),
     }

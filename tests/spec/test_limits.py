@@ -80,7 +80,7 @@ def test_nonsense_is_refused_with_the_field_and_the_accepted_forms(field, given)
 
 
 @pytest.mark.parametrize(
-    ("field", "allowed", "refused"),
+    ("field", "allowed", "beyond"),
     [
         ("memory", "16Mi", 16 * MIB - 1),
         ("memory", "1Pi", 2**50 + 1),
@@ -93,10 +93,10 @@ def test_nonsense_is_refused_with_the_field_and_the_accepted_forms(field, given)
         ("pids", 64, 64.5),
     ],
 )
-def test_each_limit_has_a_range(field, allowed, refused):
+def test_each_limit_has_a_range(field, allowed, beyond):
     assert getattr(parse_limits(**{field: allowed}), field)
     with refused("invalid_argument", InvalidError, match=field):
-        parse_limits(**{field: refused})
+        parse_limits(**{field: beyond})
 
 
 @given(st.sampled_from(Limits._fields), st.text("0123456789.eE+-mMGgib ") | st.floats())
