@@ -67,7 +67,8 @@ def test_a_flag_has_one_spelling_and_one_shape():
         return {name for name, values in found.items() if name and len(values) > 1}
 
     assert several(shorts) == set()
-    assert several(longs) == {"-f"}  # As in Docker: `build --file` and `rm --force`.
+    # As in Docker, `build --file` and `rm --force`; and `run --volume` beside `build --verbose`.
+    assert several(longs) == {"-f", "-v"}
     assert several(shapes) == {"--network"}  # `logs --network` shows what `run --network` allowed.
 
 

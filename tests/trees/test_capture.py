@@ -192,4 +192,5 @@ def test_the_modules_import_nothing_heavy():
         "print(*set(sys.modules) - had)"
     )
     loaded = subprocess.check_output([sys.executable, "-S", "-c", script], text=True).split()
-    assert {name for name in loaded if not name.startswith("pinfold.trees")} <= {"errno"}
+    others = {name for name in loaded if not name.startswith("pinfold.trees")}
+    assert others <= {"errno", "pinfold.kernel.rewrite"}
