@@ -167,3 +167,8 @@ def test_a_listed_sandbox_can_be_kept_in_a_set(remote):
     with remote.sandbox(metadata={"test": "hash"}):
         first, again = (remote.list(metadata={"test": "hash"})[0] for _ in range(2))
     assert len({first, again}) == 1
+
+
+def test_an_empty_image_and_false_for_gpus_mean_none(remote):
+    with remote.sandbox(image="", gpus=False) as box:
+        assert box.run("test -d /usr").ok

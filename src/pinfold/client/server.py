@@ -138,6 +138,7 @@ class AsyncServer:
         """
         settings = {k: v for k, v in locals().items() if k not in ("self", "snapshot")}
         own = {name: settings.pop(name) for name in ("pool", "entrypoint", "timeout", "metadata")}
+        settings |= {"image": image or None, "gpus": gpus or None}  # Here, "" and False mean none.
         spec = make_spec(**settings, runtime=DEFAULT)
         if network == "deny":  # Said outright, it overrules a pool's policy.
             spec = spec._replace(network=Network())
