@@ -242,10 +242,10 @@ def ids() -> Ids:
 
 
 def _call(
-    role: str, function: Callable[..., Any], args: tuple[object, ...], fds: Sequence[int] = ()
+    role: str, function: Callable[..., Any], args: object, options: object, fds: Sequence[int] = ()
 ) -> tuple[Any, list[int]]:
     search = [entry for entry in sys.path if entry.startswith("/")]
-    request = "call", role, function.__module__, function.__name__, args, search
+    request = "call", role, function.__module__, function.__name__, args, options, search
     sock = keeper().ask(request, fds)
     try:
         if role != "owner":  # Those are brief, and some clean up after work that was called off.
@@ -282,8 +282,8 @@ class _Owner:
     def ids(self) -> int:
         return ids().count
 
-    def __call__(self, function: Callable[..., T], /, *args: object) -> T:
-        value: T = _call("owner", function, args)[0]
+    def __call__(self, function: Callable[..., T], /, *args: object, **options: object) -> T:
+        value: T = _call("owner", function, args, options)[0]
         return value
 
 
@@ -298,4 +298,4 @@ def enter(
     It gets copies of `fds` before `args`. It returns plain data and a list of descriptors, which
     become this process's.
     """
-    return _call("enter", function, args, fds)
+    return _call("enter", function, args, {}, fds)

@@ -162,8 +162,8 @@ class KeeperServer:
                 wire.send(sock, ("ok", None), [fd for box in boxes for fd in box.pidfds()])
                 sock.close()
             else:
-                role, module, name, args, search = arguments
-                self._call(sock, role, module, name, (*fds, *args), search)
+                role, module, name, args, options, search = arguments
+                self._call(sock, role, module, name, ((*fds, *args), options), search)
         except Exception as error:
             wire.send_failure(sock, error)
             sock.close()
@@ -188,7 +188,7 @@ class KeeperServer:
         self._boxes.add(Box(launch, self._parent, self._forget))
 
     def _call(
-        self, sock: _socket.socket, role: str, module: str, name: str, args: Any, search: list[str]
+        self, sock: _socket.socket, role: str, module: str, name: str, call: Any, search: list[str]
     ) -> None:
         userns = self._ids.for_owner() if role == "owner" else None
 
@@ -199,7 +199,7 @@ class KeeperServer:
             if userns is not None:
                 become_root(userns)
                 process.prctl(process.PR_SET_PDEATHSIG, _signal.SIGKILL)  # New ids clear it.
-            value = getattr(sys.modules[module], name)(*args)
+            value = getattr(sys.modules[module], name)(*call[0], **call[1])
             value, fds = value if userns is None else (value, ())
             wire.send(sock, ("ok", value), fds)
 

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from pinfold.backends.local import keeper_jobs as jobs
 from pinfold.backends.local import origin
 from pinfold.backends.local.instance import Instance
 from pinfold.backends.local.origin import Record
@@ -19,7 +18,11 @@ from pinfold.rootfs import layers
 from pinfold.rootfs.mount import rebase, within
 from pinfold.spec.errors import InvalidError, StateError
 from pinfold.spec.values import Change
+from pinfold.trees.apply import apply
+from pinfold.trees.capture import capture
+from pinfold.trees.changes import changes, changes_since_index
 from pinfold.trees.index import Index
+from pinfold.trees.merge import merge
 
 # A chain of forks adds a layer at each step. Past this many they are merged into one.
 _MAX_DEPTH = 16
@@ -101,7 +104,7 @@ class History:
                     layer = fresh[tree.name]
                     options = {"index_path": instance.index(layer), "durable": False}
                     options |= tree.view | tree.ids | self._previous(tree)
-                    owner(jobs.capture, tree.live, layers.draft(drafts, layer), options)
+                    owner(capture, tree.live, layers.draft(drafts, layer), **options)
             stacks = {tree.name: self._keep(tree, fresh[tree.name], drafts) for tree in self._trees}
             record: Record = {
                 "ids": ids().key,
@@ -141,7 +144,7 @@ class History:
             return stack
         merged = layers.new(drafts)
         paths = [layers.path(state, name) for name in stack]
-        owner(jobs.merge, paths, layers.draft(drafts, merged), False)
+        owner(merge, paths, layers.draft(drafts, merged), durable=False)
         layers.publish(state, drafts, merged)
         return [merged]
 
@@ -174,13 +177,17 @@ class History:
 
     def diff(self, name: str, since: Record | None) -> bytes:
         """In git's format, for one path as `changes` names it. Empty if that has not changed."""
+        from pinfold.trees.diff import render_diff
+
         with self._comparing(since) as holder:
             os.mknod(out := f"{holder}/diff")  # Ours, whoever writes it.
             for tree in self._trees:
                 for path, kind in self._compare(tree, since):
                     if self._name(os.path.join(tree.place, path)) == name:
                         stacks = self._before(tree, since), [*tree.lowers, tree.live]
-                        owner(jobs.diff, *stacks, [(path, kind)], out, tree.view["overlay"])
+                        owner(
+                            render_diff, *stacks, [(path, kind)], out, overlay=tree.view["overlay"]
+                        )
             with open(out, "rb") as file:
                 return file.read()
 
@@ -195,9 +202,9 @@ class History:
             if not os.path.exists(tree.index):
                 raise StateError("changes since the start need track_changes=True", "not_tracked")
             scaffold = tree.view.get("scaffold", ())
-            return instance.job(jobs.changes_since_index, tree.index, tree.live, scaffold)
+            return instance.job(changes_since_index, tree.index, tree.live, scaffold=scaffold)
         stacks = self._before(tree, since), [*tree.lowers, tree.live]
-        return owner(jobs.changes, *stacks, tree.view | self._previous(tree))
+        return owner(changes, *stacks, **tree.view | self._previous(tree))
 
     def _before(self, tree: _Tree, since: Record | None) -> list[str]:
         if since is None:
@@ -218,13 +225,7 @@ class History:
         layout = self._instance.layout
         if layout.source:
             tree, stack = self._trees[1], origin.stack(record, self._instance.state, "workspace")
-            owner(
-                jobs.apply,
-                stack,
-                tree.live,
-                self._compare(tree, record),
-                {"protected": layout.protected},
-            )
+            owner(apply, stack, tree.live, self._compare(tree, record), protected=layout.protected)
 
     def held_back(self) -> tuple[list[str], list[tuple[str, str]]]:
         """Under review: the sandbox's workspace, and how it differs from the host's."""

@@ -172,9 +172,9 @@ class Instance:
     def index(self, name: str) -> str:
         return f"{self.scratch}/{name}.index"
 
-    def job(self, function: Callable[..., T], *args: object) -> T:
+    def job(self, function: Callable[..., T], *args: object, **options: object) -> T:
         """Read the sandbox's trees, as their owner if that is not simply us."""
-        return owner(function, *args) if self.layout.staged else function(*args)
+        return (partial(owner, function) if self.layout.staged else function)(*args, **options)
 
     def require_running(self) -> None:
         if failure := self.connection.failure:

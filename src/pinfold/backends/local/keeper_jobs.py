@@ -1,59 +1,18 @@
-"""Work on stored trees, in the form that the keeper runs: plain arguments and plain results."""
+"""Work on stored trees that takes several steps, for the keeper to run as their owner."""
 
 from __future__ import annotations
 
 import os
 
+from pinfold.trees.capture import capture
+from pinfold.trees.merge import merge
 from pinfold.trees.remove import remove_tree
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-
-def capture(live: str, layer: str, options: dict[str, Any]) -> None:
-    from pinfold.trees.capture import capture
-
-    capture(live, layer, **options)
-
-
-def changes(before: list[str], after: list[str], options: dict[str, Any]) -> list[tuple[str, str]]:
-    from pinfold.trees.changes import changes
-
-    return changes(before, after, **options)
-
-
-def changes_since_index(index: str, live: str, scaffold: Any) -> list[tuple[str, str]]:
-    from pinfold.trees.changes import changes_since_index
-
-    return changes_since_index(index, live, scaffold=scaffold)
-
-
-def diff(
-    before: list[str], after: list[str], changed: list[tuple[str, str]], out: str, overlay: bool
-) -> None:
-    from pinfold.trees.diff import render_diff
-
-    render_diff(before, after, changed, out, overlay=overlay)
-
-
-def merge(stack: list[str], layer: str, durable: bool) -> None:
-    from pinfold.trees.merge import merge
-
-    merge(stack, layer, durable=durable)
-
-
-def apply(
-    stack: list[str], target: str, changed: list[tuple[str, str]], options: dict[str, Any]
-) -> list[str]:
-    from pinfold.trees.apply import apply
-
-    return apply(stack, target, changed, **options)
+from pinfold.trees.stack import Forest
+from pinfold.trees.tree import make_opaque
+from pinfold.trees.view import View
 
 
 def swapped_copy(layer: str, copy: str, swap: tuple[int, int], draft: str) -> None:
-    from pinfold.trees.capture import capture
-
     capture(layer, draft, overlay=True, swap=swap)
     try:
         os.rename(draft, copy)
@@ -65,11 +24,6 @@ def swapped_copy(layer: str, copy: str, swap: tuple[int, int], draft: str) -> No
 
 def nest(stack: list[str], layer: str, path: str, below: list[str]) -> None:
     """A layer that puts the content of `stack` at `path`, in place of whatever `below` has."""
-    from pinfold.trees.merge import merge
-    from pinfold.trees.stack import Forest
-    from pinfold.trees.tree import make_opaque
-    from pinfold.trees.view import View
-
     with Forest() as forest:
         view = View(forest, below)
         names = view.locate(path)[0].split("/")

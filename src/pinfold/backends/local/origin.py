@@ -6,7 +6,6 @@ import os
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
-from pinfold.backends.local import keeper_jobs as jobs
 from pinfold.host.keeper_client import ids, owner
 from pinfold.protocol import Refusal, accounts
 from pinfold.rootfs import layers
@@ -147,7 +146,9 @@ def pin(record: Record, state: str, holder: str) -> None:
 def _swapped(layer: str, swap: tuple[int, int], scratch: str) -> str:
     copy = f"{layer}-{swap[0]}-{swap[1]}"  # Beside the layer, and so removed with it.
     if not os.path.isdir(copy):
-        owner(jobs.swapped_copy, layer, copy, swap, f"{scratch}/swapping")
+        from pinfold.backends.local.keeper_jobs import swapped_copy
+
+        owner(swapped_copy, layer, copy, swap, f"{scratch}/swapping")
     return copy
 
 

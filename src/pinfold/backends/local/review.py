@@ -12,10 +12,10 @@ from pinfold.spec.errors import InvalidError, StateError
 from pinfold.spec.values import Change
 
 if sys.platform == "linux":  # Elsewhere, `pinfold.AsyncReview` can still be imported.
-    from pinfold.backends.local import keeper_jobs as jobs
     from pinfold.backends.local.history import History
     from pinfold.backends.local.instance import Instance, warn
     from pinfold.host.keeper_client import owner
+    from pinfold.trees.apply import apply
     from pinfold.trees.diff import render_diff
 
 
@@ -86,11 +86,8 @@ class AsyncReview:
             self._diff_file()  # It cannot be made afterwards.
             if self._applied:
                 raise StateError("these changes have been applied", "already_applied")
-            options = {
-                "protected": self._protected,
-                "expected_index": instance.index("source"),
-            }
-            skipped = owner(jobs.apply, self._stack, self._stack[0], self._changed, options)
+            options = {"protected": self._protected, "expected_index": instance.index("source")}
+            skipped = owner(apply, self._stack, self._stack[0], self._changed, **options)
             self._applied = True
         return skipped
 

@@ -35,8 +35,8 @@ from pinfold.spec.sandbox import (
 )
 
 if sys.platform == "linux":  # Elsewhere, `pinfold.Snapshot` can still be imported.
-    from pinfold.backends.local import keeper_jobs as jobs
     from pinfold.backends.local import origin
+    from pinfold.backends.local.keeper_jobs import nest
     from pinfold.host.keeper_client import owner
     from pinfold.keeper import scratch
 
@@ -158,7 +158,7 @@ class Snapshot:
             if workspace := origin.stack(record, self._state, "workspace"):
                 lease = leased.enter_context(store.acquire(self.image)) if self.image else None
                 below = [*(lease.layers if lease else ()), *stack]
-                owner(jobs.nest, workspace, f"{work}/workspace", record["workspace"], below)
+                owner(nest, workspace, f"{work}/workspace", record["workspace"], below)
                 stack.append(f"{work}/workspace")
             config = {"User": record["user"]} if record["user"] else {}
             return store.commit(self.image, stack, config, name, "pinfold snapshot").id
