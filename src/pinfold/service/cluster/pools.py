@@ -52,7 +52,8 @@ class SharedPools(Pools):
         ]
         for id in (changed := [*stale, *wanted.keys() - self._pools.keys()]):
             old, new = self._pools.get(id), wanted.get(id)
-            if old and not (new and new.created == old.record.created and old.stock and shares[id]):
+            stays = old and new and new.created == old.record.created and shares[id]
+            if old and not (stays and await self._is_current(old)):
                 await old.empty()
             self._pools.pop(id, None)
             if new:

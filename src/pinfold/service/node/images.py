@@ -46,6 +46,12 @@ class Images:
         async with self._turns.setdefault(name, asyncio.Lock()):
             return await self._usable(tenant, name) or await self._pull(tenant, name, login)
 
+    async def stands_for(self, tenant: str, ref: str, id: str) -> bool:
+        """Whether `ref`, which once resolved to `id`, still does. Nothing is pulled."""
+        if reference.id_prefix(ref):
+            return True
+        return await self._usable(tenant, reference.parse(ref).full) == id
+
     async def usable_by(self, tenant: str) -> list[tuple[str, ListedImage]]:
         """Each stored name that `resolve` would give this tenant without a pull, newest first."""
         stored = await offload(self._images.list)

@@ -118,6 +118,14 @@ class Pools:
             pool.failure = explained(error)
             log.warning("a pool is empty", extra={"pool": record.id, "why": str(pool.failure)})
 
+    async def _is_current(self, pool: WarmPool) -> bool:
+        """Whether it has warm sandboxes, of the image that its template's name stands for now."""
+        if pool.stock is None:
+            return False
+        record, id = pool.record, pool.stock.template.root()["image"]
+        name = record.template.image
+        return not (name and id) or await self._node.images.stands_for(record.tenant, name, id)
+
     def _find(self, tenant: str, name: str, to_change: bool = False) -> WarmPool:
         if (pool := self._pools.get(f"{tenant}/{name}")) is None:
             raise self._rows.missing(name)
@@ -185,7 +193,7 @@ class Pools:
                 pool.record = record
             finally:
                 pool.warm = pool.record.size.warm
-            if not (pool.stock and pool.warm):
+            if not (pool.warm and await self._is_current(pool)):
                 await pool.empty()
             filling = self._start_filling(pool)
         await asyncio.wait([filling], timeout=PATIENCE)
