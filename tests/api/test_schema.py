@@ -77,6 +77,8 @@ def test_models_take_either_spelling_and_fill_in_the_defaults():
     assert wire(volume) == DISK | {"pvc": claim, "readOnly": False}
     assert wire(schema.PVC(claim_name="c", **hints)) == claim | hints
     assert wire(schema.OSSFS(**OSS)) == OSS | {"version": "2.0"}
+    listing = schema.ListSnapshotsRequest(filter={"sandboxId": "b"}, pagination={"pageSize": 7})
+    assert (listing.filter.sandbox_id, listing.pagination.page_size) == ("b", 7)
     status = schema.SnapshotStatus(state="Ready")
     taken = schema.Snapshot(id="s", sandboxId="b", status=status, createdAt="2026-01-02T03:04:05Z")
     assert wire(taken) == {

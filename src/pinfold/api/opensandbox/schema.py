@@ -7,7 +7,19 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AwareDatetime, Field, RootModel, StrictBool, StrictInt, model_validator
 
-from pinfold.api.parsing import Argv, Filled, Items, Label, Map, Model, Pairs, Short, Text, at_most
+from pinfold.api.parsing import (
+    MAX_PAGE,
+    Argv,
+    Filled,
+    Items,
+    Label,
+    Map,
+    Model,
+    Pairs,
+    Short,
+    Text,
+    at_most,
+)
 from pinfold.service.records.model import NAME
 from pinfold.spec.network import MAX_RULES, Action
 
@@ -19,6 +31,11 @@ class ResourceLimits(RootModel[Map[Short, Short]]):
 class ErrorResponse(Model):
     code: str
     message: str
+
+
+class PaginationRequest(Model):
+    page: int = Field(1, ge=1)
+    page_size: int = Field(20, ge=1, le=MAX_PAGE)
 
 
 class PaginationInfo(Model):
@@ -259,6 +276,16 @@ class Snapshot(Model):
     name: str | None = None
     status: SnapshotStatus
     created_at: datetime
+
+
+class SnapshotFilter(Model):
+    sandbox_id: str | None = None
+    state: Items[str] | None = None
+
+
+class ListSnapshotsRequest(Model):
+    filter: SnapshotFilter = Field(default_factory=SnapshotFilter)
+    pagination: PaginationRequest | None = None
 
 
 class ListSnapshotsResponse(Model):
