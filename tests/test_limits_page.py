@@ -114,7 +114,7 @@ WHERE = {
     "share.cells.extras": "POINTS Points; VALUE Points",
     "spec.limits": "GPUS A count of GPUs",
     "spec.network": "RULES Rules",
-    "spec.sandbox": "PATHS Paths in each; TIMEOUT A timeout; VARIABLE One variable",
+    "spec.checks": "PATHS Paths in each; TIMEOUT A timeout; VARIABLE One variable",
     "spec.secrets": "ENTRIES Credentials; VALUE_BYTES A secret's",
     "spec.toml": "KEY_PARTS In any TOML; CONTAINERS In any TOML; WORD In any TOML",
     "trees.diff": "FILE_BYTES A file in a diff; FILE_LINES A file in a diff; TOTAL_BYTES All the",

@@ -2,8 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from pinfold.spec.checks import MAX_PATHS, check_timeout
 from pinfold.spec.errors import InvalidError
-from pinfold.spec.sandbox import MAX_PATHS, check_timeout, make_spec
+from pinfold.spec.sandbox import make_spec
 from tests.sandbox.rig import refused
 
 

@@ -27,8 +27,9 @@ from pinfold.images import limits, reference
 from pinfold.images.model import Image, Lease
 from pinfold.images.unpack import unpack_layers
 from pinfold.keeper import scratch
+from pinfold.spec.checks import check_env
 from pinfold.spec.errors import ImageError, InvalidError, PinfoldWarning, printable
-from pinfold.spec.sandbox import check_env, make_spec
+from pinfold.spec.sandbox import make_spec
 
 _CACHE_FORMAT = 1
 # Docker passes these to RUN without an ARG, and leaves them out of the cache's keys.

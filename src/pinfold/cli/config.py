@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from pinfold.host.state import state_dir, write_whole
+from pinfold.spec.checks import check_path, shown
 from pinfold.spec.errors import InvalidError, printable
-from pinfold.spec.sandbox import check_path, shown
 from pinfold.spec.settings import FLAGS, HARMLESS
 from pinfold.spec.text import decode
 from pinfold.spec.toml import parse_toml

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from pinfold.rootfs.mount import within
+from pinfold.spec.checks import check_timeout, shown
 from pinfold.spec.errors import ImageError, InvalidError, printable
-from pinfold.spec.sandbox import check_timeout, make_spec, shown
+from pinfold.spec.sandbox import make_spec
 from pinfold.spec.settings import ARGUMENTS, FLAGS, NETWORK, having
 
 if TYPE_CHECKING:

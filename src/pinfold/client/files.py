@@ -11,8 +11,7 @@ from pinfold.backends.channel import MAX_ID, Channel, Stream, expect, violation,
 from pinfold.client.processes import Data, action_for, as_bytes
 from pinfold.concurrency.waiting import Expired, blocking, offload
 from pinfold.protocol import ops
-from pinfold.spec.errors import FileError, InvalidError, StateError
-from pinfold.spec.sandbox import (
+from pinfold.spec.checks import (
     StrPath,
     check_flag,
     check_int,
@@ -20,6 +19,7 @@ from pinfold.spec.sandbox import (
     check_timeout,
     check_user,
 )
+from pinfold.spec.errors import FileError, InvalidError, StateError
 from pinfold.spec.values import Change, FileInfo, Listing
 
 MAX_READ = 1 << 30

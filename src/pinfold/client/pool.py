@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Self
 from pinfold.client.blocking import Sandbox, wrap_sandbox
 from pinfold.client.sandbox import AsyncSandbox, handle_of, interpreter_of, sandbox_over
 from pinfold.concurrency.waiting import Bell, drive, offload
+from pinfold.spec.checks import check_int
 from pinfold.spec.errors import ExplainingExhaustion, PinfoldError, StateError
-from pinfold.spec.sandbox import check_int
 
 if TYPE_CHECKING:
     from pinfold.backends.local.template import Template

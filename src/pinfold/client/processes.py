@@ -12,8 +12,7 @@ from typing import get_args
 from pinfold.backends.channel import MAX_ID, Channel, Fields, Stream, expect, violation, within
 from pinfold.concurrency.waiting import Expired, Queue, Ticket, who
 from pinfold.protocol import frames, ops
-from pinfold.spec.errors import InvalidError, PinfoldError, StateError
-from pinfold.spec.sandbox import (
+from pinfold.spec.checks import (
     StrPath,
     check_env,
     check_int,
@@ -22,6 +21,7 @@ from pinfold.spec.sandbox import (
     check_timeout,
     check_user,
 )
+from pinfold.spec.errors import InvalidError, PinfoldError, StateError
 from pinfold.spec.values import Cause, Output, ProcessInfo, Result
 
 Command = str | Sequence[StrPath]

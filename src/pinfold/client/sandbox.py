@@ -13,18 +13,10 @@ from pinfold.client.files import AsyncFiles, change
 from pinfold.client.processes import MAX_OUTPUT, AsyncProcess, Command, Data
 from pinfold.concurrency.waiting import offload
 from pinfold.protocol import frames, ops
+from pinfold.spec.checks import StrPath, check_flag, check_int, check_port, check_snapshot_ref
 from pinfold.spec.errors import ExplainingExhaustion, InvalidError, PatchError
 from pinfold.spec.limits import Quantity
-from pinfold.spec.sandbox import (
-    RuntimeName,
-    StrPath,
-    check_flag,
-    check_int,
-    check_port,
-    check_snapshot_ref,
-    make_spec,
-    require_linux,
-)
+from pinfold.spec.sandbox import RuntimeName, make_spec, require_linux
 from pinfold.spec.values import Change, ProcessInfo, Result, Unloaded, Usage
 
 if TYPE_CHECKING:

@@ -12,10 +12,11 @@ from pinfold.backends.remote.transport import Transport
 from pinfold.client.blocking import Sandbox, _blocking, _giving, _plainly
 from pinfold.client.sandbox import AsyncSandbox
 from pinfold.concurrency.waiting import drive, offload
+from pinfold.spec.checks import StrPath, check_int
 from pinfold.spec.limits import Quantity
 from pinfold.spec.network import Network, Policy
 from pinfold.spec.runtimes import DEFAULT
-from pinfold.spec.sandbox import StrPath, check_int, make_spec
+from pinfold.spec.sandbox import make_spec
 from pinfold.spec.secrets import Vault
 from pinfold.spec.values import SandboxInfo
 

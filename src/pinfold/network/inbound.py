@@ -9,8 +9,8 @@ import threading
 from typing import TYPE_CHECKING
 
 from pinfold.network import netns
+from pinfold.spec.checks import check_port
 from pinfold.spec.errors import StateError
-from pinfold.spec.sandbox import check_port
 
 if TYPE_CHECKING:
     from pinfold.network.netns import Enter

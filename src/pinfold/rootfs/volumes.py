@@ -22,8 +22,8 @@ from pinfold.host.keeper_client import owner
 from pinfold.kernel.atfork import FileLock
 from pinfold.kernel.paths import RESOLVE_BENEATH, Fd, openat2
 from pinfold.rootfs.mount import within
+from pinfold.spec.checks import check_path, shown
 from pinfold.spec.errors import FileError, InvalidError, StateError, printable
-from pinfold.spec.sandbox import check_path, shown
 from pinfold.spec.volumes import NAME
 from pinfold.trees.remove import remove_tree
 

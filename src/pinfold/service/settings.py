@@ -21,10 +21,11 @@ from pydantic import (
 from pinfold.images import reference
 from pinfold.service.records.database import parse_url
 from pinfold.service.records.model import HOST_IMAGE, NAME, Egress, SandboxTemplate
+from pinfold.spec.checks import MAX_TIMEOUT
 from pinfold.spec.errors import InvalidError, printable
 from pinfold.spec.limits import parse_limits
 from pinfold.spec.network import Network, parse_endpoint
-from pinfold.spec.sandbox import MAX_TIMEOUT, RuntimeName
+from pinfold.spec.sandbox import RuntimeName
 from pinfold.spec.text import decode
 from pinfold.spec.toml import parse_toml
 

@@ -7,6 +7,15 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from pinfold.spec.checks import (
+    MAX_PATHS,
+    check_env,
+    check_flag,
+    check_path,
+    check_text,
+    check_user,
+    shown,
+)
 from pinfold.spec.errors import HostError, InvalidError, printable
 from pinfold.spec.limits import Gpus, Limits, parse_gpus, parse_limits
 from pinfold.spec.runtimes import DEFAULT, RUNTIMES, can
@@ -20,11 +29,6 @@ if TYPE_CHECKING:
 else:
     RuntimeName = Literal[*RUNTIMES]
 
-StrPath = str | os.PathLike[str]
-
-MAX_PATHS = 500
-MAX_TIMEOUT = 10 * 365 * 86400
-_MAX_VARIABLE = 128 * 1024 - 1  # The kernel's limit for one NAME=value.
 _FILESYSTEMS = ("workspace", "host")
 
 
@@ -147,91 +151,6 @@ def _check_together(spec: Spec, values: dict[str, Any]) -> None:
     for row in having(CONFINES) if spec.filesystem == "host" else ():
         if values[row.name]:
             raise InvalidError(f'{row.name} cannot be used with filesystem="host"')
-
-
-def shown(value: object) -> str:
-    return printable(repr(value), 80)
-
-
-def check_flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise InvalidError(f"{name} must be true or false, not {shown(value)}")
-    return value
-
-
-def check_text(name: str, value: object, empty: bool = False) -> str:
-    if not isinstance(value, str):
-        raise InvalidError(f"{name} must be a string, not {type(value).__name__}")
-    if not value and not empty:
-        raise InvalidError(f"{name} is empty")
-    if "\0" in value:
-        raise InvalidError(f"{name} contains a NUL byte")
-    if not value.isascii():
-        try:
-            value.encode("utf-8", "surrogateescape")
-        except UnicodeError:
-            raise InvalidError(f"{name} contains half of a UTF-16 surrogate pair") from None
-    return value
-
-
-def _size(text: str) -> int:
-    return len(text.encode("utf-8", "surrogateescape"))
-
-
-def check_path(name: str, value: object) -> str:
-    path = check_text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
-    if _size(path) > 4095:
-        raise InvalidError(f"{name} is longer than the 4095 bytes that a path may have")
-    return path
-
-
-def check_snapshot_ref(value: object) -> str:
-    return check_text("a snapshot's id or name", value)
-
-
-def check_port(value: object, least: int = 1) -> int:
-    if type(value) is not int or not least <= value < 65536:
-        raise InvalidError(f"a port is a number from {least} to 65535", "port_invalid")
-    return value
-
-
-def check_int(name: str, value: object, least: int, most: int) -> int:
-    if not isinstance(value, int) or isinstance(value, bool) or not least <= value <= most:
-        raise InvalidError(f"{name} must be an integer from {least} to {most}, not {shown(value)}")
-    return int(value)
-
-
-def check_timeout(value: object) -> float | None:
-    if value is None:
-        return None
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, int | float)
-        or not 0 < value <= MAX_TIMEOUT
-    ):
-        raise InvalidError(f"timeout must be a positive number of seconds, not {shown(value)}")
-    return float(value)
-
-
-def check_user(value: object) -> str | None:
-    if isinstance(value, int) and not isinstance(value, bool):
-        return str(value)
-    return None if value is None else check_text("user", value)
-
-
-def check_env(env: object) -> dict[str, str]:
-    """A copy of `env`. No message quotes a value, which may be a secret."""
-    if env is None:
-        return {}
-    if not isinstance(env, Mapping):
-        raise InvalidError(f"env must map names to strings, not be a {type(env).__name__}")
-    for name, value in env.items():
-        if "=" in check_text("a name in env", name):
-            raise InvalidError(f"the name {shown(name.partition('=')[0] + '=…')} in env has an =")
-        check_text(f"env[{shown(name)}]", value, empty=True)
-        if _size(name) + 1 + _size(value) > _MAX_VARIABLE:
-            raise InvalidError(f"env[{shown(name)}] is over the 128 KiB that a variable may have")
-    return dict(env)
 
 
 def _absolute(name: str, value: object) -> str:

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from pinfold.spec.checks import MAX_PATHS, check_path, shown
 from pinfold.spec.errors import InvalidError
-from pinfold.spec.sandbox import MAX_PATHS, check_path, shown
 
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,252}"
 _RESERVED = ("/proc", "/sys", "/dev", "/run/pinfold")

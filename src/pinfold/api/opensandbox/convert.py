@@ -20,9 +20,9 @@ from pinfold.service.records.model import (
     HostFolder,
     VolumeMount,
 )
+from pinfold.spec.checks import shown
 from pinfold.spec.errors import InvalidError
 from pinfold.spec.limits import Gpus, Limits, parse_gpus, parse_limits
-from pinfold.spec.sandbox import shown
 from pinfold.spec.settings import SETTINGS
 
 Page = Annotated[int, Query(ge=1)]

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pinfold.client.sandbox import AsyncSandbox, handle_of
 from pinfold.service.files.filesystem import Filesystem
 from pinfold.service.tenants.fairness import pace
+from pinfold.spec.checks import check_path
 from pinfold.spec.errors import FileError, InvalidError
-from pinfold.spec.sandbox import check_path
 
 _DEFAULT_FILE = "/tmp/.execd-envs"
 _MAX_FILE = 2 << 20

@@ -16,8 +16,8 @@ from pinfold.api.parsing import Strict, ValueCounter
 from pinfold.client.processes import AsyncProcess
 from pinfold.service.processes.terminals import Terminals, TerminalSession, Viewer
 from pinfold.service.tasks import race
+from pinfold.spec.checks import check_text
 from pinfold.spec.errors import InvalidError, PinfoldError
-from pinfold.spec.sandbox import check_text
 
 router = APIRouter()
 

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 from pinfold.backends.local.origin import Base
 from pinfold.rootfs.plan import Layout
+from pinfold.spec.checks import shown
 from pinfold.spec.errors import PinfoldError, StateError
 from pinfold.spec.network import Policy, Rule
-from pinfold.spec.sandbox import Spec, make_spec, shown
+from pinfold.spec.sandbox import Spec, make_spec
 from pinfold.spec.secrets import Auth, Binding, Credential, Substitution, Vault
 
 FORMAT = 1

@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from pinfold.host.state import state_dir, write_whole
+from pinfold.spec.checks import StrPath, check_path, check_snapshot_ref, check_text, shown
 from pinfold.spec.errors import (
     ExplainingExhaustion,
     FileError,
@@ -25,14 +26,7 @@ from pinfold.spec.errors import (
     printable,
     raise_if_exhausted,
 )
-from pinfold.spec.sandbox import (
-    StrPath,
-    check_path,
-    check_snapshot_ref,
-    check_text,
-    require_linux,
-    shown,
-)
+from pinfold.spec.sandbox import require_linux
 
 if sys.platform == "linux":  # Elsewhere, `pinfold.Snapshot` can still be imported.
     from pinfold.backends.local import origin

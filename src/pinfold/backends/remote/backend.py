@@ -12,9 +12,10 @@ from urllib.parse import urlencode
 from pinfold.backends.remote import convert
 from pinfold.backends.remote.handle import RemoteHandle, snapshot_id
 from pinfold.backends.remote.transport import Transport, path_of
+from pinfold.spec.checks import check_text
 from pinfold.spec.errors import InvalidError, PinfoldError
 from pinfold.spec.network import Network, Policy
-from pinfold.spec.sandbox import Spec, check_text
+from pinfold.spec.sandbox import Spec
 from pinfold.spec.secrets import Vault
 from pinfold.spec.values import SandboxInfo
 

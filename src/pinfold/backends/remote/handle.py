@@ -18,9 +18,9 @@ from pinfold.backends.remote import convert, tunnel
 from pinfold.backends.remote.channel import RemoteChannel
 from pinfold.backends.remote.transport import Transport, path_of
 from pinfold.concurrency import cancellation
+from pinfold.spec.checks import check_snapshot_ref
 from pinfold.spec.errors import ImageError, InvalidError, PinfoldError, StateError, printable
 from pinfold.spec.network import NetworkEvent, NetworkLog, Policy, Rule
-from pinfold.spec.sandbox import check_snapshot_ref
 from pinfold.spec.values import Change, Usage
 
 

@@ -16,8 +16,8 @@ from websockets.typing import Subprotocol
 
 from pinfold.protocol import frames
 from pinfold.spec import errors
+from pinfold.spec.checks import check_text
 from pinfold.spec.errors import CLASS_HEADER, InvalidError, PinfoldError, StateError, printable
-from pinfold.spec.sandbox import check_text
 
 _USUAL_URL = "http://127.0.0.1:8080"
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")

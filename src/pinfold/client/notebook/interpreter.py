@@ -14,8 +14,7 @@ from pinfold.client.notebook import kernel
 from pinfold.client.notebook.context import MAX_OUTPUT, Event, KernelContext, not_found
 from pinfold.client.notebook.kernel import Kernel, Pythons, Settings
 from pinfold.client.notebook.values import CellText, CodeContext, Display, Execution
-from pinfold.spec.errors import InvalidError, StateError, printable
-from pinfold.spec.sandbox import (
+from pinfold.spec.checks import (
     check_env,
     check_int,
     check_path,
@@ -24,6 +23,7 @@ from pinfold.spec.sandbox import (
     check_user,
     shown,
 )
+from pinfold.spec.errors import InvalidError, StateError, printable
 
 if TYPE_CHECKING:
     from pinfold.backends.channel import Channel

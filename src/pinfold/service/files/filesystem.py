@@ -11,8 +11,8 @@ from typing import NamedTuple
 from pinfold.client.sandbox import AsyncSandbox, handle_of
 from pinfold.service.tasks import suppress_code
 from pinfold.service.tenants.fairness import ITEM, STEP, meter, pace
+from pinfold.spec.checks import check_path
 from pinfold.spec.errors import FileError, InvalidError, printable
-from pinfold.spec.sandbox import check_path
 from pinfold.spec.values import FileInfo
 
 MAX_ENTRIES = 500_000

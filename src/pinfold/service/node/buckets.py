@@ -23,9 +23,9 @@ from urllib.parse import urlsplit
 
 from pinfold.kernel.process import pidfd_open, pidfd_send_signal
 from pinfold.service.records.model import Bucket
+from pinfold.spec.checks import shown
 from pinfold.spec.errors import HostError, InvalidError, printable
 from pinfold.spec.network import AddressRange
-from pinfold.spec.sandbox import shown
 
 _SECONDS = 30
 _ID, _OCTAL = r"[0-9]{1,5}", r"0?[0-7]{3}"

@@ -10,9 +10,9 @@ from pinfold.service.node import buckets, schedule
 from pinfold.service.records.model import Bucket, CreateRequest, VolumeMount
 from pinfold.service.settings import ServerSettings
 from pinfold.service.tenants.fairness import compute
+from pinfold.spec.checks import MAX_TIMEOUT, check_env, check_text, shown
 from pinfold.spec.errors import InvalidError, printable
 from pinfold.spec.network import AddressRange, Policy
-from pinfold.spec.sandbox import MAX_TIMEOUT, check_env, check_text, shown
 from pinfold.spec.volumes import check_target
 
 MAX_METADATA, MAX_METADATA_SIZE = 256, 64 * 1024

@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 
 from croniter import croniter
 
+from pinfold.spec.checks import shown
 from pinfold.spec.errors import InvalidError
-from pinfold.spec.sandbox import shown
 
 _UNITS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|h|m|s)"

@@ -16,8 +16,8 @@ from weakref import WeakKeyDictionary
 from pinfold.client.notebook.context import Event, KernelContext
 from pinfold.client.notebook.interpreter import check_code, collect
 from pinfold.client.sandbox import AsyncSandbox, interpreter_of
+from pinfold.spec.checks import check_env
 from pinfold.spec.errors import InvalidError, StateError, printable
-from pinfold.spec.sandbox import check_env
 
 CHART = "application/vnd.pinfold.chart+json"
 VALUE = "application/vnd.pinfold.value+json"
