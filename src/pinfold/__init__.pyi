@@ -558,10 +558,12 @@ class Sandbox:
         ImageError: The image or the snapshot cannot be had.
 
     Attributes:
+        id: The sandbox's id. A fork has its own, and a rollback keeps it.
         files: The files of the workspace.
         rootfs: All the files of the sandbox.
     """
 
+    id: str
     files: Files
     rootfs: Files
     def __init__(
@@ -600,9 +602,6 @@ class Sandbox:
     ) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *_: object) -> None: ...
-    @property
-    def id(self) -> str:
-        """The sandbox's id. A fork has its own, and a rollback keeps it."""
     @property
     def workspace(self) -> str:
         """The workspace's path inside the sandbox."""

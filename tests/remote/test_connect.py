@@ -1,5 +1,6 @@
 import asyncio
 import inspect
+import os
 import pickle
 import subprocess
 import sys
@@ -172,3 +173,34 @@ def test_a_listed_sandbox_can_be_kept_in_a_set(remote):
 def test_an_empty_image_and_false_for_gpus_mean_none(remote):
     with remote.sandbox(image="", gpus=False) as box:
         assert box.run("test -d /usr").ok
+
+
+def test_empty_rules_leave_a_pool_its_policy_and_secrets_are_any_iterable(remote, monkeypatch):
+    def sent(**settings):
+        return remote.aio.sandbox(**settings)._handle._obtain.args[0]
+
+    monkeypatch.setenv("TOKEN", "value")
+    assert "networkPolicy" not in sent(pool="warm", allow=[], deny=[])
+    assert sent(pool="warm", network="deny")["networkPolicy"]["defaultAction"] == "deny"
+    assert "TOKEN" in sent(allow=["a.test"], secrets=iter(["TOKEN@a.test"]))["env"]
+
+
+_INTERRUPTED = """
+import signal, threading, time, pinfold
+from pinfold.backends.remote.handle import RemoteHandle
+
+def pulling(*_):
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    time.sleep(900)
+
+RemoteHandle._get = pulling
+pinfold.connect().sandbox(metadata={"interrupted": "yes"})
+"""
+
+
+def test_ctrl_c_while_a_sandbox_starts_deletes_it_before_the_program_ends(served, remote):
+    env = os.environ | {"PINFOLD_URL": served.url, "PINFOLD_API_KEY": served.key}
+    done = subprocess.run([sys.executable, "-c", _INTERRUPTED], env=env, capture_output=True)
+    assert b"KeyboardInterrupt" in done.stderr
+    alive = {"states": ["Pending", "Running"], "metadata": {"interrupted": "yes"}}
+    assert remote.list(**alive) == []

@@ -238,3 +238,22 @@ def test_a_rollback_that_fails_can_be_tried_again(tmp_path):
         taken.delete()
     with refused("sandbox_closed", StateError):
         box.rollback(taken)
+
+
+def test_a_signal_handler_can_close_a_sandbox_in_the_middle_of_a_request():
+    def step(event, _):
+        if event == "socket.sendmsg" and armed and threading.get_ident() == armed[0]:
+            armed.clear()
+            signal.raise_signal(signal.SIGUSR1)  # The connection's lock is held here.
+
+    box, armed = Sandbox(), []
+    sys.addaudithook(step)
+    before = signal.signal(signal.SIGUSR1, lambda *_: box.close())
+    try:
+        armed.append(threading.get_ident())
+        with pytest.raises((StateError, OSError)):
+            box.files.exists("x")
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    with refused("sandbox_closed", StateError):
+        box.run("true")

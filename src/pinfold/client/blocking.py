@@ -213,6 +213,7 @@ def twin_of(box: Sandbox) -> AsyncSandbox:
 class Sandbox:
     __doc__ = "A sandbox, which starts at once. It may be used from any thread.\n"
     __doc__ += (AsyncSandbox.__doc__ or "").partition("\n")[2]
+    id: str
     files: Files
     rootfs: Files
 
@@ -220,6 +221,7 @@ class Sandbox:
 
     def _adopt(self, twin: AsyncSandbox) -> None:
         self._twin = twin
+        self.id = twin.id
         self.files = Files(twin.files)
         self.rootfs = Files(twin.rootfs)
 
@@ -231,11 +233,6 @@ class Sandbox:
 
     def __repr__(self) -> str:
         return repr(self._twin)
-
-    @property
-    def id(self) -> str:
-        """The sandbox's id. A fork has its own, and a rollback keeps it."""
-        return self._twin.id
 
     @property
     def workspace(self) -> str:

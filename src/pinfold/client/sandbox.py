@@ -73,6 +73,7 @@ class AsyncSandbox:
         ImageError: The image or the snapshot cannot be had.
 
     Attributes:
+        id: The sandbox's id. A fork has its own, and a rollback keeps it.
         files: The files of the workspace.
         rootfs: All the files of the sandbox.
     """
@@ -120,6 +121,7 @@ class AsyncSandbox:
 
     def _bind(self, handle: Handle) -> Self:
         self._handle = handle
+        self.id: str = handle.id
         self._interpreters: list[Interpreter] = []
         self.files = AsyncFiles(handle.channel, {})
         self.rootfs = AsyncFiles(handle.channel, {"whole": True})
@@ -133,15 +135,11 @@ class AsyncSandbox:
 
     async def __aenter__(self) -> Self:
         await offload(self._handle.start, lambda _: self._handle.close(), interrupted="stop")
+        self.id = self.id or self._handle.id  # A server chooses it.
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-    @property
-    def id(self) -> str:
-        """The sandbox's id. A fork has its own, and a rollback keeps it."""
-        return self._handle.id
 
     @property
     def workspace(self) -> str:
@@ -519,7 +517,7 @@ class AsyncSandbox:
         Raises:
             HostError: That port is taken.
         """
-        chosen = port if host_port is None else check_port(host_port, 0)
+        chosen = check_port(port) if host_port is None else check_port(host_port, 0)
         return await offload(partial(self._handle.publish, check_port(port), chosen))
 
     async def network_policy(self) -> pinfold.Policy:
@@ -673,7 +671,7 @@ class AsyncSandbox:
             InvalidError: The sandbox has `review` or `filesystem="host"`.
             StateError: The sandbox is closed or lost.
         """
-        work = partial(self._handle.fork, check_flag("share_workspace", share_workspace))
+        work = partial(self._handle.fork, check_flag("share_workspace", share_workspace or False))
         child = await offload(work, lambda child: child.close(), interrupted="stop")
         return object.__new__(type(self))._bind(child)
 

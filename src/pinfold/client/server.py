@@ -141,8 +141,8 @@ class AsyncServer:
         own = {name: settings.pop(name) for name in ("pool", "entrypoint", "timeout", "metadata")}
         settings |= {"image": image or None, "gpus": gpus or None}  # Here, "" and False mean none.
         spec = make_spec(**settings, runtime=DEFAULT)
-        if network == "deny":  # Said outright, it overrules a pool's policy.
-            spec = spec._replace(network=Network())
+        if spec.network in (None, Network()):  # Only an outright "deny" overrules a pool's policy.
+            spec = spec._replace(network=Network() if network else None)
         return AsyncRemoteSandbox(self._backend.create(spec, snapshot, **own))
 
     def get(self, id: str) -> AsyncRemoteSandbox:

@@ -34,6 +34,7 @@ class Expired(Exception):
 class _Mode(threading.local):
     driver: object = _NOT_DRIVING  # The task, or None, that called `drive`.
     offloaded = False
+    depth = 0  # Of calls to `drive`.
 
 
 _mode = _Mode()
@@ -50,9 +51,9 @@ def blocking() -> bool:
 
 
 def drive(coroutine: Coroutine[Any, Any, T]) -> T:
-    before, handled = _mode.driver, sys.exception()
+    before, handled = (_mode.driver, _mode.depth), sys.exception()
     try:
-        _mode.driver = _task()
+        _mode.driver, _mode.depth = _task(), _mode.depth + 1
         coroutine.send(None)
     except StopIteration as stop:
         value: T = stop.value
@@ -62,7 +63,7 @@ def drive(coroutine: Coroutine[Any, Any, T]) -> T:
             raise clearer from None
         raise
     finally:
-        _mode.driver = before
+        _mode.driver, _mode.depth = before
         coroutine.close()
     raise RuntimeError("a blocking call was given something that only asyncio can wait for")
 
@@ -233,7 +234,8 @@ async def offload(
     - with "stop", fails at its next `concurrency.cancellation` point, and cleans up;
     - with "finish", ends before the caller gets its exception, unless a second one comes.
     """
-    if (_mode.offloaded or sys.is_finalizing()) and blocking():
+    # A signal handler's call may be amid another, whose locks only this thread can re-enter.
+    if (_mode.offloaded or _mode.depth > 1 or sys.is_finalizing()) and blocking():
         return work()
     job = _Job(work, abandon)
     try:

@@ -55,9 +55,9 @@ def check_snapshot_ref(value: object) -> str:
 
 
 def check_port(value: object, least: int = 1) -> int:
-    if type(value) is not int or not least <= value < 65536:
+    if not isinstance(value, int) or isinstance(value, bool) or not least <= value < 65536:
         raise InvalidError(f"a port is a number from {least} to 65535", "port_invalid")
-    return value
+    return int(value)
 
 
 def check_int(name: str, value: object, least: int, most: int) -> int:

@@ -128,7 +128,8 @@ def _vault(secrets: Any) -> Vault | None:
     from pinfold.spec.secrets import Vault, parse_secrets
 
     if not isinstance(secrets, Vault):
-        secrets = list(secrets) if isinstance(secrets, list | tuple | set) else [None]
+        listed = isinstance(secrets, Iterable) and not isinstance(secrets, str | bytes)
+        secrets = list(secrets) if listed else [None]
         if not all(isinstance(entry, str) for entry in secrets):
             raise InvalidError(
                 'secrets is a Vault, or a list like ["TOKEN@example.com"]', "secret_invalid"

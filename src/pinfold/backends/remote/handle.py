@@ -101,14 +101,18 @@ class RemoteHandle:
         return self._require_started()[1]
 
     def start(self) -> None:
-        with self._lock:
-            if not self._closed.is_set():
-                self.id = self.id or self._obtain()
-        try:  # This waits for its image's pull, which `close` need not.
-            found = None if self._started and not self._closed.is_set() else self._get("/pinfold")
-        except BaseException:
-            self.close()
-            raise
+        # No daemon, so that a program which Ctrl-C ends still deletes its sandbox.
+        closer = threading.Thread(target=self._close_quietly, name="pinfold-close", daemon=False)
+        with cancellation.Cancellable(closer.start):
+            with self._lock:
+                if not self._closed.is_set():
+                    self.id = self.id or self._obtain()
+            try:  # This waits for its image's pull, which `close` need not.
+                ready = self._started and not self._closed.is_set()
+                found = None if ready else self._get("/pinfold")
+            except BaseException:
+                self.close()
+                raise
         with self._lock:
             if found and not self._started:
                 channel = RemoteChannel(self.transport, self._path("/pinfold/link"))
@@ -131,9 +135,9 @@ class RemoteHandle:
         if self._process != os.getpid():  # A forked child may use it, but it stays its parent's.
             return
         with self._lock:
-            for below in ("/networkpolicy", "/pinfold/network-log"):
+            if self.owned and self._started:
                 with suppress(PinfoldError):
-                    if self.owned and self._started:
+                    for below in ("/networkpolicy", "/pinfold/network-log"):
                         self._last[below] = self._call("GET", below)
             self._closed.set()
             if self._started:
@@ -144,6 +148,10 @@ class RemoteHandle:
             if self.owned and self.id:
                 _delete(self.transport, path_of("sandboxes", self.id))
                 self.owned = False
+
+    def _close_quietly(self) -> None:
+        with suppress(PinfoldError):
+            self.close()
 
     def keep_renewing(self, every: float) -> None:
         """Until it is closed, keep as much life ahead of the sandbox as it has now."""
@@ -162,7 +170,6 @@ class RemoteHandle:
         """Wait until the thing at `path` is in none of these states."""
         delay = 0.005
         while (found := self.transport.call("GET", path))["status"]["state"] in passing:
-            cancellation.check()
             time.sleep(delay)
             delay = min(2 * delay, 0.5)
         return dict(found["status"])
