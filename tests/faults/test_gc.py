@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,6 +17,7 @@ from pinfold.backends.local.origin import image_store
 from pinfold.host import wire
 from pinfold.host.keeper_client import keeper, owner
 from pinfold.protocol import ops
+from pinfold.runtimes import base
 from pinfold.trees.remove import remove_tree
 from tests.rigs.images import busybox_rootfs
 from tests.sandbox.rig import instance, output, refused
@@ -101,21 +103,26 @@ def test_a_snapshot_can_be_deleted_with_no_room_on_the_disk(box, monkeypatch):
 
 def test_a_launch_does_not_wait_for_execd_once_the_keeper_is_dead(box, monkeypatch):
     """bubblewrap's child may outlive it, and keep execd's socket open."""
-    monkeypatch.setattr(instances, "_PATIENCE", 3600)
-    unanswered = instance(box).connection.open(
-        ops.EXEC({"shell": "sleep 99", "stdio": ["null"] * 3}), 1
-    )
+    silent, running = ops.EXEC({"shell": "sleep 99", "stdio": ["null"] * 3}), instance(box)
     lease, keepers_end = socket.socketpair()
     keepers_end.close()
-    with lease, refused("sandbox_lost", match="keeper"):
-        instances._await_greeting(unanswered, lease)
+    with lease, monkeypatch.context() as patched, refused("sandbox_lost", match="keeper"):
+        patched.setattr(instances, "_PATIENCE", 3600)
+        patched.setattr(ops, "SETUP", lambda _: silent)
+        patched.setattr(running.machine, "setup", lambda fields: (fields, {}))
+        patched.setattr(running.machine, "_lease", lease)
+        patched.setattr(running, "_take_baselines", lambda: None)
+        patched.setattr(running, "_end", lambda: None)
+        running._greet({})
 
 
-def test_a_launcher_that_is_killed_before_it_reports_gives_an_error(box):
+def test_a_launcher_that_is_killed_before_it_reports_gives_an_error(tmp_path, monkeypatch):
     lease, keepers_end = socket.socketpair()
+    monkeypatch.setattr(base, "keeper", lambda: SimpleNamespace(ask=lambda *_: lease))
     with lease, keepers_end, refused("sandbox_lost", match="killed"):
         wire.send(keepers_end, ("ok", None))
-        instance(box)._greet(lease)
+        keepers_end.shutdown(socket.SHUT_WR)
+        base.Machine.launch({"scratch": str(tmp_path / "gone")}, {}, {})
 
 
 @pytest.mark.parametrize("call", ["mknod", "link"])

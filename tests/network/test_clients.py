@@ -116,7 +116,7 @@ def test_the_hosts_own_proxy_carries_what_is_allowed(rig, prefix):
             assert "hello" in box.output(prefix + f"curl -sS {url}")
         for url in ("https://other.test/", "https://loopback.test/"):
             assert box.run(prefix + f"curl -sS {url}")[0] != 0
-        assert "password" not in box.output("env")
+        assert PROXY_LOGIN.partition(":")[2] not in box.output("env")
     assert rig.seen("proxy") == ["CONNECT hidden.test:443", "GET http://hidden.test/a"]
 
 

@@ -94,10 +94,10 @@ def test_a_server_has_its_key_records_and_volume(made, tmp_path):
 )
 def test_a_server_has_them_in_postgresql_too(made, tmp_path, request):
     dump = request.node.callspec.params["made"].with_suffix(".sql")
+    assert not (tmp_path / "home/server/records.db").exists()
     with real_postgres() as postgres:
         postgres.ask(url := postgres.new_database(), dump.read_text())
         check_server(made["server"], tmp_path, {"PINFOLD_DATABASE": url})
-    assert not (tmp_path / "home/server/records.db").exists()
 
 
 def check_server(was, tmp_path, env=None):

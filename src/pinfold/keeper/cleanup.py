@@ -6,7 +6,7 @@ import fcntl
 import os
 
 from pinfold.host.cgroups.group import Cgroup
-from pinfold.host.ids import become_root
+from pinfold.host.ids import Ids, become_root
 from pinfold.kernel.atfork import FileLock
 from pinfold.kernel.paths import AT_FDCWD, RESOLVE_NO_SYMLINKS, openat2
 from pinfold.kernel.process import pidfd_open
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
     from typing import Any
 
-    from pinfold.host.ids import Ids
     from pinfold.keeper.supervisor import Supervisor
     from pinfold.rootfs.plan import Plan
 
@@ -101,6 +100,12 @@ def _finish_git(git: dict[str, Any], since: int) -> list[str]:
         return finish(git, found, since)
     except (OSError, PinfoldError) as error:
         return [f"cannot check the git repositories ({error}); look at them before running git"]
+
+
+def discard(scratch: str) -> tuple[None, list[int]]:
+    """A job for a folder that no sandbox was launched in."""
+    remove(scratch, Ids())
+    return None, []
 
 
 def become_owner(ids: Ids) -> None:

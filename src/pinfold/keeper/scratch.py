@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pinfold.host.keeper_client import discard_soon, enter, ids, keeper
+from pinfold.host.keeper_client import discard_soon, enter, keeper
 from pinfold.spec.errors import HostError, PinfoldError
 
 
@@ -25,17 +25,12 @@ def discard(path: str) -> None:
     except FileNotFoundError:
         pass
     except OSError:
+        from pinfold.keeper import cleanup  # The keeper has it loaded, so its job imports nothing.
+
         try:
-            enter(_remove, path)
+            enter(cleanup.discard, path)
         except (PinfoldError, OSError):
             discard_soon(path)
-
-
-def _remove(path: str) -> tuple[None, list[int]]:
-    from pinfold.keeper import cleanup
-
-    cleanup.remove(path, ids())
-    return None, []
 
 
 @contextmanager

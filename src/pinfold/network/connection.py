@@ -124,9 +124,14 @@ class GatewayConnection:
         self.hang_up()
         host, port = self.target.host, self.target.port or 0
         if self.is_local:
-            # A failure resets the client. A 502 would look like the server's own answer.
-            self.far = await self.enforcer.local.dial(self.enforcer.local.addresses(host), port)
-            return self.far
+            try:
+                self.far = await self.enforcer.local.dial(self.enforcer.local.addresses(host), port)
+                return self.far
+            except ConnectionRefusedError:
+                # The client is reset, as a 502 would look like the server's own answer. But one
+                # that brings these two here in spite of `no_proxy` is asking for the host's port.
+                if host not in ("127.0.0.1", "::1"):
+                    raise
         proxy = self.upstream_proxy(plain_http=plain_http)
         try:
             async with asyncio.timeout(self.enforcer.limits.connect_seconds):
