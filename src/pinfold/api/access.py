@@ -22,6 +22,7 @@ async def _reach(connection: HTTPConnection, id: str, paused_ok: bool) -> Manage
     admit_by_key(connection)
     managed = await sandboxes.reach(id, key=api_key(connection), token=token, paused_ok=paused_ok)
     admit(connection, managed.record.tenant)
+    await managed.share.stagger()
     return managed
 
 

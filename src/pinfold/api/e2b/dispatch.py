@@ -201,6 +201,7 @@ class Dispatcher:
         managed = await _admit(connection, address.sandbox, port)
         if port in self._own:
             admit(connection, managed.record.tenant)
+            await managed.share.stagger()
         managed.touch()
         seconds = pausing.lifetime_on_use(self._service.settings, managed.record)
         if seconds and not (port in self._own and scope["path"] == "/health"):

@@ -31,6 +31,7 @@ MAX_UNCOUNTED = 64 * 1024  # Any request may hold this much, even if its tenant 
 _SLICE = 0.0005
 _LARGEST_BATCH = 8
 _LATELY = 0.25
+_REQUEST_SECONDS = 0.003  # About what starting a command costs, in all its later steps.
 _FEW_ITEMS = 64
 
 
@@ -45,7 +46,7 @@ class TenantShare:
         self._waiting: deque[asyncio.Future[None]] = deque()
         self._dealing = False
         self._batch = 1
-        self._began = self._worked = 0.0
+        self._began = self._worked = self._last_start = 0.0
 
     def count_request(self) -> None:
         """A token bucket that holds one second's requests."""
@@ -59,6 +60,13 @@ class TenantShare:
             message = f"you are over your limit, max_requests_per_second = {rate:g}"
             raise StateError(message, "too_many_requests")
         self._tokens -= 1
+
+    async def stagger(self) -> None:
+        """While other tenants are calling, the requests of a burst begin one after another."""
+        before, self._last_start = self._last_start, time.monotonic()
+        if self._last_start - before < _REQUEST_SECONDS and self._shares.others_call(self.tenant):
+            await self.turn()
+            self._worked += _REQUEST_SECONDS
 
     def has_room(self, size: int = 0) -> bool:
         return self.held + self.tails.size + size <= self._quotas.max_buffered_output
@@ -125,8 +133,8 @@ class TenantShares:
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
         self._shares: dict[tuple[str, bool], TenantShare] = {}
-        self._latest = ("", 0.0)  # Who called last, and when.
-        self._before = 0.0  # When any other tenant last did.
+        self._latest = ("", float("-inf"))  # Who called last, and when.
+        self._before = float("-inf")  # When any other tenant last did.
 
     def of(self, tenant: str, *, ports: bool = False) -> TenantShare:
         """Visitors to a tenant's ports need no key, so they get a share apart from its own."""
