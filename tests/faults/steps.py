@@ -16,7 +16,7 @@ import time
 import warnings
 
 from pinfold import PinfoldError, Pool, Sandbox, Snapshot, StateError
-from tests.faults.census import PATIENCE
+from tests.faults.census import PATIENCE, until
 from tests.faults.fuse import STEPS
 
 FILES = {f"dir{n}/file": f"content {n}".encode() for n in range(3)}
@@ -136,6 +136,7 @@ class Calls:
         yield lambda: self._pool.acquire().close()
         with self._pool.acquire() as box:
             assert box.run("true").ok
+        until(lambda: self._pool.ready, "the pool does not refill")
 
     def connect(self):
         def refused():

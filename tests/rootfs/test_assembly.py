@@ -124,7 +124,10 @@ def test_a_command_with_namespaces_of_its_own_cannot_lift_a_guard(project):
         pytest.skip("root's sandbox cannot have both userns and a writable folder")
     if os.environ["PINFOLD_RUNTIME"] == "gvisor":
         pytest.skip("gVisor gives a command no mount namespace")
-    lift = fails("umount part/kept", "mount -o remount,bind,rw part/kept", "echo >part/kept")
+    # These are util-linux's words for EINVAL from a locked mount, and for EPERM on a file.
+    lift = "mountpoint -q part/kept || exit\n" + fails("umount part/kept", saying="not mounted")
+    lift += fails("mount -o remount,bind,rw part/kept", saying="not a directory|permission denied")
+    lift += fails("echo >part/kept")
     with Sandbox(project, ro=[project / "part/kept"], userns=True) as box:
         done = box.run(["unshare", "-rm", "sh", "-c", lift + "cat part/kept"])
     assert done.stdout == "original"
