@@ -84,7 +84,7 @@ _CALLS = [
 def answers(data):
     """Whatever execd answers, a call ends, with a value or an error of ours that is plain text."""
     channel = _Answering(data[1:].split(_NEXT))
-    box = sandbox_over(SimpleNamespace(channel=lambda: channel))
+    box = sandbox_over(SimpleNamespace(id="fuzzed", channel=lambda: channel))
     try:
         drive(_CALLS[sum(data[:1]) % len(_CALLS)][0](box))
     except PinfoldError as error:
