@@ -1,10 +1,13 @@
 import os
 import subprocess
 import sys
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from pinfold import HostError, Sandbox, StateError
+from pinfold.backends.local import hosting
 from tests.support import eventually, need
 
 
@@ -54,6 +57,15 @@ def test_a_process_limit_applies_unasked(cgroups, box):
     counter = box._twin._handle.instance.machine.cgroup.counter_files()["too_many_processes"]
     with open(os.path.join(os.path.dirname(counter), "pids.max")) as file:
         assert file.read() == "4096\n"
+
+
+def test_a_servers_sandbox_competes_for_the_cpu_as_one_even_without_a_limit(cgroups):
+    handle = hosting.create(tools=False)
+    handle.start()
+    with closing(handle):
+        machine = handle.instance.machine
+        members = Path(machine.cgroup.folders["cpu"], "cgroup.procs").read_text().split()
+        assert str(machine.pid) in members
 
 
 def test_programs_count_as_many_cpus_as_the_limit(cgroups):

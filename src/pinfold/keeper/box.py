@@ -55,7 +55,8 @@ class Box:
         __import__(launcher := launch.order["launcher"])
         # Before the cgroup exists, or a keeper killed in between would leave it to nobody.
         undo.record(plan, parent.locate(plan["name"]).state())
-        self._cgroup = launch.cgroup = parent.create(plan["name"], *launch.order["limits"])
+        limits = launch.order["limits"]
+        self._cgroup = launch.cgroup = parent.create(plan["name"], *limits, fair=plan["hosted"])
         self._info, launch.info_fd = os.pipe()
         launch.fork = lambda work: loop.fork(work, lease, self._child_ended)
         try:

@@ -53,15 +53,20 @@ class Parent(Diagnosis):
         cpus: float | None = None,
         pids: int | None = None,
         default_pids: int | None = None,
+        *,
+        fair: bool = False,
     ) -> Cgroup:
-        """Make the cgroup `pinfold-NAME`. Only `default_pids` may go unenforced."""
+        """Make the cgroup `pinfold-NAME`. Only `default_pids` and `fair` may go unenforced.
+
+        With `fair`, its processes compete for the CPU as one, even without a limit.
+        """
         asked = (("memory", "memory", memory), ("cpus", "cpu", cpus), ("pids", "pids", pids))
         for field, controller, value in asked:
             if value is not None and controller in self.missing:
                 raise HostError(f"cannot limit {field}: {self.missing[controller]}")
         located = self.locate(name)
         folders = located.folders
-        if cpus is None:
+        if cpus is None and not fair:
             folders.pop("cpu", None)  # On v1 that can be one hierarchy fewer to make and join.
         if pids is None and "pids" in folders:
             pids = default_pids
