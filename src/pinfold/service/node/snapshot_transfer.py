@@ -15,7 +15,6 @@ from functools import partial
 from typing import cast
 from weakref import WeakValueDictionary
 
-from pinfold.backends.local import keeper_jobs as jobs
 from pinfold.backends.local import origin
 from pinfold.backends.local import snapshots as stored
 from pinfold.concurrency.waiting import offload
@@ -25,6 +24,7 @@ from pinfold.keeper import scratch
 from pinfold.rootfs import layers
 from pinfold.service.records.model import RegistrySnapshot, SnapshotBacked
 from pinfold.spec.errors import HostError, ImageError, InvalidError
+from pinfold.trees.merge import merge
 
 
 class SnapshotTransfer:
@@ -98,7 +98,7 @@ class SnapshotTransfer:
                 for tree, depth in copy.depths.items():
                     trees[tree] = [layer := layers.new(draft)]
                     folders = leases[tree].layers[-depth:]
-                    owner(jobs.merge, folders, layers.draft(draft, layer), False)
+                    owner(merge, folders, layers.draft(draft, layer), durable=False)
                     layers.publish(self._state, draft, layer)
                 layers.make_durable(self._state, [layer for (layer,) in trees.values()])
                 record = {**copy.facts, "ids": ids().key, "trees": trees}
