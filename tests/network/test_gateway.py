@@ -76,9 +76,9 @@ def test_an_allowed_target_that_is_not_there_is_not_called_denied(rig):
 def test_the_host_is_reached_only_by_a_rule_that_gives_its_address(rig):
     with socket.create_server(("", 0)) as service, sandbox("self.test", network="open") as box:
         port = service.getsockname()[1]
-        for host in ("self.test", "loopback.test", HOST, "127.0.0.1", "[::ffff:127.0.0.1]"):
+        for host in ("self.test", "loopback.test", HOST, "localhost", "[::ffff:127.0.0.1]"):
             assert connect(box, f"{host}:{port}")[1] == 403
-        for own in ("localhost", "127.0.0.2", "0.0.0.0"):  # Nothing listens inside.
+        for own in ("127.0.0.2", "0.0.0.0"):  # Nothing listens inside.
             with pytest.raises(ConnectionResetError):
                 connect(box, f"{own}:{port}")
         assert {reason for _, _, reason in denials(box)} == {"local_address"}

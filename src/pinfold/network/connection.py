@@ -129,7 +129,7 @@ class GatewayConnection:
                 return self.far
             except ConnectionRefusedError:
                 # The client is reset, as a 502 would look like the server's own answer. But one
-                # that brings these two here in spite of `no_proxy` is asking for the host's port.
+                # that brings these here in spite of `no_proxy` is asking for the host's port.
                 if host not in ("127.0.0.1", "::1"):
                     raise
         proxy = self.upstream_proxy(plain_http=plain_http)
