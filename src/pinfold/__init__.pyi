@@ -444,6 +444,8 @@ class Process:
 
 class RemoteSandbox(Sandbox):
     """A sandbox on a server. `Server.sandbox` and `Server.get` give one."""
+
+    id: str
     def detach(self) -> None:
         """Let go of the sandbox, and leave it running on the server."""
     def url(self, port: int, lifetime: int = 3600) -> str:

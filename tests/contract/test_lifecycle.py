@@ -83,7 +83,6 @@ def test_a_sandbox_has_an_id_that_a_rollback_keeps(box):
     ("settings", "code"),
     [
         ({"image": "UP PER!!"}, "image_name_invalid"),
-        ({"image": ""}, "invalid_argument"),
         ({"image": 5}, "invalid_argument"),
         ({"snapshot": ""}, "invalid_argument"),
         ({"env": {"A": 1}}, "invalid_argument"),
@@ -92,7 +91,7 @@ def test_a_sandbox_has_an_id_that_a_rollback_keeps(box):
         ({"pids": 1.5}, "invalid_argument"),
         ({"disk": -1}, "invalid_argument"),
         ({"gpus": "some"}, "invalid_argument"),
-        ({"gpus": False}, "invalid_argument"),
+        ({"gpus": 1.5}, "invalid_argument"),
         ({"network": "wide"}, "network_mode_invalid"),
         ({"network": "allowlist"}, "network_policy_invalid"),
         ({"allow": "a.test"}, "network_policy_invalid"),

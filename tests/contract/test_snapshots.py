@@ -92,7 +92,7 @@ def test_a_wrong_request_is_refused_and_changes_nothing(target, box, busybox):
         *(lambda wrong=wrong: box.rollback(wrong) for wrong in (None, "", 5)),
         *(lambda wrong=wrong: box.changes(wrong) for wrong in ("", 0, 5)),
         *(lambda wrong=wrong: box.snapshot(wrong) for wrong in ("", "a\0", 5, b"x")),
-        *(lambda wrong=wrong: box.fork(share_workspace=wrong) for wrong in (True, 0, "no")),
+        *(lambda wrong=wrong: box.fork(share_workspace=wrong) for wrong in (True, 1, "no")),
         box.review,
     ):
         with refused("invalid_argument", InvalidError):

@@ -24,6 +24,7 @@ from pinfold.spec.values import SandboxInfo
 class AsyncRemoteSandbox(AsyncSandbox):
     """A sandbox on a server, for asyncio. `AsyncServer.sandbox` and `AsyncServer.get` give one."""
 
+    id: str
     _handle: RemoteHandle
 
     def __init__(self, handle: RemoteHandle) -> None:
@@ -70,6 +71,8 @@ class AsyncRemoteSandbox(AsyncSandbox):
 
 class RemoteSandbox(Sandbox):
     """A sandbox on a server. `Server.sandbox` and `Server.get` give one."""
+
+    id: str
 
     def __init__(self, twin: AsyncRemoteSandbox) -> None:
         self._adopt(drive(twin.__aenter__()))
