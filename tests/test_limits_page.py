@@ -70,6 +70,7 @@ WHERE = {
     "images.transport": "REDIRECTS Nested",
     "rootfs.git.config": "BYTES git reading; INDEX_BYTES A git index",
     "rootfs.git.directory": "ENTRIES Mirrored files; READ_BYTES A git index",
+    "rootfs.git.discovery": "CLOSURES Times that a sandbox closes",
     "rootfs.git.ending": "NEW_REPOSITORIES Git directories that are checked",
     "rootfs.git.formats": "CHANGED_SETTINGS Git settings",
     "rootfs.git.user": "FILE_BYTES Your global ignore",

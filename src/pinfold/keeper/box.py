@@ -67,7 +67,7 @@ class Box:
             raise
         finally:
             os.close(launch.info_fd)
-        cleanup.watch_git(plan, loop, lambda: self._removing)
+        cleanup.watch_git(plan, loop, lambda: self._removing, lambda: self.stop(remove=False))
         loop.watch(self._info, self._read_info)
         loop.watch(lease.fileno(), self._read_lease)
 

@@ -9,7 +9,6 @@ from pinfold.host.cgroups.group import Cgroup
 from pinfold.host.ids import Ids, become_root
 from pinfold.kernel.atfork import FileLock
 from pinfold.kernel.paths import AT_FDCWD, RESOLVE_NO_SYMLINKS, openat2
-from pinfold.kernel.process import pidfd_open
 from pinfold.rootfs import layers
 from pinfold.rootfs.mount import aside_name
 from pinfold.rootfs.undo import placeholders_in_use, read
@@ -59,7 +58,13 @@ def remove(
     return notices
 
 
-def watch_git(plan: Plan, loop: Supervisor, is_over: Callable[[], bool], lives: int = 10) -> None:
+def watch_git(
+    plan: Plan,
+    loop: Supervisor,
+    is_over: Callable[[], bool],
+    stop: Callable[[], None],
+    lives: int = 10,
+) -> None:
     """Start mirroring the sandbox's git directories, if it has any. `remove` ends that."""
     if git := plan["undo"].get("git"):
         __import__("pinfold.rootfs.git.search")  # Once here, and not in each child that cleans up.
@@ -69,19 +74,21 @@ def watch_git(plan: Plan, loop: Supervisor, is_over: Callable[[], bool], lives: 
 
     folders = [folder for folder, _ in git["mirrors"]]
     try:
-        pid = watcher.start(git["folder"], folders, lambda: become_owner(loop.ids), plan["staged"])
-        ended = pidfd_open(pid)
+        pipe = watcher.start(git["folder"], folders, lambda: become_owner(loop.ids), plan["staged"])
     except OSError:
         return  # The caller finds no watcher, and warns. `remove` still carries everything over.
 
-    def replace() -> None:
-        """Without one, each side would commit from an index that is behind the shared branch."""
-        loop.unwatch(ended)
-        os.close(ended)
+    def hear() -> None:
+        if os.read(pipe, 1):
+            stop()
+            return
+        loop.unwatch(pipe)
+        os.close(pipe)
+        # Without one, each side would commit from an index that is behind the shared branch.
         if lives and not is_over():
-            watch_git(plan, loop, is_over, lives - 1)
+            watch_git(plan, loop, is_over, stop, lives - 1)
 
-    loop.watch(ended, replace)
+    loop.watch(pipe, hear)
 
 
 def _finish_git(git: dict[str, Any], since: int) -> list[str]:

@@ -19,6 +19,7 @@ directories (`objects`, `refs`, `logs`) are bound, and a trusted process mirrors
 | `merger`       | Merges what both sides have changed at once                               |
 | `formats`      | The index, packed refs and config as tables, so that they can be merged   |
 | `directory`    | Reads and writes a directory that hostile code is changing                |
+| `discovery`    | Keeps git from passing over the real `.git`                               |
 | `disarm`       | Strips the repositories that a sandbox made of what could run a program   |
 | `ending`       | What is done once the sandbox has ended                                   |
 | `config`       | Runs the host's git, to read configuration as git does                    |

@@ -8,7 +8,7 @@ import time
 
 from pinfold.host.ids import find_program
 from pinfold.kernel.atfork import FileLock
-from pinfold.rootfs.git import config, formats, watcher
+from pinfold.rootfs.git import config, discovery, formats, watcher
 from pinfold.rootfs.git.directory import Busy, Directory
 from pinfold.rootfs.git.disarm import Disarmer
 from pinfold.rootfs.git.mirror import VITAL, Mirror, is_rolled_back
@@ -52,6 +52,8 @@ def _finish(undo: dict[str, Any], found: list[str], since: int) -> list[str]:
                 )
     for mirror in mirrors:
         with sweep.attempt(mirror.host.path):
+            if discovery.reopen(mirror.host):
+                sweep.notices.append(discovery.notice(mirror.host, 1))
             if not watched:
                 mirror.sync()
             held += mirror.held_gitlinks()

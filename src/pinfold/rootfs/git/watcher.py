@@ -15,6 +15,7 @@ import time
 
 from pinfold.kernel import process
 from pinfold.kernel.libc import syscall
+from pinfold.rootfs.git.discovery import Guard
 from pinfold.rootfs.git.mirror import Mirror
 
 TYPE_CHECKING = False
@@ -61,35 +62,44 @@ def ask(folder: str, request: bytes, patience: float | None = None) -> list[str]
 
 
 def start(folder: str, mirrors: list[str], become_owner: Callable[[], None], staged: bool) -> int:
-    """Fork the watcher, and give its pid. It ends when it is asked to, or with this process."""
+    """Fork the watcher. It ends when it is asked to, or with this process.
+
+    Gives a pipe that closes when it ends, and has a byte if the sandbox must be stopped.
+    """
     listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
     keeper = process.pidfd_open(os.getpid())
+    pipe, alarm = os.pipe()
     try:
         if os.path.lexists(f"{folder}/{_SOCKET}"):  # That of one that was killed.
             os.unlink(f"{folder}/{_SOCKET}")
         _reach(folder, listener.bind)
         listener.listen(64)
-        if (pid := os.fork()) == 0:
+        if os.fork() == 0:
             try:
                 _signal.set_wakeup_fd(-1)
                 _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
                 _signal.signal(_signal.SIGTERM, _signal.SIG_IGN)  # The keeper ends it in order.
                 if staged:
                     become_owner()
-                process.close_all_but([listener.fileno(), keeper])
+                process.close_all_but([listener.fileno(), keeper, alarm])
                 process.prctl(process.PR_SET_NAME, b"pinfold-git")
-                _Watcher(mirrors).serve(listener, keeper)
+                _Watcher(mirrors, alarm).serve(listener, keeper)
             finally:
                 os._exit(0)
+    except OSError:
+        os.close(pipe)
+        raise
     finally:
         listener.close()
         os.close(keeper)
-    return pid
+        os.close(alarm)
+    return pipe
 
 
 class _Watcher:
-    def __init__(self, folders: list[str]) -> None:
+    def __init__(self, folders: list[str], alarm: int) -> None:
         self._mirrors = [Mirror(folder) for folder in folders]
+        self._guard = Guard([mirror.host for mirror in self._mirrors], alarm)
         self._due = set(self._mirrors)
         self._unwatched: set[Mirror] = set()
         self._watches: dict[int, Mirror] = {}
@@ -159,7 +169,7 @@ class _Watcher:
             request = sock.recv(1)
             self._sync()
             news = [notice for mirror in self._mirrors for notice in mirror.news()]
-            sock.send(marshal.dumps(few(news)))
+            sock.send(marshal.dumps(few(self._guard.news() + news)))
         except OSError:
             return request
         else:
