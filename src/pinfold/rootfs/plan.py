@@ -1,6 +1,7 @@
 """The values that `planner` takes and gives."""
 
 # Annotations are not postponed here: compiling each field's would slow every start.
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
@@ -9,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class Tree(TypedDict):
-    """A folder of the sandbox's own, in its scratch folder, over `layers` or a reviewed folder."""
+    """A folder of the sandbox's own, in its `storage`, over `layers` or a reviewed folder."""
 
     layers: list[str]
     review: str | None
@@ -21,6 +22,7 @@ class Plan(TypedDict):
 
     name: str
     scratch: str
+    storage: str  # Where its trees are. If that is not `scratch`, they must survive a power cut.
     python: str  # The staged Python, which is mounted at STAGED_PATH.
     etc: str | None  # Without an image: the copy of the host's /etc.
     userns: bool  # Commands may make namespaces of their own.
@@ -78,6 +80,8 @@ class Extras(NamedTuple):
     binds: Sequence[tuple[str, str, bool]] = ()  # A real host path, its place, and if writable.
     hosted: bool = False  # It is a server's, and runs strangers' code.
     home: str | None = None  # On the host's root, one new folder as both home and workspace.
+    storage: str | None = None  # A folder that keeps its trees from one run to the next.
+    environ: Mapping[str, str] = os.environ  # The caller's, if that is another process.
 
 
 class Layout(NamedTuple):

@@ -66,7 +66,7 @@ class Planner:
         self._spec, self._origin, self._ids, self._idmapped = spec, origin, ids, idmapped
         self._user = host_root.account() if can(spec.runtime, "any_account") else ("root", 0, 0)
         self._image = origin.account is not None
-        self._state = state
+        self._state, self._storage = state, extras.storage or scratch
         self._single_uid_map = not self._image or ids.count == 1
         self.source = real_workspace(spec.workspace) if spec.workspace else None
         self.home = origin.home or extras.home or host_root.home_path()
@@ -174,7 +174,8 @@ class Planner:
         config = host_config_cache.current(self._state)
         if self._spec.tools or extras.hosted:
             # A server shows only its own Python, which has the notebook's kernel.
-            environ = os.environ if self._spec.tools else {"PATH": os.path.dirname(sys.executable)}
+            own_python = {"PATH": os.path.dirname(sys.executable)}
+            environ = extras.environ if self._spec.tools else own_python
             installed = [] if extras.hosted else config.installations
             tools = Tools(environ, workspace, [sys.executable, *extras.programs], installed)
             self.env |= tools.env
@@ -188,7 +189,7 @@ class Planner:
         return mounts + [m for m in own if covering(folders, m.dest) is None]
 
     def _whole_host(self, extras: Extras) -> list[Mount]:
-        self.env |= {"PATH": os.environ.get("PATH", SYSTEM_PATH), "LANG": "C.UTF-8"}
+        self.env |= {"PATH": extras.environ.get("PATH", SYSTEM_PATH), "LANG": "C.UTF-8"}
         # The sockets in /run lead to resolvers, session buses and Docker, and so to the network.
         return [
             Writable("/", "/"),
@@ -276,6 +277,7 @@ class Planner:
         return Plan(
             name=os.path.basename(scratch),
             scratch=scratch,
+            storage=self._storage,
             python=self._python,
             etc=self._etc,
             userns=spec.userns,

@@ -124,7 +124,7 @@ def _hold(content: str) -> int:
 
 
 def _plain_trees(plan: Plan) -> dict[str, str]:
-    return {name: f"{plan['scratch']}/{name}" for name in plan["trees"]}
+    return {name: f"{plan['storage']}/{name}" for name in plan["trees"]}
 
 
 def _stage(plan: Plan, mounts: list[Mount], spaces: Namespaces) -> dict[str, str]:
@@ -142,7 +142,7 @@ def _stage(plan: Plan, mounts: list[Mount], spaces: Namespaces) -> dict[str, str
     wanted |= {tree["review"]: True for tree in plan["trees"].values() if tree["review"]}
     tops = {path: next(top for top in plan["owners"] if within(path, top)) for path in wanted}
     copies = {top: _copy(top, spaces, wanted[top]) for top in dict.fromkeys(tops.values())}
-    scratch = os.open(plan["scratch"], os.O_PATH)
+    storage = os.open(plan["storage"], os.O_PATH)
     lowers = {name: [*map(open_source, tree["layers"])] for name, tree in plan["trees"].items()}
     plain = {name: _prepare_tree(plan, name, spaces) for name in plan["trees"]}
     kernel.mount("tmpfs", _STAGE, kernel.MS_NOSUID | kernel.MS_NODEV, "mode=755")
@@ -163,7 +163,8 @@ def _stage(plan: Plan, mounts: list[Mount], spaces: Namespaces) -> dict[str, str
             trees[name] = attach(copy, f"{_STAGE}/{name}")
         else:
             review = [os.open(places[tree["review"]], os.O_PATH)] if tree["review"] else []
-            trees[name] = _mount_overlay(name, review + lowers[name], scratch, bool(review))
+            lasts = plan["storage"] != plan["scratch"]
+            trees[name] = _mount_overlay(name, review + lowers[name], storage, bool(review), lasts)
     if spaces.sandbox is not None and spaces.idmapped:
         become_root(spaces.sandbox)
     return trees
@@ -196,28 +197,28 @@ def _copy(path: str, spaces: Namespaces, writable: bool) -> int:
 
 def _prepare_tree(plan: Plan, name: str, spaces: Namespaces) -> int | None:
     """Give a tree's folder its owner. One that needs no overlay comes back as a detached mount."""
-    tree, path = plan["trees"][name], f"{plan['scratch']}/{name}"
+    tree, path = plan["trees"][name], f"{plan['storage']}/{name}"
     uid, gid = tree["owner"]
     os.chown(path, spaces.root_on_host[0] + uid, spaces.root_on_host[1] + gid)
     if tree["layers"] or tree["review"]:
-        os.mkdir(path + ".work", 0o700)
+        os.makedirs(path + ".work", 0o700, exist_ok=True)
         return None
     return kernel.open_tree(os.open(path, os.O_PATH))
 
 
-def _mount_overlay(name: str, lowers: list[int], scratch: int, review: bool) -> str:
+def _mount_overlay(name: str, lowers: list[int], storage: int, review: bool, lasts: bool) -> str:
     place = f"{_STAGE}/{name}"
     os.mkdir(place)
-    os.fchdir(scratch)
+    os.fchdir(storage)
     os.chmod(name, os.fstat(lowers[-1]).st_mode & 0o7777)
     # Naming layers by descriptor fits 500 of them in the one page that options may take.
     os.chdir("/proc/self/fd")
     options = (
-        f"lowerdir={':'.join(map(str, reversed(lowers)))},upperdir={scratch}/{name},"
-        f"workdir={scratch}/{name}.work,userxattr,index=off,"
-        # The upper folder does not outlive a crash anyway, and unmounting would sync its disk.
-        "volatile"
+        f"lowerdir={':'.join(map(str, reversed(lowers)))},upperdir={storage}/{name},"
+        f"workdir={storage}/{name}.work,userxattr,index=off"
     )
+    if not lasts:  # Then fsync does nothing, and unmounting does not sync the whole disk.
+        options += ",volatile"
     try:
         kernel.mount("overlay", place, kernel.MS_NOSUID | kernel.MS_NODEV, options)
     except OSError as error:

@@ -146,6 +146,37 @@ def write_index(live: str, index_path: str) -> None:
         raise failure(error, "index", str(live)) from None
 
 
+def extend_index(live: str, index_path: str, paths: list[str]) -> list[str]:
+    """Record `paths` of a live tree anew, and give every path that the index then has.
+
+    An index that is missing, or that a power cut has damaged, starts empty.
+    """
+    try:
+        index = Index.load(index_path)
+    except FileError:
+        index = Index()
+    fresh = Index()
+    try:
+        with DiskTree(live, overlay=False) as tree:
+            for path in paths:
+                index.witnesses.pop(path, None)
+                while path and (path in paths or not index.get(path)):
+                    folder, name = split(path)
+                    with tree.folder(folder) as fd:
+                        fresh.folders.setdefault(folder, {})[name] = stamp(
+                            os.lstat(name, dir_fd=fd)
+                        )
+                    path = folder
+            _secure_recent(tree, fresh)
+        for folder, stamps in fresh.folders.items():
+            index.folders.setdefault(folder, {}).update(stamps)
+        index.witnesses |= fresh.witnesses
+        index.save(index_path)
+    except OSError as error:
+        raise failure(error, "index", str(live)) from None
+    return [join(folder, name) for folder, stamps in index.folders.items() for name in stamps]
+
+
 def _secure_recent(tree: DiskTree, index: Index) -> None:
     horizon = time.time_ns() - 3 * _SECOND
     for folder, stamps in index.folders.items():

@@ -232,7 +232,7 @@ class LocalHandle:
     def _new_networking(self, authority: bytes | None = None) -> Networking:
         from pinfold.backends.local.network import Networking
 
-        return Networking(self.spec, self._intercept, authority)
+        return Networking(self.spec, self._intercept, authority, self._extras.environ)
 
     def _network(self) -> Networking:
         with self._guarded():
@@ -255,8 +255,8 @@ class LocalHandle:
     def connect(self, port: int) -> socket:
         return self._network().inbound.connect(port)
 
-    def publish(self, port: int, host_port: int) -> int:
-        return self._network().inbound.publish(port, host_port)
+    def publish(self, port: int, host_port: int, host: str = "127.0.0.1") -> int:
+        return self._network().inbound.publish(port, host_port, host)
 
     def network_policy(self) -> Policy:
         return self._network().policy

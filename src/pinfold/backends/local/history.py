@@ -37,7 +37,7 @@ class _Tree:
         own = layout.trees.get(name)
         self.name = name
         self.place = "/" if name == "root" else layout.workspace
-        self.live = f"{instance.scratch}/{name}" if own else str(layout.source)
+        self.live = f"{instance.storage}/{name}" if own else str(layout.source)
         self.lowers = [*filter(None, [own["review"]]), *own["layers"]] if own else []
         self.index = instance.index(name if own else "source")
         inherits = own and not own["review"]

@@ -25,6 +25,7 @@ from pinfold.rootfs.plan import Extras, Origin
 from pinfold.rootfs.planner import Planner
 from pinfold.runtimes.base import Machine, runtime_named, take_over
 from pinfold.spec.errors import (
+    FileError,
     HostError,
     PinfoldError,
     PinfoldWarning,
@@ -33,7 +34,7 @@ from pinfold.spec.errors import (
 )
 from pinfold.spec.runtimes import can
 from pinfold.spec.sandbox import Spec
-from pinfold.trees.index import write_index
+from pinfold.trees.index import extend_index, write_index
 
 if TYPE_CHECKING:
     from pinfold.backends.local.disk import DiskLimit
@@ -82,7 +83,7 @@ class Instance:
 
     def _begin(self, spec: Spec, scratch: str) -> None:
         self.spec = spec
-        self.scratch = scratch
+        self.scratch = self.storage = scratch
         self.state = state_dir()
         self.paused = False
         self.disk: DiskLimit | None = None
@@ -105,12 +106,12 @@ class Instance:
             return [_NOT_SHIFTED.format(reason=error), *notices]
 
     def _launch(self, origin: Origin, extras: Extras, scratch: str, idmapped: bool) -> list[str]:
-        self.scratch = scratch
+        self.scratch, self.storage = scratch, extras.storage or scratch
         planner = Planner(self.spec, origin, extras, ids(), self.state, scratch, idmapped)
         self.layout = planner.layout
         self.guards = Guards(self.layout.guarded) if self.layout.guarded else None
         for name in self.layout.trees:
-            os.mkdir(f"{scratch}/{name}", 0o755)
+            os.makedirs(f"{self.storage}/{name}", 0o755, exist_ok=True)
         cancellation.check()
         try:
             self._connect(runtime_named(self.spec.runtime).start(planner.plan))
@@ -145,15 +146,27 @@ class Instance:
             failing.pop_all()
 
     def _take_baselines(self) -> None:
+        stored, scaffold = self.storage != self.scratch, self.machine.scaffold
         for name in self.layout.trees:
-            live = f"{self.scratch}/{name}"
-            if os.access(live, os.R_OK | os.X_OK):
-                write_index(live, self.index(name))
+            live, index = f"{self.storage}/{name}", self.index(name)
+            if stored:
+                scaffold[name] = self._extend(live, index, scaffold[name])
+            elif os.access(live, os.R_OK | os.X_OK):
+                write_index(live, index)
             else:  # It is closed, and one of our subordinate ids owns it.
-                owner(write_index, live, self.index(name))
-        if self.spec.track_changes and self.layout.source:
-            write_index(self.layout.source, self.index("source"))
+                owner(write_index, live, index)
+        index = self.index("source")
+        known = stored and os.path.exists(index) and os.path.getsize(index)
+        if self.spec.track_changes and self.layout.source and not known:
+            write_index(self.layout.source, index)
         self._limit_disk(None)
+
+    def _extend(self, live: str, index: str, made: list[str]) -> list[str]:
+        """A stored tree's baseline is what Pinfold made in it, at this start and earlier ones."""
+        try:
+            return extend_index(live, index, made)
+        except FileError:  # A folder is closed, and one of our subordinate ids owns it.
+            return owner(extend_index, live, index, made)
 
     def _limit_disk(self, baseline: int | None) -> None:
         if limit := self.spec.limits.disk:
@@ -162,15 +175,19 @@ class Instance:
 
             paths = self.own_folders() + self.layout.writable
             walk = partial(owner, usage, paths) if self.layout.staged else partial(usage, paths)
+            if baseline is None and self.storage != self.scratch:  # Earlier runs' files count.
+                baseline = self.job(usage, self.layout.writable)
             self.disk = DiskLimit(
                 self.connection, self.machine.cgroup, paths, walk, limit, baseline
             )
 
     def own_folders(self) -> list[str]:
-        return [os.path.realpath(f"{self.scratch}/{name}") for name in self.layout.trees]
+        return [os.path.realpath(f"{self.storage}/{name}") for name in self.layout.trees]
 
     def index(self, name: str) -> str:
-        return f"{self.scratch}/{name}.index"
+        """That of a tree, of the host's workspace as "source", or of a capture's layer."""
+        lasts = name == "source" or name in self.layout.trees
+        return f"{self.storage if lasts else self.scratch}/{name}.index"
 
     def job(self, function: Callable[..., T], *args: object, **options: object) -> T:
         """Read the sandbox's trees, as their owner if that is not simply us."""

@@ -9,16 +9,14 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from pinfold.backends.local.origin import Base
 from pinfold.rootfs.plan import Layout
+from pinfold.spec import stored
 from pinfold.spec.checks import shown
 from pinfold.spec.errors import PinfoldError, StateError
-from pinfold.spec.network import Policy, Rule
-from pinfold.spec.sandbox import Spec, make_spec
-from pinfold.spec.secrets import Auth, Binding, Credential, Substitution, Vault
+from pinfold.spec.sandbox import Spec
 
 FORMAT = 1
 
@@ -84,7 +82,7 @@ def encode(manifest: Manifest) -> bytes:
     """It holds the sandbox's secrets, and must reach no disk and no log."""
     document = {
         "format": FORMAT,
-        "settings": _settings(manifest.spec),
+        "settings": stored.settings_of(manifest.spec),
         "layout": dict(zip(_LAYOUT, manifest.layout, strict=True)),
         "base": dict(zip(_BASE, manifest.base, strict=True)),
         "run": dict(zip(_RUN, manifest.run, strict=True)),
@@ -99,7 +97,7 @@ def decode(data: bytes) -> Manifest:
         document = json.loads(data)
         if (found := document["format"]) == FORMAT:
             return Manifest(
-                _spec(**document["settings"]),
+                stored.spec_from(**document["settings"]),
                 Layout(*_values(_LAYOUT, document["layout"])),
                 Base(*_values(_BASE, document["base"])),
                 Run(*_values(_RUN, document["run"])),
@@ -116,34 +114,3 @@ def _values(kinds: Mapping[str, Any], section: Mapping[str, Any]) -> Iterable[An
         if not isinstance(value := section[key], {tuple: list, bytes: str}.get(kind, kind)):
             raise TypeError(key)
         yield tuple(value) if kind is tuple else os.fsencode(value) if kind is bytes else value
-
-
-def _settings(spec: Spec) -> dict[str, Any]:
-    settings = spec._asdict() | spec.limits._asdict()
-    del settings["limits"], settings["vault"]
-    network: object = spec.network and spec.network.mode
-    if policy := spec.network and spec.network.policy:
-        rules, trusted = ([*map(str, some)] for some in (policy.rules, policy.trusted))
-        network = {"default": policy.default, "rules": rules, "trusted": trusted}
-    return settings | {"network": network, "secrets": spec.vault and asdict(spec.vault)}
-
-
-def _spec(network: Any, secrets: Any, **settings: Any) -> Spec:
-    if isinstance(network, dict):
-        rules, trusted = ([Rule(*r.split()) for r in network[key]] for key in ("rules", "trusted"))
-        network = Policy(tuple(rules), network["default"], tuple(trusted))
-    return make_spec(**settings, network=network, secrets=secrets and _vault(**secrets))
-
-
-def _vault(credentials: Any, bindings: Any, variables: Any) -> Vault:
-    def binding(auth: Any, substitutions: Any, **rest: Any) -> Binding:
-        auth = Auth(auth["kind"], tuple(map(tuple, auth["headers"])))
-        return Binding(
-            **rest, auth=auth, substitutions=tuple(Substitution(**s) for s in substitutions)
-        )
-
-    return Vault(
-        tuple(Credential(**entry) for entry in credentials),
-        tuple(binding(**entry) for entry in bindings),
-        tuple(map(tuple, variables)),
-    )

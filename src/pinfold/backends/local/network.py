@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from pinfold.backends.local.instance import Instance, warn
@@ -29,7 +31,14 @@ def lacked_network(spec: Spec, instance: Instance) -> bool:
 class Networking:
     """Outlives a rollback, so the policy, the log and published ports do too."""
 
-    def __init__(self, spec: Spec, intercept: bool = False, authority: bytes | None = None) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        intercept: bool = False,
+        authority: bytes | None = None,
+        environ: Mapping[str, str] = os.environ,
+    ) -> None:
+        self._environ = environ
         self._on_host = spec.network is not None and spec.network.mode == "host"
         self._gateway: Gateway | None = None
         self.inbound = Inbound(None)
@@ -47,6 +56,7 @@ class Networking:
                     saved_authority=authority,
                     allow_private=spec.allow_private,
                     audit=spec.audit,
+                    environ=environ,
                 )
 
     def __del__(self) -> None:
@@ -75,7 +85,7 @@ class Networking:
             from pinfold.network.gateway import Gateway
 
             instance.require_running()
-            self._gateway = Gateway(Policy())
+            self._gateway = Gateway(Policy(), environ=self._environ)
             self.attach(instance)
         return self.gateway
 

@@ -96,9 +96,9 @@ def _disarm_git(instance: Instance) -> list[str]:
     """Take out of the changes what the host's git would run. Gives the paths to leave alone."""
     from pinfold.rootfs.git.disarm import held_back
 
-    layout, scratch = instance.layout, instance.scratch
+    layout, scratch, upper = instance.layout, instance.scratch, f"{instance.storage}/workspace"
     known, writable = layout.guarded.get("git_dirs", []), [layout.source, *layout.writable]
-    arguments = f"{scratch}/workspace", layout.source, known, writable, f"{scratch}/git/bench"
+    arguments = upper, layout.source, known, writable, f"{scratch}/git/bench"
     released, notices = owner(held_back, *arguments)
     warn(notices)
     return [path for path in layout.protected if path not in released]
