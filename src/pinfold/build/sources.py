@@ -129,9 +129,9 @@ class CopySource:
         elif stat.S_ISFIFO(info.st_mode):
             yield CopyEntry(path, tarfile.FIFOTYPE, *about)
         elif stat.S_ISREG(info.st_mode):
-            with open(node.tree.open_file(real), "rb") as file:
+            with node.tree.open_entry(real) as fd, open(node.tree.content_of(fd), "rb") as file:
                 # The host's ACLs and the like say nothing about an image.
-                xattrs = None if self._ignored else read_xattrs(file.fileno())
+                xattrs = None if self._ignored else read_xattrs(fd)
                 content = _read(file, info.st_size, real)
                 yield CopyEntry(path, tarfile.REGTYPE, *about, info.st_size, content, xattrs=xattrs)
 

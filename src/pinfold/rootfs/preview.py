@@ -89,13 +89,13 @@ class Preview:
                 real, entry = view.locate(inner)
                 if not (entry and stat.S_ISREG(entry.info.st_mode)):
                     return None
-                fd = int(entry.tree.open_file(real))
+                fd, info = int(entry.tree.open_file(real)), entry.info
             elif mount and stat.S_ISREG(os.lstat(inner).st_mode):
                 fd = openat2(AT_FDCWD, inner, os.O_RDONLY | os.O_NONBLOCK, RESOLVE_NO_SYMLINKS)
+                info = os.fstat(fd)
             else:
                 return None
             with open(fd, "rb") as file:
-                info = os.fstat(fd)
                 if mount and stat.S_ISREG(info.st_mode) and info.st_size <= limit:
                     return Found(path, file.read(limit), mount, bool(info.st_mode & 0o004))
         return None

@@ -20,6 +20,7 @@ from pinfold.rootfs.mount import Bind, Mount, ReadOnly, SharedMemory, Writable, 
 from pinfold.rootfs.scaffold import open_source
 from pinfold.runtimes import bubblewrap
 from pinfold.spec.errors import HostError, printable
+from pinfold.trees.stubs import object_folders
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -144,6 +145,10 @@ def _stage(plan: Plan, mounts: list[Mount], spaces: Namespaces) -> dict[str, str
     copies = {top: _copy(top, spaces, wanted[top]) for top in dict.fromkeys(tops.values())}
     storage = os.open(plan["storage"], os.O_PATH)
     lowers = {name: [*map(open_source, tree["layers"])] for name, tree in plan["trees"].items()}
+    objects: dict[str, list[int]] = {
+        name: [*map(open_source, object_folders(tree["layers"]))]
+        for name, tree in plan["trees"].items()
+    }
     plain = {name: _prepare_tree(plan, name, spaces) for name in plan["trees"]}
     kernel.mount("tmpfs", _STAGE, kernel.MS_NOSUID | kernel.MS_NODEV, "mode=755")
     os.mkdir(f"{_STAGE}/{_BENCH}")
@@ -164,7 +169,9 @@ def _stage(plan: Plan, mounts: list[Mount], spaces: Namespaces) -> dict[str, str
         else:
             review = [os.open(places[tree["review"]], os.O_PATH)] if tree["review"] else []
             lasts = plan["storage"] != plan["scratch"]
-            trees[name] = _mount_overlay(name, review + lowers[name], storage, bool(review), lasts)
+            trees[name] = _mount_overlay(
+                name, review + lowers[name], objects[name], storage, bool(review), lasts
+            )
     if spaces.sandbox is not None and spaces.idmapped:
         become_root(spaces.sandbox)
     return trees
@@ -206,15 +213,19 @@ def _prepare_tree(plan: Plan, name: str, spaces: Namespaces) -> int | None:
     return kernel.open_tree(os.open(path, os.O_PATH))
 
 
-def _mount_overlay(name: str, lowers: list[int], storage: int, review: bool, lasts: bool) -> str:
+def _mount_overlay(
+    name: str, lowers: list[int], objects: list[int], storage: int, review: bool, lasts: bool
+) -> str:
     place = f"{_STAGE}/{name}"
     os.mkdir(place)
     os.fchdir(storage)
     os.chmod(name, os.fstat(lowers[-1]).st_mode & 0o7777)
     # Naming layers by descriptor fits 500 of them in the one page that options may take.
     os.chdir("/proc/self/fd")
+    stack = "::".join([":".join(map(str, reversed(lowers))), *map(str, objects)])
+    # With userxattr, only a lower layer's file can point into the data-only layers after "::".
     options = (
-        f"lowerdir={':'.join(map(str, reversed(lowers)))},upperdir={storage}/{name},"
+        f"lowerdir={stack},upperdir={storage}/{name},"
         f"workdir={storage}/{name}.work,userxattr,index=off"
     )
     if not lasts:  # Then fsync does nothing, and unmounting does not sync the whole disk.

@@ -35,6 +35,8 @@ def capture(
     `previous` is the layer and index of the last capture of `live`; what is unchanged since is
     linked from there. It only saves work, so it may have been removed. `swap` exchanges a uid and
     a gid with 0, and `owner` gives everything one owner. Freeze the writers for a consistent copy.
+
+    The stubs of an image's layer stay stubs, so its copy belongs beside it.
     """
     job = None
     try:
@@ -146,7 +148,7 @@ class _Capture:
         try:
             if self.trusts_own_ca:
                 return self._copy_without_ca(source, name, info, target)
-            self._writer.copy(source, name, info, target)
+            self._writer.copy(source, name, info, target, tree=self._live, as_stub=True)
         except OSError as error:
             if error.errno in GONE:
                 return False

@@ -8,9 +8,10 @@ import stat
 
 from pinfold.kernel.paths import Fd, syncfs
 from pinfold.spec.errors import FileError
+from pinfold.trees import stubs
 from pinfold.trees.content import copy_content, read_attributes, write_attributes
 from pinfold.trees.remove import remove_tree
-from pinfold.trees.tree import is_whiteout, make_opaque, open_file, read_link
+from pinfold.trees.tree import DiskTree, is_whiteout, make_opaque, open_file, read_link
 
 Ids = tuple[int, int]
 
@@ -106,10 +107,14 @@ class LayerWriter:
         info: os.stat_result,
         folder: int,
         content: bytes | None = None,
+        *,
+        tree: DiskTree | None = None,
+        as_stub: bool = False,
     ) -> None:
         """Copy an entry that is not a folder from the open folder `source`.
 
-        `content` takes the place of a regular file's own.
+        `content` takes the place of a regular file's own. If `tree`, which `source` is in, holds
+        stubs, the copy gets the real content, or with `as_stub` the same object.
         """
         if stat.S_ISREG(info.st_mode):
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -118,7 +123,13 @@ class LayerWriter:
                 Fd(os.open(name, flags, 0o600, dir_fd=folder)) as new,
             ):
                 info = os.fstat(old)
-                if content is None:
+                if tree and tree.objects and (stored := stubs.object_name(old)):
+                    if as_stub:
+                        stubs.make_stub(new, info.st_size, stored)
+                    else:
+                        with stubs.open_object(tree.objects, stored) as data:
+                            self.stored += copy_content(data, os.fstat(data), new)
+                elif content is None:
                     self.stored += copy_content(old, info, new)
                 else:
                     with open(new, "wb", closefd=False) as file:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 
 from pinfold.spec.errors import FileError
 from pinfold.trees.failures import failure
@@ -21,17 +22,21 @@ def merge(stack: list[str], layer: str, *, durable: bool = True) -> None:
             root = StackEntry(trees[0], trees[0].info)
             root.layers = trees
             pending = [("", root, False)]
+            filled: dict[int, str] = {}
             while pending:
-                pending += _merge_folder(writer, *pending.pop())
+                pending += _merge_folder(writer, filled, *pending.pop())
             writer.finish()
     except OSError as error:
         raise failure(error, "merge layers into", str(layer)) from None
 
 
 def _merge_folder(
-    writer: LayerWriter, folder: str, node: StackEntry, shut_off: bool
+    writer: LayerWriter, filled: dict[int, str], folder: str, node: StackEntry, shut_off: bool
 ) -> list[tuple[str, StackEntry, bool]]:
-    """`shut_off`: a folder above is opaque, so there is nothing lower for a whiteout to hide."""
+    """`shut_off`: a folder above is opaque, so there is nothing lower for a whiteout to hide.
+
+    `filled` has the path at which each stub's content was written, by the stub's inode.
+    """
     layers, opaque = survey(node.layers, folder)
     opaque = (opaque or node.sealed) and not shut_off
     shut_off = shut_off or opaque
@@ -48,6 +53,13 @@ def _merge_folder(
         for tree, names in by_tree.items():
             with tree.folder(folder) as source:
                 for name in names:
-                    if not writer.link(source, name, target, name):
-                        writer.copy(source, name, children[name].info, target)
+                    info = children[name].info
+                    if tree.objects and stat.S_ISREG(info.st_mode):
+                        # The new layer outlives the image, so it cannot have its stubs.
+                        path = join(folder, name)
+                        first = filled.setdefault(info.st_ino, path)
+                        if first == path or not writer.link(writer.fd, first, target, name):
+                            writer.copy(source, name, info, target, tree=tree)
+                    elif not writer.link(source, name, target, name):
+                        writer.copy(source, name, info, target)
     return [(join(folder, name), sub, shut_off) for name, sub in children.items() if sub.layers]

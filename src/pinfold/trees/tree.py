@@ -7,6 +7,7 @@ import os
 import stat
 
 from pinfold.kernel.paths import RESOLVE_BENEATH, RESOLVE_NO_SYMLINKS, Fd, openat2
+from pinfold.trees import stubs
 from pinfold.trees.crawl import borrow, give_back
 
 TYPE_CHECKING = False
@@ -74,6 +75,7 @@ class DiskTree:
     def __init__(self, path: str, overlay: bool = True) -> None:
         self.path = os.fspath(path)
         self.overlay = overlay
+        self.objects = stubs.object_folders([self.path]) if overlay else []
         self.hidden: set[str] = set()  # Scaffolding, which is treated as absent.
         self.fd = os.open(path, os.O_PATH | os.O_DIRECTORY)
         self.info = os.fstat(self.fd)
@@ -153,10 +155,20 @@ class DiskTree:
     def is_opaque(self, fd: int) -> bool:
         return self.overlay and is_opaque(fd)
 
-    def open_file(self, path: str) -> Fd:
+    def open_entry(self, path: str) -> Fd:
+        """Open a regular file for its mode, owner and attributes. It may be a stub."""
         folder, name = split(path)
         with self.folder(folder) as fd:
             return open_file(fd, name)
+
+    def open_file(self, path: str) -> Fd:
+        """Open a regular file for its content, and for nothing else: it may be an object."""
+        with self.open_entry(path) as entry:
+            return self.content_of(entry)
+
+    def content_of(self, entry: int) -> Fd:
+        name = stubs.object_name(entry) if self.objects else None
+        return stubs.open_object(self.objects, name) if name else Fd(os.dup(entry))
 
     def readlink(self, path: str) -> str:
         folder, name = split(path)
