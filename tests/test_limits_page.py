@@ -32,6 +32,7 @@ WHERE = {
     "WORDS In a Dockerfile; DIRECTIVE In a Dockerfile; PATTERNS Patterns in; WILDCARDS Patterns in",
     "build.expansion": "EXPANDED All that a Dockerfile; PATTERN_SECONDS All that a Dockerfile",
     "cli.config": "BYTES `pinfold.toml`; ENTRIES Entries of one key",
+    "rootfs.reviews": "DAYS The age of a kept review",
     "cli.run": "BLOCKED_SHOWN -",
     "network.answers": "ANSWERS Real addresses; CANDIDATES Real addresses",
     "network.authority": "LEAVES -",

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pinfold.trees.failures import failure
 from pinfold.trees.hunks import hunks
 from pinfold.trees.stack import Forest, StackEntry, lookup
-from pinfold.trees.tree import split
+from pinfold.trees.tree import join, split
 
 MAX_FILE_BYTES = 4 << 20
 MAX_FILE_LINES = 200_000
@@ -47,6 +47,32 @@ def render_diff(
                 out.writelines(renderer.entry(path, old.get(path), new.get(path), path in parents))
     except OSError as error:
         raise failure(error, "show the change to", path) from None
+
+
+def describe(
+    before: list[str], after: list[str], changes: list[tuple[str, str]]
+) -> tuple[dict[str, int], dict[str, bytes]]:
+    """Each changed path's mode, or its last; and the text of every `.gitignore` above one."""
+    folders = {""}
+    for path, _ in changes:
+        while (path := split(path)[0]) not in folders:
+            folders.add(path)
+    names = [join(folder, ".gitignore") for folder in folders]
+    modes: dict[str, int] = {}
+    rules: dict[str, bytes] = {}
+    try:
+        with Forest() as forest:
+            removed = [path for path, kind in changes if kind == "removed"]
+            for stack, paths in ((before, removed), (after, [path for path, _ in changes])):
+                found = lookup(forest.stack(stack), paths + names)
+                modes |= {path: found[path].info.st_mode for path in paths if path in found}
+                for name in names:
+                    if name in found and stat.S_ISREG(found[name].info.st_mode):
+                        with open(found[name].tree.open_file(name), "rb") as file:
+                            rules[name] = file.read(1 << 16)
+    except OSError as error:
+        raise failure(error, "read", error.filename or ".") from None
+    return modes, rules
 
 
 def _quote(prefix: str, path: str) -> bytes:

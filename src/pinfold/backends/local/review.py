@@ -14,9 +14,8 @@ from pinfold.spec.values import Change
 if sys.platform == "linux":  # Elsewhere, `pinfold.AsyncReview` can still be imported.
     from pinfold.backends.local.history import History
     from pinfold.backends.local.instance import Instance, warn
+    from pinfold.backends.local.pending import Pending
     from pinfold.host.keeper_client import owner
-    from pinfold.trees.apply import apply
-    from pinfold.trees.diff import render_diff
 
 
 class AsyncReview:
@@ -34,10 +33,12 @@ class AsyncReview:
             raise InvalidError("only a sandbox made with review=True holds its changes back")
         instance.stop("the sandbox was stopped for review")
         self._instance = instance
-        self._protected = _disarm_git(instance)
-        self._stack, self._changed = history.held_back()
+        protected, index = _disarm_git(instance), instance.index("source")
+        stack, changed = history.held_back()
+        since = os.stat(index).st_mtime_ns
+        self._pending = Pending(stack[0], stack, changed, protected, since, index)
         self._applied = False
-        self.changes = cast(list[Change], [*map(Change._make, self._changed)])
+        self.changes = cast(list[Change], [*map(Change._make, changed)])
 
     def _diff_file(self) -> str:
         path = f"{self._instance.scratch}/review.diff"
@@ -45,9 +46,8 @@ class AsyncReview:
         with self._instance.lock:
             self._instance.require_open()
             if not os.path.exists(path):
-                os.mknod(path + ".new")  # Ours, whoever writes it.
-                shown = [change for change in self._changed if not is_git_data(change[0])]
-                owner(render_diff, self._stack[:1], self._stack, shown, path + ".new")
+                shown = [name for name, _ in self.changes if not is_git_data(name)]
+                self._pending.write_diff(shown, path + ".new")
                 os.rename(path + ".new", path)
         return path
 
@@ -86,8 +86,7 @@ class AsyncReview:
             self._diff_file()  # It cannot be made afterwards.
             if self._applied:
                 raise StateError("these changes have been applied", "already_applied")
-            options = {"protected": self._protected, "expected_index": instance.index("source")}
-            skipped = owner(apply, self._stack, self._stack[0], self._changed, **options)
+            skipped = self._pending.apply([path for path, _ in self.changes])
             self._applied = True
         return skipped
 
