@@ -114,6 +114,7 @@ WHERE = {
     "service.processes.terminals": "TERMINALS Sessions",
     "service.files.watches": "WATCHES Watchers",
     "share.cells.extras": "POINTS Points; VALUE Points",
+    "spec.joins": "NETWORKS Networks that; NAMES Networks that; MEMBERS Members of one network",
     "spec.limits": "GPUS A count of GPUs",
     "spec.network": "RULES Rules",
     "spec.checks": "PATHS Paths in each; TIMEOUT A timeout; VARIABLE One variable",

@@ -10,6 +10,7 @@ from pinfold.backends.local.snapshots import Snapshot as Snapshot
 from pinfold.backends.remote.handle import RemoteSnapshot as RemoteSnapshot
 from pinfold.client.files import AsyncFiles as AsyncFiles
 from pinfold.client.files import AsyncWatch as AsyncWatch
+from pinfold.client.network import AsyncNetwork as AsyncNetwork
 from pinfold.client.notebook.values import CellError as CellError
 from pinfold.client.notebook.values import CellText as CellText
 from pinfold.client.notebook.values import CodeContext as CodeContext
@@ -28,6 +29,7 @@ from pinfold.spec.errors import PatchError as PatchError
 from pinfold.spec.errors import PinfoldError as PinfoldError
 from pinfold.spec.errors import PinfoldWarning as PinfoldWarning
 from pinfold.spec.errors import StateError as StateError
+from pinfold.spec.joins import Member as Member
 from pinfold.spec.network import NetworkEvent as NetworkEvent
 from pinfold.spec.network import NetworkLog as NetworkLog
 from pinfold.spec.network import Policy as Policy
@@ -48,6 +50,7 @@ from pinfold.spec.values import Usage as Usage
 
 __all__ = [
     "AsyncFiles",
+    "AsyncNetwork",
     "AsyncPool",
     "AsyncProcess",
     "AsyncRemoteSandbox",
@@ -71,6 +74,8 @@ __all__ = [
     "ImageError",
     "InvalidError",
     "Listing",
+    "Member",
+    "Network",
     "NetworkEvent",
     "NetworkLog",
     "Output",
@@ -331,6 +336,43 @@ class Files:
             StateError: The sandbox is paused, closed or lost.
         """
 
+class Network:
+    """A network on which sandboxes reach each other. It may be used from any thread.
+
+    It gives no way out. Pass it to a sandbox as `join={network: "name"}`.
+
+    Args:
+        subnet: Its IPv4 range, such as "172.20.0.0/24". The default is a free one.
+
+    Raises:
+        InvalidError: The subnet is wrong.
+        HostError: This machine's kernel cannot make one.
+    """
+    def __init__(self, subnet: str | None = None) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_: object) -> None: ...
+    @property
+    def id(self) -> str:
+        """The network's id, which will do wherever the network does."""
+    @property
+    def subnet(self) -> str:
+        """The IPv4 range of its members' addresses."""
+    def members(self) -> list[Member]:
+        """List the sandboxes that are on the network.
+
+        Returns:
+            One entry for each, with its address and its names.
+
+        Raises:
+            StateError: The network is closed.
+        """
+    def close(self) -> None:
+        """Remove the network. Its members leave it, and run on. Calling it again is fine.
+
+        Raises:
+            StateError: It is on a server that cannot be reached.
+        """
+
 class Pool:
     """Keeps sandboxes warm, all with the same settings.
 
@@ -553,6 +595,7 @@ class Sandbox:
         audit: A file to which each network verdict is appended.
         runtime: What runs it. The default is `$PINFOLD_RUNTIME`, or else Linux namespaces.
         volumes: Bind mounts and named volumes, each as "SOURCE:TARGET[:ro]" or as those parts.
+        join: Networks to join, each with the name or the names by which its members find this one.
 
     Raises:
         InvalidError: A setting is wrong.
@@ -601,6 +644,7 @@ class Sandbox:
         audit: str | PathLike[str] | None = None,
         runtime: Literal["bubblewrap", "gvisor"] | None = None,
         volumes: Iterable[str | Sequence[str | PathLike[str]]] = (),
+        join: Mapping[Any, str | Iterable[str]] | None = None,
     ) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *_: object) -> None: ...
@@ -962,6 +1006,29 @@ class Sandbox:
 
         Raises:
             StateError: The sandbox is on the host's network, which has no gateway.
+        """
+    def join(self, network: Network | str, names: str | Iterable[str] = ()) -> str:
+        """Join a network, to reach its members and be reached by them.
+
+        Args:
+            network: The network, or its id.
+            names: The names by which members find this one. An address among them is its address.
+
+        Returns:
+            The sandbox's address on that network.
+
+        Raises:
+            InvalidError: A name is wrong, or the subnet overlaps that of a network that it is on.
+            StateError: It is a member already, the network is closed or full, or the sandbox is.
+        """
+    def leave(self, network: Network | str) -> None:
+        """Leave a network, and stop all traffic with its members. It is fine if it is not on it.
+
+        Args:
+            network: The network, or its id.
+
+        Raises:
+            InvalidError: That is no network.
         """
     def usage(self) -> Usage:
         """Measure the sandbox.

@@ -1,6 +1,7 @@
 """What the contract is run on: each backend and runtime, through the blocking API and asyncio's."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
@@ -13,7 +14,7 @@ from tests.support import need_program
 # The only reasons for which a test of the contract may be skipped.
 LACKS = {
     "local": (),
-    "remote": ("host directories", "the host's network"),
+    "remote": ("host directories", "the host's network", "networks"),
     "gvisor": ("Ctrl-D and /dev/tty on a terminal", "GPUs"),
 }
 TARGETS = [name + style for name in LACKS for style in ("", "-async")]
@@ -32,10 +33,10 @@ def chosen(config):
 
 
 class Target:
-    """`sandbox(**settings)` gives a started sandbox, which is called as a blocking one is."""
+    """`sandbox(**settings)` and `network()` give started ones, called as blocking ones are."""
 
-    def __init__(self, name, sandbox):
-        self.name, self.sandbox = name, sandbox
+    def __init__(self, name, sandbox, network):
+        self.name, self.sandbox, self.network = name, sandbox, network
 
     def needs(self, capability):
         assert any(capability in lacked for lacked in LACKS.values()), capability
@@ -59,13 +60,16 @@ def opened(spelling, get_server):
     name, _, style = spelling.partition("-")
     if name == "remote":
         blocking, asynchronous, fixed = get_server().sandbox, get_server().aio.sandbox, {}
+        networks = None, None
     else:
         blocking, asynchronous = pinfold.Sandbox, pinfold.AsyncSandbox
+        networks = pinfold.Network, pinfold.AsyncNetwork
         fixed = {"runtime": "gvisor" if name == "gvisor" else "bubblewrap"}
     if name == "gvisor":
         need_program("runsc")
     if not style:
-        yield Target(name, lambda **settings: blocking(**fixed, **settings))
+        yield Target(name, lambda **settings: blocking(**fixed, **settings), networks[0])
         return
     with Loop() as loop:
-        yield Target(name, lambda **settings: loop.call(asynchronous, **fixed, **settings))
+        sandbox = partial(loop.call, asynchronous, **fixed)
+        yield Target(name, sandbox, partial(loop.call, networks[1]))

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from socket import socket
 
     from pinfold.backends.channel import Channel
+    from pinfold.spec.joins import Join, Member
     from pinfold.spec.network import NetworkLog, Policy, Rule
     from pinfold.spec.sandbox import Spec
     from pinfold.spec.values import Change, Usage
@@ -80,6 +81,22 @@ class Handle(Protocol):
     def patch_network_policy(self, rules: Sequence[Rule], remove: Iterable[str]) -> Policy: ...
     def replace_network_policy(self, policy: Policy) -> Policy: ...
     def network_log(self) -> NetworkLog: ...
+    def join(self, join: Join) -> str:
+        """Gives its address on that network."""
+
+    def leave(self, network: str) -> None:
+        """It is fine if it is not on that network."""
+
+
+class NetworkHandle(Protocol):
+    """A network between sandboxes. `id` and `subnet` are empty until `start`."""
+
+    id: str
+    subnet: str
+
+    def start(self) -> None: ...
+    def members(self) -> list[Member]: ...
+    def close(self) -> None: ...
 
 
 class Listed(Protocol):
@@ -90,6 +107,9 @@ class Listed(Protocol):
 class Backend(Protocol):
     def create(self, spec: Spec, snapshot: object = None) -> Handle:
         """A new sandbox. Nothing is done, and so nothing blocks, until its `start`."""
+
+    def create_network(self, subnet: str | None) -> NetworkHandle:
+        """A new network. As with `create`, nothing is done until its `start`."""
 
     def open(self, id: str) -> Handle:
         """One that exists. Call its `start` before anything else."""

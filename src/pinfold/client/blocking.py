@@ -26,7 +26,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 def _blocking_type(hint: str) -> str:
     if hint.startswith("AsyncGenerator["):
         return f"{hint[len('Async') : -1]}, None]"
-    hint = hint.replace(" | AsyncIterable[bytes]", "").replace("pinfold.Async", "Async")
+    for unwanted in (" | AsyncIterable[bytes]", " | pinfold.AsyncNetwork"):
+        hint = hint.replace(unwanted, "")
+    hint = hint.replace("pinfold.Async", "Async")
     return hint.replace("Async", "pinfold.")
 
 
@@ -261,6 +263,8 @@ class Sandbox:
     patch_network_policy = _blocking(AsyncSandbox.patch_network_policy)
     replace_network_policy = _blocking(AsyncSandbox.replace_network_policy)
     network_log = _blocking(AsyncSandbox.network_log)
+    join = _blocking(AsyncSandbox.join)
+    leave = _blocking(AsyncSandbox.leave)
     usage = _blocking(AsyncSandbox.usage)
     pause = _blocking(AsyncSandbox.pause)
     resume = _blocking(AsyncSandbox.resume)

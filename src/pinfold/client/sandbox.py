@@ -66,6 +66,7 @@ class AsyncSandbox:
         audit: A file to which each network verdict is appended.
         runtime: What runs it. The default is `$PINFOLD_RUNTIME`, or else Linux namespaces.
         volumes: Bind mounts and named volumes, each as "SOURCE:TARGET[:ro]" or as those parts.
+        join: Networks to join, each with the name or the names by which its members find this one.
 
     Raises:
         InvalidError: A setting is wrong.
@@ -111,6 +112,7 @@ class AsyncSandbox:
         audit: StrPath | None = None,
         runtime: RuntimeName | None = None,
         volumes: Iterable[str | Sequence[StrPath]] = (),
+        join: Mapping[Any, str | Iterable[str]] | None = None,
     ) -> None:
         settings = {k: v for k, v in locals().items() if k not in ("self", "snapshot")}
         require_linux()
@@ -583,6 +585,41 @@ class AsyncSandbox:
             StateError: The sandbox is on the host's network, which has no gateway.
         """
         return await offload(self._handle.network_log)
+
+    async def join(
+        self, network: pinfold.Network | pinfold.AsyncNetwork | str, names: str | Iterable[str] = ()
+    ) -> str:
+        """Join a network, to reach its members and be reached by them.
+
+        Args:
+            network: The network, or its id.
+            names: The names by which members find this one. An address among them is its address.
+
+        Returns:
+            The sandbox's address on that network.
+
+        Raises:
+            InvalidError: A name is wrong, or the subnet overlaps that of a network that it is on.
+            StateError: It is a member already, the network is closed or full, or the sandbox is.
+        """
+        with ExplainingExhaustion():
+            from pinfold.spec.joins import parse_join
+
+        return await self._complete(partial(self._handle.join, parse_join(network, names)))
+
+    async def leave(self, network: pinfold.Network | pinfold.AsyncNetwork | str) -> None:
+        """Leave a network, and stop all traffic with its members. It is fine if it is not on it.
+
+        Args:
+            network: The network, or its id.
+
+        Raises:
+            InvalidError: That is no network.
+        """
+        with ExplainingExhaustion():
+            from pinfold.spec.joins import network_id
+
+        await self._complete(partial(self._handle.leave, network_id(network)))
 
     async def usage(self) -> Usage:
         """Measure the sandbox.

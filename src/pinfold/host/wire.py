@@ -4,8 +4,8 @@ Both ends are the same user, which is why `marshal` will do. Nothing that a sand
 ever read here.
 
 They are also the same code, except when a server takes sandboxes over from a retired keeper.
-`VERSION` covers what passes then: the framing, errors, the requests "kept" and "take_over", and a
-lease's "keep", "thaw", "stop" and "remove". The greeting and SIGTERM never change.
+`VERSION` covers what passes then: the framing, errors, the requests "kept", "take_over" and "held",
+and a lease's "keep", "thaw", "stop" and "remove". The greeting and SIGTERM never change.
 """
 
 from __future__ import annotations

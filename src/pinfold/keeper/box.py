@@ -127,6 +127,10 @@ class Box:
         """PID 1's, or none once it has ended."""
         return [] if self._init is None else [self._init]
 
+    def held(self) -> list[int]:
+        """What came with execd's socket when it was kept."""
+        return self._kept[2:]
+
     def hand_over(self, lease: _socket.socket) -> None:
         """Give a kept sandbox, with execd's socket and PID 1's pidfd, to a new caller."""
         manifest = os.pread(self._kept[0], os.fstat(self._kept[0]).st_size, 0)

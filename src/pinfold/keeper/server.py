@@ -157,6 +157,10 @@ class KeeperServer:
                 sock.close()
             elif verb == "take_over":
                 next(box for box in self._boxes if box.key == arguments[0]).hand_over(sock)
+            elif verb == "held":
+                box = next(box for box in self._boxes if box.key == arguments[0])
+                wire.send(sock, ("ok", None), box.held()[-arguments[1] :])
+                sock.close()
             elif verb == "pidfd":
                 boxes = (box for box in self._boxes if box.scratch == arguments[0])
                 wire.send(sock, ("ok", None), [fd for box in boxes for fd in box.pidfds()])

@@ -1,4 +1,4 @@
-"""Redirecting a network namespace's own traffic, by nftables' netlink messages.
+"""Redirecting a namespace's own traffic, and filtering a device's, by nftables' netlink messages.
 
 The kernel loads these rules in under a millisecond, where the `nft` program takes twenty.
 The numbers are those of linux/netfilter/nf_tables.h. Attributes' values are big-endian.
@@ -16,13 +16,16 @@ _NAME = b"pinfold\0"
 _NETLINK_NETFILTER, _NFNL_SUBSYS_NFTABLES = 12, 10
 _BATCH_BEGIN, _BATCH_END = 16, 17
 _NEWTABLE, _NEWCHAIN, _NEWRULE, _DELRULE = (_NFNL_SUBSYS_NFTABLES << 8 | n for n in (0, 3, 6, 8))
+_DELTABLE = _NFNL_SUBSYS_NFTABLES << 8 | 2
 _LOG_PACKET, _LOG_CONFIG = 4 << 8, 4 << 8 | 1  # From nfnetlink_log.h, like the next line.
 _LOG_BIND, _LOG_COPY_PACKET, _LOG_PAYLOAD = 1, 2, 9
 _REQUEST, _ACK, _EXCL, _CREATE, _APPEND = 1, 4, 0x200, 0x400, 0x800
 _NESTED = 0x8000
 _LOCAL_OUT, _NAT_PRIORITY = 3, -100
+_NETDEV, _INGRESS = 5, 0
 _VERDICT_REGISTER, _REGISTER = 0, 1
-_META_MARK, _META_L4PROTO, _NETWORK_HEADER, _TRANSPORT_HEADER = 3, 16, 1, 2
+_META_MARK, _META_L4PROTO = 3, 16
+_LINK_HEADER, _NETWORK_HEADER, _TRANSPORT_HEADER = 0, 1, 2
 _DESTINATION_OFFSET = {4: 16, 16: 24}  # By the length of an address.
 _PORT_IS_GIVEN = 2
 _LOG_GROUP, _LOGGED_BYTES = 1, 2048
@@ -46,8 +49,12 @@ def _equals(value: bytes) -> bytes:
     return _expression(b"cmp", _REGISTER, 0, [_attribute(1, value)])
 
 
-def _header_has(header: int, offset: int, value: bytes) -> bytes:
-    return _expression(b"payload", _REGISTER, header, offset, len(value)) + _equals(value)
+def _header_has(header: int, offset: int, value: bytes, mask: bytes = b"") -> bytes:
+    read = _expression(b"payload", _REGISTER, header, offset, len(value))
+    if mask:
+        keep, flip = [_attribute(1, mask)], [_attribute(1, bytes(len(mask)))]
+        read += _expression(b"bitwise", _REGISTER, _REGISTER, len(mask), keep, flip)
+    return read + _equals(value)
 
 
 def _verdict(code: int) -> bytes:
@@ -55,7 +62,7 @@ def _verdict(code: int) -> bytes:
 
 
 # A rule is any of these, joined.
-RETURN, DROP = _verdict(-5), _verdict(0)
+RETURN, DROP, ACCEPT = _verdict(-5), _verdict(0), _verdict(1)
 
 
 def protocol(number: int) -> bytes:
@@ -66,8 +73,16 @@ def to_port(port: int) -> bytes:
     return _header_has(_TRANSPORT_HEADER, 2, port.to_bytes(2))
 
 
-def to_network(address: bytes, prefix_bytes: int) -> bytes:
-    return _header_has(_NETWORK_HEADER, _DESTINATION_OFFSET[len(address)], address[:prefix_bytes])
+def to_network(address: bytes, prefix: int | None = None) -> bytes:
+    """With no `prefix`, that one address."""
+    size = len(address)
+    mask = b"" if prefix is None else ((1 << prefix) - 1 << 8 * size - prefix).to_bytes(size)
+    return _header_has(_NETWORK_HEADER, _DESTINATION_OFFSET[size], address, mask)
+
+
+def frame_has(offset: int, value: bytes, mask: bytes = b"") -> bytes:
+    """At most 16 bytes, counted from the start of the Ethernet header."""
+    return _header_has(_LINK_HEADER, offset, value, mask)
 
 
 def redirect(port: int) -> bytes:
@@ -95,6 +110,46 @@ def _check(link: _socket.socket) -> None:
         raise OSError(number, os.strerror(number))
 
 
+def connect() -> _socket.socket:
+    return _socket.socket(_socket.AF_NETLINK, _socket.SOCK_RAW, _NETLINK_NETFILTER)
+
+
+def _apply(link: _socket.socket, family: int, changes: list[tuple[int, int, list[bytes]]]) -> None:
+    """Make these changes, all or none."""
+    # Only the last is acknowledged, but any that fails is answered before it.
+    changes[-1] = (changes[-1][0], changes[-1][1] | _ACK, changes[-1][2])
+    batch = [_message(what, how, family, *rest) for what, how, rest in changes]
+    try:
+        while True:
+            link.recv(8192, _socket.MSG_DONTWAIT)  # The answers that followed an earlier failure.
+    except BlockingIOError:
+        pass
+    # With an address, the kernel asks for the sender's rights alone, not also the opener's.
+    link.sendto(
+        b"".join([_message(_BATCH_BEGIN, 0, 0), *batch, _message(_BATCH_END, 0, 0)]), (0, 0)
+    )
+    _check(link)
+
+
+def filter_device(link: _socket.socket, device: str, rules: list[bytes]) -> None:
+    """Drop each frame that arrives at a device, unless a rule accepts it."""
+    name = device.encode() + b"\0"
+    table, hook = (
+        _attribute(1, name),
+        [_attribute(1, _INGRESS), _attribute(2, 0), _attribute(3, name)],
+    )
+    kind = _attribute(4, hook), _attribute(5, 0), _attribute(7, b"filter\0")  # 5 is the policy.
+    changes = [(_NEWTABLE, _CREATE | _EXCL, [table])]
+    changes.append((_NEWCHAIN, _CREATE, [table, _attribute(3, _NAME), *kind]))
+    chain = _attribute(2, _NAME)
+    changes += [(_NEWRULE, _CREATE | _APPEND, [table, chain, _attribute(4, [r])]) for r in rules]
+    _apply(link, _NETDEV, changes)
+
+
+def unfilter_device(link: _socket.socket, device: str) -> None:
+    _apply(link, _NETDEV, [(_DELTABLE, 0, [_attribute(1, device.encode() + b"\0")])])
+
+
 def _commit(family: int, first: int, name: bytes, priority: int, rules: list[bytes]) -> None:
     """Give a NAT chain for outgoing packets these rules, whole or not at all."""
     table, hook = _attribute(1, _NAME), [_attribute(1, _LOCAL_OUT), _attribute(2, priority)]
@@ -103,13 +158,9 @@ def _commit(family: int, first: int, name: bytes, priority: int, rules: list[byt
     changes.append((_NEWCHAIN, _CREATE, [table, _attribute(3, name), *kind]))
     changes.append((_DELRULE, 0, [table, chain]))
     changes += [(_NEWRULE, _CREATE | _APPEND, [table, chain, _attribute(4, [r])]) for r in rules]
-    # Only the last is acknowledged, but any that fails is answered before it.
-    changes[-1] = (changes[-1][0], changes[-1][1] | _ACK, changes[-1][2])
-    batch = [_message(what, how, family, *rest) for what, how, rest in changes]
-    link = _socket.socket(_socket.AF_NETLINK, _socket.SOCK_RAW, _NETLINK_NETFILTER)
+    link = connect()
     try:
-        link.send(b"".join([_message(_BATCH_BEGIN, 0, 0), *batch, _message(_BATCH_END, 0, 0)]))
-        _check(link)
+        _apply(link, family, changes)
     finally:
         link.close()
 
@@ -117,11 +168,12 @@ def _commit(family: int, first: int, name: bytes, priority: int, rules: list[byt
 def load(family: int, rules: list[bytes]) -> bool:
     """Make a table with one chain. Raises OSError if the kernel cannot.
 
-    If an earlier call has made it, it stays as it is, and the result is False.
+    If an earlier call has made it, it gets these rules, and the result is False.
     """
     try:
         _commit(family, _EXCL, b"output\0", _NAT_PRIORITY, rules)
     except FileExistsError:
+        _commit(family, 0, b"output\0", _NAT_PRIORITY, rules)
         return False
     return True
 
@@ -136,7 +188,7 @@ def open_log() -> _socket.socket:
     mode = _LOGGED_BYTES.to_bytes(4) + bytes([_LOG_COPY_PACKET, 0])
     # The fifth attribute has each packet sent by itself, at once.
     settings = _attribute(1, bytes([_LOG_BIND])), _attribute(2, mode), _attribute(5, 1)
-    link = _socket.socket(_socket.AF_NETLINK, _socket.SOCK_RAW, _NETLINK_NETFILTER)
+    link = connect()
     try:
         link.setsockopt(_socket.SOL_SOCKET, _socket.SO_RCVBUF, 8 << 20)
         link.send(_message(_LOG_CONFIG, _ACK, 0, *settings, resource=_LOG_GROUP))

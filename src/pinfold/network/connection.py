@@ -58,7 +58,7 @@ class GatewayConnection:
         if target.via != "proxy" or not (found := self.enforcer.local.addresses(host)):
             return False
         # A rule for a loopback address means the host's.
-        may_be_hosts = as_address(host) or host.endswith(".localhost")
+        may_be_hosts = found[0].is_loopback and (as_address(host) or host.endswith(".localhost"))
         return not (may_be_hosts and self.enforcer.judge(target, found[0]).allowed)
 
     async def aim_at(self, host: str, port: int) -> None:

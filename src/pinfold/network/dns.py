@@ -43,12 +43,23 @@ def _of_kind(addresses: Iterable[Address], kind: RdataType) -> list[str]:
     return [str(address) for address in addresses if address.version == version]
 
 
+def _reverse(enforcer: Enforcer, name: str, kind: RdataType) -> _Answer:
+    """Only members of the sandbox's networks have a name."""
+    address = as_address(".".join(reversed(name.split(".")[:-2])))
+    network = enforcer.local.network_of(address) if address else None
+    if not (address and network and (names := network.names(address))):
+        return dns.rcode.NXDOMAIN, []
+    return dns.rcode.NOERROR, [f"{names[0]}."] if kind == RdataType.PTR else []
+
+
 async def _records(enforcer: Enforcer, text: str, kind: RdataType, ipv6: bool) -> _Answer:
     try:
         name = parse_host(text)
     except InvalidError:
         return dns.rcode.NXDOMAIN, []
-    if as_address(text) or name.endswith((".in-addr.arpa", ".ip6.arpa")):
+    if name.endswith(".in-addr.arpa"):
+        return _reverse(enforcer, name, kind)
+    if as_address(text) or name.endswith(".ip6.arpa"):
         return dns.rcode.NXDOMAIN, []
     if local := enforcer.local.addresses(name):
         return dns.rcode.NOERROR, _of_kind(local, kind)
@@ -97,5 +108,7 @@ async def answer(enforcer: Enforcer, packet: bytes, *, ipv6: bool, udp: bool) ->
         code, records = await _records(enforcer, text, kind, ipv6)
         reply.set_rcode(code)
         if records:
-            reply.answer.append(dns.rrset.from_text_list(name, TTL_SECONDS, "IN", kind, records))
+            # Members come and go, and asking again costs little.
+            ttl = 0 if enforcer.local.joined else TTL_SECONDS
+            reply.answer.append(dns.rrset.from_text_list(name, ttl, "IN", kind, records))
     return reply.to_wire(max_size=512 if udp else 65535, prefer_truncation=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Self
 
@@ -30,9 +30,11 @@ from pinfold.spec.secrets import Vault
 
 if TYPE_CHECKING:
     from pinfold.network.authority import Authority
+    from pinfold.network.local import Joined
     from pinfold.network.netns import Enter
 
 CA_BUNDLE = "/run/pinfold/ca-bundle.pem"
+RESOLVER = {"/etc/resolv.conf": b"nameserver 127.0.0.1\n"}
 MAX_MIRRORS = 128
 _SOCKETS_AT_ONCE = 16  # Entering the namespace costs a fork.
 
@@ -50,6 +52,10 @@ def _mirrored(policy: Policy) -> set[Endpoint]:
         message = f"at most {MAX_MIRRORS} loopback ports can be allowed"
         raise InvalidError(message, "network_policy_invalid")
     return found
+
+
+def _subnets(networks: Sequence[Joined]) -> list[str]:
+    return [str(network.subnet) for network in networks]
 
 
 def require_allowed(policy: Policy | None, vault: Vault) -> None:
@@ -138,7 +144,7 @@ class Gateway:
     @property
     def files(self) -> dict[str, bytes]:
         """Files that the sandbox must find, readable by every user, by absolute path."""
-        files = {"/etc/resolv.conf": b"nameserver 127.0.0.1\n"}
+        files = dict(RESOLVER)
         authority = self._enforcer.authority
         bundle = (authority.certificate if authority else b"") + self._enforcer.certificates
         return files | {CA_BUNDLE: bundle} if bundle else files
@@ -166,7 +172,7 @@ class Gateway:
         """
         with self._open():
             self._detach()
-            facts, fds = enter(netns.prepare)
+            facts, fds = enter(netns.prepare, _subnets(self._enforcer.local.joined))
             sockets = [socket.socket(fileno=fd) for fd in fds]
             roles = list(zip(facts["roles"], sockets, strict=True))
 
@@ -183,10 +189,21 @@ class Gateway:
                 self._detach()
                 raise
 
+    @property
+    def attached(self) -> bool:
+        return self._sandbox is not None
+
     def _detach(self) -> None:
         if self._sandbox is not None:
             self._sandbox = None
             loop.run_to_close(self._listeners.close())
+
+    def share(self, networks: Sequence[Joined], running: bool) -> None:
+        """Answer for these networks' names, and let traffic to their members pass unjudged."""
+        with self._open():
+            if running and self._sandbox:
+                self._sandbox(netns.exempt, _subnets(networks), self._held_families)
+            self._enforcer.local.joined = networks
 
     @property
     def policy(self) -> Policy:

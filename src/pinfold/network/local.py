@@ -8,9 +8,11 @@ it can reach nothing that the client could not.
 from __future__ import annotations
 
 import asyncio
+import random
 import socket
-from collections.abc import Callable
-from ipaddress import ip_address, ip_network
+from collections.abc import Callable, Sequence
+from ipaddress import IPv4Network, ip_address, ip_network
+from typing import Protocol
 
 from pinfold.network import netns
 from pinfold.network.loop import in_thread
@@ -24,8 +26,17 @@ _IPV4, _IPV6 = ip_address("127.0.0.1"), ip_address("::1")
 MakeSockets = Callable[[int], list[socket.socket]]
 
 
+class Joined(Protocol):
+    """A network between sandboxes."""
+
+    subnet: IPv4Network
+
+    def addresses(self, name: str) -> list[Address]: ...
+    def names(self, address: Address) -> Sequence[str]: ...
+
+
 class LocalNetwork:
-    """`names` and `ranges` may be added to at any time. The rest runs on the shared loop."""
+    """`joined` may be replaced at any time. The rest runs on the shared loop."""
 
     def __init__(self) -> None:
         self.names: dict[str, list[Address]] = {
@@ -34,6 +45,7 @@ class LocalNetwork:
             "ip6-loopback": [_IPV6],
         }
         self.ranges: list[AddressRange] = [*map(ip_network, _OWN)]
+        self.joined: Sequence[Joined] = ()
         self._make: MakeSockets | None = None
         self._spare: dict[int, list[socket.socket]] = {}
         self._refilling = asyncio.Lock()
@@ -41,8 +53,17 @@ class LocalNetwork:
     def addresses(self, host: str) -> list[Address]:
         """Where a name or an address leads. Empty if that is not local."""
         if address := as_address(host):
-            return [address] if any(address in each for each in self.ranges) else []
-        return [_IPV4] if host.endswith(".localhost") else self.names.get(host, [])
+            is_own = any(address in each for each in self.ranges)
+            return [address] if is_own or self.network_of(address) else []
+        if host.endswith(".localhost"):
+            return [_IPV4]
+        for network in self.joined:
+            if found := network.addresses(host):
+                return random.sample(found, len(found))  # Members of one name share the load.
+        return self.names.get(host, [])
+
+    def network_of(self, address: Address) -> Joined | None:
+        return next((each for each in self.joined if address in each.subnet), None)
 
     def attach(self, make: MakeSockets | None) -> None:
         """`make` blocks, and gives some sockets of a family from the sandbox's namespace."""

@@ -1,11 +1,11 @@
 """Work done inside a sandbox's network namespace.
 
-`prepare`, `listen` and `sockets` move the calling process into that namespace for good, so each
+These functions move the calling process into that namespace for good, so each
 runs in a freshly forked process. They take the pidfd of a process in there and plain data, and
 return `(plain data, descriptors)`. A socket stays in the namespace that it was made in, whoever
 holds it afterwards.
 
-The redirect is a convenience, not the barrier: the namespace has no device but `lo`.
+The redirect is a convenience, not the barrier: no device in the namespace leads out.
 """
 
 from __future__ import annotations
@@ -15,17 +15,18 @@ import fcntl
 import os
 
 from pinfold.kernel import nftables
-from pinfold.kernel.mounts import CLONE_NEWNET, CLONE_NEWUSER, setns
+from pinfold.kernel.mounts import CLONE_NEWNET, CLONE_NEWUSER, setns, unshare
 from pinfold.kernel.pidfd import Pidfd
 from pinfold.network import netlink
 from pinfold.spec.errors import HostError, StateError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
     from typing import Any
 
     Enter = Callable[..., tuple[Any, list[int]]]
+    Subnets = Sequence[str]
 
 # Above the ephemeral range, and far from the ports that people's own servers use.
 PROXY_PORT = 61080
@@ -34,6 +35,7 @@ DNS_PORT = 53
 RELEASED = 0x70696E  # The mark of a SYN that was held back. See handshakes.py.
 # With only loopback addresses, getaddrinfo's AI_ADDRCONFIG takes a family to be missing.
 OWN_ADDRESSES = {socket.AF_INET: "198.18.0.1", socket.AF_INET6: "fd70:696e:666f::1"}
+GROUPS = ("224.0.0.0/4", "255.255.255.255/32")  # Multicast and broadcast.
 
 NS_GET_USERNS = 0xB701
 
@@ -79,16 +81,23 @@ def _has_ipv6() -> bool:
     return True
 
 
-def _rules(family: int, hold: bool) -> list[bytes]:
-    loopback = ("127.0.0.0", 1) if family == socket.AF_INET else ("::1", 16)
-    own = socket.inet_pton(family, OWN_ADDRESSES[family])
+def _rules(family: int, hold: bool, subnets: Subnets) -> list[bytes]:
+    """`subnets` are those of the networks that the sandbox has joined."""
+
+    def spare(target: str) -> bytes:
+        address, _, prefix = target.partition("/")
+        packed = socket.inet_pton(family, address)
+        return nftables.to_network(packed, int(prefix) if prefix else None) + nftables.RETURN
+
+    ipv4 = family == socket.AF_INET
     udp, tcp = nftables.protocol(socket.IPPROTO_UDP), nftables.protocol(socket.IPPROTO_TCP)
     dns = nftables.to_port(DNS_PORT) + nftables.redirect(DNS_PORT)
     return [
+        *map(spare, [*subnets, *GROUPS] if subnets and ipv4 else []),
         udp + dns,
         tcp + dns,
-        nftables.to_network(socket.inet_pton(family, loopback[0]), loopback[1]) + nftables.RETURN,
-        nftables.to_network(own, len(own)) + nftables.RETURN,
+        spare("127.0.0.0/8" if ipv4 else "::1"),
+        spare(OWN_ADDRESSES[family]),
         *([tcp + nftables.hold(RELEASED)] if hold else []),
         tcp + nftables.redirect(REDIRECT_PORT),
         nftables.DROP,  # It fails the sender's call at once, so QUIC falls back without a wait.
@@ -107,21 +116,21 @@ def _holding(families: list[int]) -> list[tuple[str, socket.socket]]:
     return made
 
 
-def _load(family: int, hold: bool) -> bool:
+def _load(family: int, hold: bool, subnets: Subnets) -> bool:
     try:
-        return nftables.load(family, _rules(family, hold))
+        return nftables.load(family, _rules(family, hold, subnets))
     except OSError:
         if not hold:
             raise
-        return _load(family, False)
+        return _load(family, False, subnets)
 
 
-def _redirect(wanted: list[int], hold: bool) -> tuple[list[int], bool, str]:
+def _redirect(wanted: list[int], hold: bool, subnets: Subnets) -> tuple[list[int], bool, str]:
     """The families that now reach the gateway, whether they did before, and why none, if so."""
     families, resumed, complaint = [], False, ""
     try:
         for family in wanted:
-            resumed = not _load(family, hold)
+            resumed = not _load(family, hold, subnets)
             families.append(family)
     except OSError as error:  # A kernel can have NAT for IPv4 alone.
         complaint = f"nftables refused the redirect ({error.strerror}); see `pinfold doctor`"
@@ -137,7 +146,7 @@ def _redirect(wanted: list[int], hold: bool) -> tuple[list[int], bool, str]:
     return families, resumed, "" if families else complaint
 
 
-def prepare(pidfd: int) -> tuple[dict[str, object], list[int]]:
+def prepare(pidfd: int, subnets: Subnets = ()) -> tuple[dict[str, object], list[int]]:
     """Set up the redirect and make the gateway's listeners, named in order by `roles`.
 
     It can be repeated once the earlier listeners are closed, as after a server's restart.
@@ -146,7 +155,7 @@ def prepare(pidfd: int) -> tuple[dict[str, object], list[int]]:
     wanted = [socket.AF_INET, socket.AF_INET6] if _has_ipv6() else [socket.AF_INET]
     made = _holding(wanted)
     holds = bool(made)
-    families, resumed, problem = _redirect(wanted, holds)
+    families, resumed, problem = _redirect(wanted, holds, subnets)
     made.append(("proxy", _bound("127.0.0.1", PROXY_PORT)))
     for address in ["127.0.0.1", "::1"][: len(families) or 1]:
         made.append(("dns", _bound(address, DNS_PORT, socket.SOCK_DGRAM)))
@@ -156,6 +165,38 @@ def prepare(pidfd: int) -> tuple[dict[str, object], list[int]]:
     facts = {"roles": [role for role, _ in made], "ipv6": len(families) == 2, "problem": problem}
     facts |= {"resumed": resumed, "held": families if holds else []}
     return facts, [listener.detach() for _, listener in made]
+
+
+def exempt(pidfd: int, subnets: Subnets, held: list[int]) -> tuple[None, list[int]]:
+    """From now on, these subnets are the ones that the redirect leaves alone."""
+    _join(pidfd)
+    _load(socket.AF_INET, socket.AF_INET in held, subnets)
+    return None, []
+
+
+def new_namespace() -> tuple[None, list[int]]:
+    """The sockets that configure a new network namespace, and that alone keep it."""
+    try:
+        unshare(CLONE_NEWUSER | CLONE_NEWNET)
+    except OSError:
+        unshare(CLONE_NEWNET)  # Root may, where there are no user namespaces.
+    try:
+        with open("/proc/sys/net/ipv6/conf/default/disable_ipv6", "w") as file:
+            file.write("1")
+    except OSError:
+        pass  # The bridge then sends a few solicitations, which nobody can answer.
+    return None, [netlink.connect().detach(), nftables.connect().detach()]
+
+
+def handles(pidfd: int) -> tuple[None, list[int]]:
+    """The namespace, a socket that configures it, and if it is writable, the sysctl for ping."""
+    _join(pidfd)
+    fds = [os.open("/proc/self/ns/net", os.O_RDONLY), netlink.connect().detach()]
+    try:
+        fds.append(os.open("/proc/sys/net/ipv4/ping_group_range", os.O_WRONLY))
+    except OSError:
+        pass  # A container's /proc/sys is read-only.
+    return None, fds
 
 
 def listen(
@@ -171,7 +212,7 @@ def listen(
     for family in held:
         rules = [
             nftables.protocol(socket.IPPROTO_TCP)
-            + nftables.to_network(socket.inet_pton(family, address), 16)
+            + nftables.to_network(socket.inet_pton(family, address))
             + nftables.to_port(port)
             + nftables.hold(RELEASED)
             for address, port in mirrored

@@ -22,6 +22,7 @@ from pinfold.spec.runtimes import DEFAULT, RUNTIMES, can
 from pinfold.spec.settings import ARGUMENTS, CONFINES, GATEWAY, having
 
 if TYPE_CHECKING:
+    from pinfold.spec.joins import Join
     from pinfold.spec.network import Network
     from pinfold.spec.runtimes import RuntimeName as RuntimeName
     from pinfold.spec.secrets import Vault
@@ -55,6 +56,7 @@ class Spec(NamedTuple):
     allow_private: bool
     audit: str | None
     runtime: RuntimeName = DEFAULT
+    join: tuple[Join, ...] = ()
 
 
 def require_linux(what: str = "a sandbox on this machine") -> None:
@@ -122,6 +124,14 @@ def _volumes(entries: object) -> tuple[Volume, ...]:
     return parse_volumes(entries)
 
 
+def _joins(value: object) -> tuple[Join, ...]:
+    if value in (None, {}):
+        return ()
+    from pinfold.spec.joins import parse_joins
+
+    return parse_joins(value)
+
+
 def _vault(secrets: Any) -> Vault | None:
     if secrets in (None, (), []):
         return None
@@ -141,6 +151,8 @@ def _check_together(spec: Spec, values: dict[str, Any]) -> None:
     for row in having(GATEWAY):
         if values[row.name] and not (spec.network and spec.network.policy):
             raise InvalidError(f'{row.name} needs a gateway: give allow, or network "open"')
+    if spec.join and spec.network and spec.network.mode == "host":
+        raise InvalidError('join cannot be used with network "host"')
     if spec.gpus and not can(spec.runtime, "gpus"):
         raise InvalidError(f"gpus cannot be used with the {spec.runtime} runtime")
     if spec.filesystem == "host" and not can(spec.runtime, "host_filesystem"):
@@ -193,5 +205,6 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "image": lambda name, value: None if value in (None, "host") else check_text(name, value),
     "user": lambda _, value: check_user(value),
     "gpus": lambda _, value: parse_gpus(value),
+    "joins": lambda _, value: _joins(value),
     "secrets": lambda _, value: _vault(value),
 }

@@ -15,6 +15,7 @@ def settings_of(spec: Spec) -> dict[str, Any]:
     """They include the values of its secrets."""
     settings = spec._asdict() | spec.limits._asdict()
     del settings["limits"], settings["vault"]
+    settings["join"] = {join.network: join.entries for join in spec.join}
     network: object = spec.network and spec.network.mode
     if spec.network and spec.network.policy:
         network = data_of(spec.network.policy)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from pinfold.backends.local.handle import LocalHandle
 from pinfold.backends.local.instance import Instance
@@ -13,6 +13,9 @@ from pinfold.host.state import state_dir
 from pinfold.rootfs.plan import Extras
 from pinfold.spec.errors import StateError, printable
 from pinfold.spec.sandbox import Spec
+
+if TYPE_CHECKING:
+    from pinfold.backends.local.networks import LocalNetworkHandle
 
 
 class Kept(NamedTuple):
@@ -36,13 +39,20 @@ class LocalBackend:
     ) -> LocalHandle:
         return LocalHandle(spec, snapshot, extras or Extras(), intercept)
 
+    def create_network(self, subnet: str | None) -> LocalNetworkHandle:
+        from pinfold.backends.local.networks import LocalNetworkHandle
+
+        return LocalNetworkHandle(subnet)
+
     def open(self, id: str) -> LocalHandle:
         """Take it over from whoever had it. Its state is `stopped` if it has ended meanwhile."""
         if id not in self._kept:
             self.list()
         for holder in _holders():
             if self._kept.get(id) == Kept(id, holder.folder):
-                return LocalHandle.taken_over(id, *Instance.take_over(holder, id))
+                instance, hosting = Instance.take_over(holder, id)
+                bridges = _last_held(holder, id, 2 * len(hosting.networks))
+                return LocalHandle.taken_over(id, instance, hosting, bridges)
         raise StateError(f"there is no sandbox {printable(id, 100)}", "sandbox_not_found")
 
     def list(self) -> tuple[Kept, ...]:
@@ -59,6 +69,13 @@ def _holders() -> Iterator[keeper_client.KeeperClient]:
 
     yield keeper_client.keeper()
     yield from lasting.retired(state_dir())
+
+
+def _last_held(holder: keeper_client.KeeperClient, key: str, count: int) -> list[int]:
+    if not count:  # A keeper that is too old for this request has no such sandbox.
+        return []
+    with closing(holder.ask(("held", key, count))) as sock:
+        return wire.result(sock)[1]
 
 
 def _kept_by(holder: keeper_client.KeeperClient) -> dict[str, Kept]:

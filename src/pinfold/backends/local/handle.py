@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from pinfold.backends.base import CLOSED, NOT_STARTED, About
@@ -23,11 +25,13 @@ if TYPE_CHECKING:
 
     from pinfold.backends.local.history import History
     from pinfold.backends.local.manifest import Hosting
+    from pinfold.backends.local.memberships import Memberships
     from pinfold.backends.local.network import Networking
     from pinfold.backends.local.review import AsyncReview
     from pinfold.backends.local.snapshots import Snapshot, Unstored
     from pinfold.images.model import Progress
     from pinfold.network.gateway import Gateway
+    from pinfold.spec.joins import Join
     from pinfold.spec.network import NetworkLog, Policy, Rule
     from pinfold.spec.values import Change, Usage
 
@@ -121,8 +125,11 @@ class LocalHandle:
     def _launch(self, record: Record | None, folder: str) -> None:
         restarting = self._instance is not None
         try:
-            if self._networking is None and (self.spec.network or self.spec.vault):
+            spec = self.spec
+            if self._networking is None and (spec.network or spec.vault or spec.join):
                 self._networking = self._new_networking()
+                for join in spec.join:
+                    self._memberships(self._networking).reserve(join)
             extras = self._networking.add_to(self._extras) if self._networking else self._extras
             self._instance = Instance(self.spec, record, extras, folder, self.progress)
             self._parts.clear()
@@ -208,6 +215,8 @@ class LocalHandle:
             raise InvalidError("only a workspace that is a folder of the host can be shared")
         history, workspace = self.history(), self.spec.workspace if share_workspace else None
         spec = self._spec_now()._replace(image=None, workspace=workspace)
+        # With its parent's names, it would get a share of the connections that are meant for that.
+        spec = spec._replace(join=tuple(j._replace(names=(), address=None) for j in spec.join))
         child = self.sibling(spec, None)
         child._launch(*history.capture_apart())
         return child
@@ -221,6 +230,8 @@ class LocalHandle:
             pin(record, old.state, holder)
             if old.is_open:
                 old.stop("the sandbox was rolled back; if that failed, call rollback() again")
+            if self._networking and self._networking.memberships:
+                self._networking.memberships.unplug()
             if old.guards and old.layout.source:
                 old.guards.abandon(old.layout.source)
             history.restore_workspace(record)
@@ -276,6 +287,31 @@ class LocalHandle:
     def network_log(self) -> NetworkLog:
         return self._network().log()
 
+    def _memberships(self, networking: Networking) -> Memberships:
+        leave = weakref.WeakMethod(self.leave)  # A network does not keep its members from ending.
+
+        def evict(network: str) -> None:
+            if method := leave():
+                with suppress(StateError):  # It has just ended.
+                    method(network)
+
+        return networking.member(self.id, evict)
+
+    def join(self, join: Join) -> str:
+        with self._guarded():
+            self.instance.require_running()
+            networking = self._network()
+            address = networking.join(self.instance, self._memberships(networking), join)
+            self._keep_again()
+        return address
+
+    def leave(self, network: str) -> None:
+        with self._guarded():
+            if self._networking and not self._closed:
+                self._networking.leave(network, self.alive)
+                if self.alive:
+                    self._keep_again()
+
     def keep(self, id: str, note: bytes = b"") -> None:
         """Let it outlive this process, for `LocalBackend.open` to find by that id.
 
@@ -293,16 +329,25 @@ class LocalHandle:
             authority = (gateway and gateway.saved_authority) or b""
             revision = gateway.vault_revision if gateway else 0
             more = extras.binds, extras.home, self._intercept, authority, revision, self.note
-            self.instance.keep(self.id, self._spec_now(), Hosting(*more))
+            memberships = self._networking.memberships if self._networking else None
+            networks, fds = memberships.save(self.id) if memberships else ({}, [])
+            self.instance.keep(self.id, self._spec_now(), Hosting(*more, networks), fds)
 
     @classmethod
-    def taken_over(cls, id: str, instance: Instance, hosting: Hosting) -> Self:
+    def taken_over(
+        cls, id: str, instance: Instance, hosting: Hosting, bridges: Sequence[int] = ()
+    ) -> Self:
+        """`bridges` are the descriptors that were kept for `hosting.networks`."""
         extras = Extras(binds=hosting.binds, hosted=True, home=hosting.home)
         self = cls(spec := instance.spec, None, extras, hosting.intercept)
         self.id, self.note, self._instance = id, hosting.note, instance
-        if spec.network and spec.network.policy and self.alive:
+        if spec.join or (spec.network and spec.network.policy and self.alive):
             try:
                 self._networking = self._new_networking(hosting.authority or None)
+                if spec.join:
+                    self._memberships(self._networking).restore(
+                        spec.join, hosting.networks, bridges
+                    )
                 self._networking.gateway._revision = hosting.vault_revision
                 self._networking.attach(instance)
             except (PinfoldError, OSError, ValueError) as error:

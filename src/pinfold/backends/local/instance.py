@@ -273,7 +273,7 @@ class Instance:
             if self.guards:
                 self.guards.catch_up()
 
-    def keep(self, key: str, spec: Spec, hosting: Hosting) -> None:
+    def keep(self, key: str, spec: Spec, hosting: Hosting, bridges: Sequence[int] = ()) -> None:
         """Have a lasting keeper hold on to this for `take_over`. `spec` is its settings by now."""
         from pinfold.backends.local.manifest import Manifest, Run, encode
 
@@ -283,7 +283,7 @@ class Instance:
             run = Run(self.paused, self.machine.scaffold, disk, self.machine.state)
             manifest = encode(Manifest(spec, self.layout, self.rootfs.base, run, hosting))
             image = [self.rootfs.lease.fileno()] if self.rootfs.lease else []
-            self.machine.keep(key, manifest, image)
+            self.machine.keep(key, manifest, [*image, *bridges])
 
     @classmethod
     def take_over(cls, holder: KeeperClient, key: str) -> tuple[Instance, Hosting]:

@@ -30,6 +30,7 @@ class Hosting(NamedTuple):
     authority: bytes  # The gateway's CA with its private key, if it has one.
     vault_revision: int
     note: bytes
+    networks: Mapping[str, Any] = {}  # As `Memberships.save` gives them.
 
 
 class Run(NamedTuple):
@@ -75,6 +76,7 @@ _SERVER = {
     "authority": bytes,
     "vault_revision": int,
     "note": bytes,
+    "networks": dict,
 }
 
 
@@ -101,7 +103,7 @@ def decode(data: bytes) -> Manifest:
                 Layout(*_values(_LAYOUT, document["layout"])),
                 Base(*_values(_BASE, document["base"])),
                 Run(*_values(_RUN, document["run"])),
-                Hosting(*_values(_SERVER, document["server"])),
+                Hosting(*_values(_SERVER, {"networks": {}} | document["server"])),
             )
         why = f"has format {shown(int(found))}, and this Pinfold reads {FORMAT}"
     except (ValueError, LookupError, TypeError, AttributeError, PinfoldError):

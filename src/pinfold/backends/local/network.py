@@ -1,21 +1,25 @@
-"""A sandbox's ways out and in. One that has neither never imports this."""
+"""A sandbox's ways out, in, and to other sandboxes. One that has none never imports this."""
 
 from __future__ import annotations
 
+import _thread
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from pinfold.backends.local.instance import Instance, warn
 from pinfold.network import netns
 from pinfold.network.inbound import Inbound
 from pinfold.rootfs.plan import Extras, Trust
-from pinfold.spec.errors import PinfoldError, StateError
+from pinfold.spec.errors import HostError, PinfoldError, StateError
 from pinfold.spec.network import Network, NetworkLog, Policy
 from pinfold.spec.sandbox import Spec
 
 if TYPE_CHECKING:
+    from pinfold.backends.local.memberships import Memberships
     from pinfold.network.gateway import Gateway
+    from pinfold.spec.joins import Join
 
 
 def lacked_network(spec: Spec, instance: Instance) -> bool:
@@ -29,7 +33,7 @@ def lacked_network(spec: Spec, instance: Instance) -> bool:
 
 
 class Networking:
-    """Outlives a rollback, so the policy, the log and published ports do too."""
+    """Outlives a rollback, so the policy, the log, published ports and memberships do too."""
 
     def __init__(
         self,
@@ -41,6 +45,11 @@ class Networking:
         self._environ = environ
         self._on_host = spec.network is not None and spec.network.mode == "host"
         self._gateway: Gateway | None = None
+        self._names_only = (
+            False  # The gateway is there for the names of members, and allows nothing.
+        )
+        self._process = os.getpid()
+        self.memberships: Memberships | None = None
         self.inbound = Inbound(None)
         policy = spec.network.policy if spec.network else None
         if policy is not None or spec.vault:
@@ -61,7 +70,12 @@ class Networking:
 
     def __del__(self) -> None:
         if hasattr(self, "inbound"):
+            memberships, self.memberships = self.memberships, None
             self.close()
+            if memberships and memberships.seats and self._process == os.getpid():
+                # This thread may be in the middle of a request to the same bridge.
+                with suppress(RuntimeError):  # The program is ending, and its networks with it.
+                    _thread.start_new_thread(memberships.close, ())
 
     @property
     def gateway(self) -> Gateway:
@@ -87,14 +101,54 @@ class Networking:
             instance.require_running()
             self._gateway = Gateway(Policy(), environ=self._environ)
             self.attach(instance)
+        self._names_only = False
         return self.gateway
+
+    def member(self, sandbox: str, evict: Callable[[str], None]) -> Memberships:
+        """The arguments are those of `Memberships`. Call `attach` or `join` afterwards."""
+        from pinfold.backends.local.memberships import Memberships
+        from pinfold.network.gateway import Gateway
+
+        if self._on_host:
+            raise StateError("a sandbox on the host's network cannot join another", "no_gateway")
+        if self._gateway is None:
+            self._gateway, self._names_only = Gateway(Policy(), environ=self._environ), True
+        self.memberships = self.memberships or Memberships(sandbox, evict)
+        return self.memberships
+
+    def join(self, instance: Instance, memberships: Memberships, join: Join) -> str:
+        """Join a network while the sandbox runs. Gives its address there."""
+        seat = memberships.reserve(join)
+        try:
+            if self.gateway.attached:
+                self._require_redirect()
+                self.gateway.share(memberships.networks, running=True)
+                memberships.plug(instance.machine.enter)
+            else:
+                self.attach(instance)
+        except BaseException:
+            with suppress(PinfoldError, OSError):
+                self.leave(join.network, running=True)
+            raise
+        return str(seat.address)
+
+    def leave(self, network: str, running: bool) -> None:
+        if self.memberships and network in self.memberships.seats:
+            self.memberships.release(network, running)
+            self.gateway.share(self.memberships.networks, running)
+
+    def _require_redirect(self) -> None:
+        if problem := self.gateway.redirect_problem:
+            raise HostError(f"cannot join a network: {problem}", "network_unavailable")
 
     def add_to(self, extras: Extras) -> Extras:
         if self._gateway is None:
             return extras._replace(host_network=self._on_host)
         from pinfold.network.environment import CA_VARIABLES
-        from pinfold.network.gateway import CA_BUNDLE
+        from pinfold.network.gateway import CA_BUNDLE, RESOLVER
 
+        if self._names_only:
+            return extras._replace(files=RESOLVER)
         files, ca, trust = self._gateway.files, self._gateway.authority, None
         if bundle := files.pop(CA_BUNDLE, None):
             own = (ca.certificate, ca.subject_hash) if ca else (b"", "")
@@ -104,17 +158,25 @@ class Networking:
     def attach(self, instance: Instance) -> None:
         self.inbound.attach(None if self._on_host else instance.machine.enter)
         if self._gateway:
+            self._gateway.share(self.memberships.networks if self.memberships else (), False)
             self._gateway.attach(instance.machine.enter)
-            if problem := self._gateway.redirect_problem:
+            if self.memberships and self.memberships.seats:
+                self._require_redirect()
+                self.memberships.plug(instance.machine.enter)
+            elif problem := self._gateway.redirect_problem:
                 warn([f"only clients that obey proxy variables can get out: {problem}"])
 
     def as_now(self, spec: Spec) -> Spec:
-        """`spec` with the policy and the vault that are in force, for a fork."""
-        if self._gateway is None:
+        """`spec` with the policy, the vault and the memberships that are in force."""
+        if self.memberships:
+            spec = spec._replace(join=self.memberships.joins)
+        if self._gateway is None or self._names_only:
             return spec
         return spec._replace(network=Network.parse(self._gateway.policy), vault=self._gateway.vault)
 
     def close(self) -> None:
         self.inbound.close()
+        if self.memberships and self._process == os.getpid():
+            self.memberships.close()
         if self._gateway:
             self._gateway.close()

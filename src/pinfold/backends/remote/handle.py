@@ -20,6 +20,7 @@ from pinfold.backends.remote.transport import Transport, path_of
 from pinfold.concurrency import cancellation
 from pinfold.spec.checks import check_snapshot_ref
 from pinfold.spec.errors import ImageError, InvalidError, PinfoldError, StateError, printable
+from pinfold.spec.joins import Join
 from pinfold.spec.network import NetworkEvent, NetworkLog, Policy, Rule
 from pinfold.spec.values import Change, Usage
 
@@ -254,6 +255,14 @@ class RemoteHandle:
     def replace_network_policy(self, policy: Policy) -> Policy:
         body, trusted = convert.policy_json(policy), len(policy.trusted) or None
         return convert.policy_from(self._call("PUT", "/networkpolicy", body, trusted=trusted))
+
+    def join(self, join: Join) -> str:
+        below = "/pinfold" + path_of("networks", join.network)
+        return str(self._call("PUT", below, {"names": join.entries})["address"])
+
+    def leave(self, network: str) -> None:
+        if not self._closed.is_set():
+            self._call("DELETE", "/pinfold" + path_of("networks", network))
 
     def network_log(self) -> NetworkLog:
         found = self._get("/pinfold/network-log")
