@@ -48,7 +48,7 @@ def test_no_two_rows_share_a_spelling_and_each_overrules_real_flags():
     assert {flag for row in SETTINGS for flag in row.overrules} <= set(FLAGS)
 
 
-@pytest.mark.parametrize("name", sorted(ARGUMENTS.keys() - {"snapshot"}))
+@pytest.mark.parametrize("name", sorted(ARGUMENTS.keys() - {"snapshot", "name"}))
 def test_every_argument_is_checked(name):
     make_spec(**{name: ARGUMENTS[name].default})
     with pytest.raises(pinfold.InvalidError, match=name):

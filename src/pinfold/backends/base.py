@@ -6,7 +6,7 @@ The methods block, and are called on a thread of their own, with arguments that 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 from pinfold.spec.errors import InvalidError
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 CLOSED = "the sandbox is closed"
 NOT_STARTED = "the sandbox has not started; await it, or use `async with`"
+ENTRYPOINT = 0x40 << 56  # The id of the command that a sandbox runs of its own accord.
 
 
 class About(NamedTuple):
@@ -73,7 +74,7 @@ class Handle(Protocol):
     def temporary_snapshot(self) -> Saved:
         """One that need not outlive this handle."""
 
-    def fork(self, share_workspace: bool) -> Self: ...
+    def fork(self, share_workspace: bool) -> Handle: ...
     def rollback(self, snapshot: object) -> None: ...
     def connect(self, port: int) -> socket: ...
     def publish(self, port: int, host_port: int) -> int: ...
@@ -97,6 +98,17 @@ class NetworkHandle(Protocol):
     def start(self) -> None: ...
     def members(self) -> list[Member]: ...
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Lasting(Protocol):
+    """The handle of a sandbox that has a name. Its `close` only leaves the sandbox."""
+
+    name: str | None
+
+    def detach(self) -> None: ...
+    def stop(self, timeout: float) -> None: ...
+    def remove(self, force: bool) -> None: ...
 
 
 class Listed(Protocol):

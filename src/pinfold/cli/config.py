@@ -23,7 +23,7 @@ MAX_BYTES = 1 << 20
 MAX_ENTRIES = 10_000
 # In case it is a FIFO or a terminal.
 _GENTLY = 0 if sys.platform == "win32" else os.O_NONBLOCK | os.O_NOCTTY
-_KEYS = [name for name in FLAGS if not name.endswith("config")]
+_KEYS = [name for name in FLAGS if not name.endswith("config") and name != "detach"]
 _PASTED = {
     "\u201c": "curly quotes, and TOML needs straight ones",
     "\xa0": "a no-break space, and TOML needs plain ones",

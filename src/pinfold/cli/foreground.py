@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Any
 
 from pinfold.backends.channel import Stream
-from pinfold.backends.local.handle import LocalHandle
 from pinfold.cli.messages import say
 from pinfold.cli.streams import Streams
 from pinfold.client import processes
@@ -20,7 +19,10 @@ from pinfold.spec.runtimes import can
 from pinfold.spec.values import Result
 
 if TYPE_CHECKING:
+    from pinfold.backends.local.channel import LocalChannel
+    from pinfold.backends.named.channel import NamedChannel
     from pinfold.cli.terminal import HostTerminal
+    from pinfold.spec.runtimes import RuntimeName
 
 # A terminal sends the first kind to a whole job. `kill` sends the second to one process.
 _TO_GROUP = (_signal.SIGINT, _signal.SIGQUIT, _signal.SIGHUP)
@@ -29,8 +31,16 @@ _VINTR, _VSUSP = 0, 10
 
 
 class Foreground:
-    def __init__(self, handle: LocalHandle) -> None:
-        self._spec, self._channel = handle.spec, handle.channel()
+    """`env` has the variables of the sandbox's settings. An `outlived` one's sandbox may run on."""
+
+    def __init__(
+        self,
+        channel: LocalChannel | NamedChannel,
+        runtime: RuntimeName,
+        env: Container[str],
+        outlived: bool = False,
+    ) -> None:
+        self._channel, self._runtime, self._env, self._outlived = channel, runtime, env, outlived
         self._action = self._channel.new_action()
         self._name: ops.OfProcess = {"process": self._action.to_bytes(8)}
         self._streams: Streams | None = None
@@ -43,18 +53,25 @@ class Foreground:
     def lost_output(self) -> bool:
         return self._streams is not None and self._streams.lost_output
 
-    def run(self, command: list[str], timeout: float | None) -> Result:
-        fields = processes.command_fields(command, None, None, timeout, None)
-        reopen = not can(self._spec.runtime, "blocking_streams")
-        streams = self._streams = Streams(reopen)
+    def run(
+        self,
+        command: list[str],
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        timeout: float | None = None,
+        user: str | None = None,
+    ) -> Result:
+        fields = processes.command_fields(command, cwd, env, timeout, user)
+        reopen = not can(self._runtime, "blocking_streams")
+        streams = self._streams = Streams(reopen, self._outlived)
         fields["stdio"] = streams.stdio
         if ttys := [fd for fd, kind in enumerate(streams.stdio) if kind == "terminal"]:
             from pinfold.cli.terminal import HostTerminal
 
             self._terminal = HostTerminal(ttys, interactive=not streams.pipes)
             fields["terminal"] = self._terminal.request()
-            if "TERM" in os.environ and "TERM" not in self._spec.env:
-                fields["env"] = {"TERM": os.environ["TERM"]}
+            if "TERM" in os.environ and "TERM" not in self._env:
+                fields["env"] = {"TERM": os.environ["TERM"]} | fields.get("env", {})
         handlers = self._handlers()
         early: list[int] = []  # Kept until the command exists, so that none is lost or ends us.
         for number in handlers:

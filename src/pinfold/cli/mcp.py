@@ -41,7 +41,7 @@ def _shared(name: str) -> click.Option:
     return option
 
 
-@click.command(params=[*map(_shared, FLAGS)])
+@click.command(params=[_shared(name) for name in FLAGS if name not in ("name", "detach")])
 @click.option("--server", is_flag=True, help="Use the server at $PINFOLD_URL, or else your own.")
 @click.option("--url", metavar="URL", help="Use this server. Its key is $PINFOLD_API_KEY.")
 @click.option("--sandbox", metavar="ID", help="Use this sandbox of the server, and leave it there.")

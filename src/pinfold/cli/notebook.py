@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from pinfold.client.notebook.document import Document
     from pinfold.client.notebook.values import CellText, CodeContext, Display
 
-_SHARED = [name for name in FLAGS if name not in ("entrypoint", "timeout")]
+_SHARED = [name for name in FLAGS if name not in ("entrypoint", "timeout", "name", "detach")]
 _LAB_PATIENCE = 120
 
 

@@ -6,8 +6,9 @@ import _signal  # type: ignore[import-not-found]
 import os
 
 from pinfold.cli.messages import report_failure, say
+from pinfold.cli.reporting import OFFLINE, say_blocked, say_cause
 from pinfold.host.keeper_client import dismiss, keeper
-from pinfold.spec.errors import InvalidError, printable
+from pinfold.spec.errors import InvalidError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,23 +17,10 @@ if TYPE_CHECKING:
     from pinfold.backends.local.handle import LocalHandle
     from pinfold.client.sandbox import AsyncSandbox
 
-_MAX_BLOCKED_SHOWN = 20
-_OFFLINE = (
-    "the command tried to use the network, and the sandbox has none; --allow HOST gives it one "
-    "host, and --network open any public one"
-)
-_CAUSES = {
-    "timeout": "the command was ended after {timeout} s",
-    "out_of_memory": "the command ran out of memory; --memory sets the limit",
-    "too_many_processes": "the command started too many processes; --pids sets the limit",
-    "disk_full": "the command wrote more than the {disk} that --disk allows",
-}
-
 
 def run_and_exit(flags: dict[str, Any], command: list[str]) -> NoReturn:
     try:
-        keeper()  # It starts while the rest is imported.
-        status = _run(flags, command)
+        status = (_re_enter if "name" in flags else _run)(flags, command)
     except (Exception, KeyboardInterrupt) as error:
         dismiss()  # First, as an interrupt is reported by dying of it.
         status = report_failure(error)
@@ -40,12 +28,38 @@ def run_and_exit(flags: dict[str, Any], command: list[str]) -> NoReturn:
     os._exit(status)
 
 
+def _re_enter(flags: dict[str, Any], command: list[str]) -> int:
+    """A sandbox that exists has its own settings, whatever pinfold.toml is in this directory."""
+    from pinfold.backends.named import calls, places
+    from pinfold.host.state import state_dir
+    from pinfold.spec.checks import check_name
+
+    folder = places.named(state := state_dir(), check_name(flags["name"]))
+    if not (folder and places.is_served(folder)):
+        calls.daemon(state).close()  # It starts while the rest is imported.
+    from pinfold.cli import run_named
+
+    if not folder or "config" in flags:
+        from pinfold.cli.settings import with_config
+
+        flags = with_config(flags)
+    return run_named.run(flags, command)
+
+
 def _run(flags: dict[str, Any], command: list[str]) -> int:
+    keeper()  # It starts while the rest is imported.
+    from pinfold.backends.named.plain import Door
     from pinfold.cli import settings as read
     from pinfold.cli.foreground import Foreground
     from pinfold.concurrency.waiting import drive
 
     settings = read.with_config(flags)
+    if "name" in settings:
+        from pinfold.cli import run_named
+
+        return run_named.run(settings, command)
+    if settings.get("detach"):
+        raise InvalidError("--detach needs --name NAME, by which to find the sandbox again")
     arguments = read.sandbox_arguments(settings)
     timeout, ports = read.timeout(settings), read.published(settings)
     if not command and not ("image" in settings or "snapshot" in settings):
@@ -56,7 +70,8 @@ def _run(flags: dict[str, Any], command: list[str]) -> int:
 
         diff_path(settings)  # Refused now, and not after an hour's work.
     box, handle.awaits_deletion = start(handle), False
-    foreground = Foreground(handle)
+    foreground = Foreground(handle.channel(), handle.spec.runtime, handle.spec.env)
+    door = Door(handle, command)
     try:
         for port, host_port in ports:
             chosen = drive(box.publish(port, host_port))
@@ -64,7 +79,8 @@ def _run(flags: dict[str, Any], command: list[str]) -> int:
                 say(f"port {port} is published at 127.0.0.1:{chosen}")
         if "entrypoint" in settings and handle.about.host_root:
             raise InvalidError("entrypoint needs an image")
-        result = foreground.run(handle.about.command(command, settings.get("entrypoint")), timeout)
+        words = handle.about.command(command, settings.get("entrypoint"))
+        result = foreground.run(words, timeout=timeout)
         offline = bool(result.exit_code) and _lacked_network(handle)
         if arguments["review"]:
             from pinfold.cli.review import review
@@ -73,11 +89,12 @@ def _run(flags: dict[str, Any], command: list[str]) -> int:
             foreground.finish()
             review(changes, settings)
     finally:
+        door.close()
         drive(box.close())
         foreground.finish()
     report(handle, settings, result.cause)
     if offline:
-        say(_OFFLINE)
+        say(OFFLINE)
     if result.signal == _signal.SIGINT:
         dismiss()
         foreground.pass_on_interrupt()
@@ -96,6 +113,8 @@ def create(arguments: dict[str, Any], program: str = "") -> LocalHandle:
     from pinfold.rootfs.plan import Extras
     from pinfold.spec.sandbox import make_spec
 
+    if "name" in arguments:
+        raise InvalidError("name has no use here; give --no-config if it comes from pinfold.toml")
     extras = Extras(programs=[os.path.abspath(program)] if "/" in program else [])
     return LocalBackend().create(make_spec(**arguments), arguments.get("snapshot"), extras=extras)
 
@@ -118,22 +137,14 @@ def start(handle: LocalHandle) -> AsyncSandbox:
 
 
 def report(handle: LocalHandle, settings: dict[str, Any], cause: str = "exited") -> None:
-    if cause in _CAUSES:
-        values = {name: printable(settings.get(name, "")) for name in ("timeout", "disk")}
-        say(_CAUSES[cause].format(**values))
+    say_cause(cause, settings)
     if not (handle.spec.network and handle.spec.network.policy):
         return
     import shlex
 
-    from pinfold.network.report import blocked as denials
     from pinfold.network.report import learned
 
-    log = handle.network_log()
-    blocked = denials(log)
-    for denial in blocked[:_MAX_BLOCKED_SHOWN]:
-        say(f"blocked {denial}")
-    if len(blocked) > _MAX_BLOCKED_SHOWN:
-        say(f"blocked {len(blocked) - _MAX_BLOCKED_SHOWN} more; --audit FILE lists them all")
+    say_blocked(log := handle.network_log())
     if settings.get("learn"):
         flags = " ".join(f"--allow {shlex.quote(target)}" for target in learned(log))
         say(f"this run needed: {flags}" if flags else "this run needed no network")

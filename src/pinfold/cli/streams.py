@@ -7,6 +7,7 @@ of a file, a command could open it again through /proc, and write what it was me
 from __future__ import annotations
 
 import os
+import select
 import stat
 import threading
 
@@ -27,10 +28,12 @@ class Streams:
     """`stdio` names each of the three for execd: "terminal", "null", or an index into `fds`.
 
     With `reopen`, a pipe is opened anew. gVisor makes what it is given non-blocking, for all.
+    If the command is `outlived` by its sandbox, a child of it may keep its pipes open for ever.
     """
 
-    def __init__(self, reopen: bool = False) -> None:
+    def __init__(self, reopen: bool = False, outlived: bool = False) -> None:
         self._reopen = reopen
+        self._ended = os.pipe() if outlived else ()
         self.fds: list[int] = []
         self.pipes: set[int] = set()
         self.lost_output = False
@@ -77,7 +80,12 @@ class Streams:
 
     def _copy(self, reader: int, fd: int) -> None:
         try:
-            while data := os.read(reader, _CHUNK):
+            last = False
+            while not last:
+                ready = select.select([reader, *self._ended[:1]], [], [])[0]
+                last = ready != [reader]  # One read takes all that a pipe holds.
+                if reader not in ready or not (data := os.read(reader, _CHUNK)):
+                    break
                 write_all(fd, data)
         except ConnectionError:
             pass
@@ -89,6 +97,8 @@ class Streams:
 
     def finish(self) -> None:
         """Call it once the sandbox's processes are gone, and so have closed their ends."""
+        if self._ended:
+            os.write(self._ended[1], b"\0")
         while self._ours:
             os.close(self._ours.pop())
         while self._copiers:

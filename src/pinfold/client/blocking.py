@@ -241,7 +241,20 @@ class Sandbox:
         """The workspace's path inside the sandbox."""
         return self._twin.workspace
 
+    @property
+    def name(self) -> str | None:
+        """Its name, if it has one."""
+        return self._twin.name
+
+    @classmethod
+    def open(cls, name: str) -> Sandbox:
+        return wrap_sandbox(drive(AsyncSandbox.open(name).__aenter__()))
+
+    open.__func__.__doc__ = AsyncSandbox.open.__doc__  # type: ignore[attr-defined]
     close = _blocking(AsyncSandbox.close)
+    detach = _blocking(AsyncSandbox.detach)
+    stop = _blocking(AsyncSandbox.stop)
+    remove = _blocking(AsyncSandbox.remove)
     run = _blocking(AsyncSandbox.run)
     git = _blocking(AsyncSandbox.git)
     start = _giving(Process, AsyncSandbox.start)

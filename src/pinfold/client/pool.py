@@ -13,7 +13,7 @@ from pinfold.client.blocking import Sandbox, wrap_sandbox
 from pinfold.client.sandbox import AsyncSandbox, handle_of, interpreter_of, sandbox_over
 from pinfold.concurrency.waiting import Bell, drive, offload
 from pinfold.spec.checks import check_int
-from pinfold.spec.errors import ExplainingExhaustion, PinfoldError, StateError
+from pinfold.spec.errors import ExplainingExhaustion, InvalidError, PinfoldError, StateError
 
 if TYPE_CHECKING:
     from pinfold.backends.local.template import Template
@@ -130,6 +130,8 @@ class Stock:
 
 
 def _stock(size: int, kernels: object = None, **settings: Any) -> Stock:
+    if settings.get("name") is not None:
+        raise InvalidError("a pool's sandboxes cannot share one name")
     model: Any = handle_of(AsyncSandbox(**settings))
     from pinfold.backends.local.template import Template
 

@@ -2,21 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 import pinfold
-from pinfold.backends.base import Handle
+from pinfold.backends.base import Handle, Lasting
 from pinfold.client import processes
 from pinfold.client.files import AsyncFiles, change
 from pinfold.client.processes import MAX_OUTPUT, AsyncProcess, Command, Data
 from pinfold.concurrency.waiting import offload
 from pinfold.protocol import frames, ops
-from pinfold.spec.checks import StrPath, check_flag, check_int, check_port, check_snapshot_ref
+from pinfold.spec.checks import (
+    StrPath,
+    check_flag,
+    check_int,
+    check_name,
+    check_port,
+    check_snapshot_ref,
+    check_timeout,
+)
 from pinfold.spec.errors import ExplainingExhaustion, InvalidError, PatchError
 from pinfold.spec.limits import Quantity
 from pinfold.spec.sandbox import RuntimeName, make_spec, require_linux
+from pinfold.spec.settings import ARGUMENTS
 from pinfold.spec.values import Change, ProcessInfo, Result, Unloaded, Usage
 
 if TYPE_CHECKING:
@@ -37,6 +54,8 @@ class AsyncSandbox:
 
     Args:
         workspace: A host directory to share, writable. The default is an empty, temporary one.
+        name: Keep it under this name, or re-enter the sandbox that has it. Its files and settings
+            then outlast `close`. Other arguments are applied to it, or refused by name.
         env: Environment variables for every command. The caller's own are not passed on.
         cwd: The directory in which commands start.
         ro: More host paths to bind mount, read-only, at their own paths.
@@ -83,6 +102,7 @@ class AsyncSandbox:
         self,
         workspace: StrPath | None = None,
         *,
+        name: str | None = None,
         env: Mapping[str, str] | None = None,
         cwd: StrPath | None = None,
         ro: Iterable[StrPath] = (),
@@ -114,12 +134,38 @@ class AsyncSandbox:
         volumes: Iterable[str | Sequence[StrPath]] = (),
         join: Mapping[Any, str | Iterable[str]] | None = None,
     ) -> None:
-        settings = {k: v for k, v in locals().items() if k not in ("self", "snapshot")}
+        settings = {k: v for k, v in locals().items() if k != "self"}
         require_linux()
         with ExplainingExhaustion():
+            if settings.pop("name") is not None:
+                from pinfold.backends.named.backend import NamedBackend
+
+                given = {k: v for k, v in settings.items() if v != ARGUMENTS[k].default}
+                self._bind(NamedBackend().enter(check_name(name), _reusable(given)))
+                return
             from pinfold.backends.local.backend import LocalBackend
 
             self._bind(LocalBackend().create(make_spec(**settings), snapshot))
+
+    @classmethod
+    def open(cls, name: str) -> Self:
+        """Enter a named sandbox that exists, or a `pinfold run`. If it is stopped, it starts.
+
+        Args:
+            name: Its name, its id, or the start of its id.
+
+        Returns:
+            The sandbox, which `close` leaves as it was found.
+
+        Raises:
+            StateError: There is no such sandbox.
+            InvalidError: It is stopped, and one of its secrets is not in the environment.
+        """
+        require_linux()
+        with ExplainingExhaustion():
+            from pinfold.backends.named.backend import NamedBackend
+
+            return object.__new__(cls)._bind(NamedBackend().open(name))
 
     def _bind(self, handle: Handle) -> Self:
         self._handle = handle
@@ -148,11 +194,55 @@ class AsyncSandbox:
         """The workspace's path inside the sandbox."""
         return self._handle.about.workspace
 
+    @property
+    def name(self) -> str | None:
+        """Its name, if it has one."""
+        return self._handle.name if isinstance(self._handle, Lasting) else None
+
+    def _lasting(self, what: str) -> Lasting:
+        if not isinstance(self._handle, Lasting):
+            raise InvalidError(f"{what} needs a local sandbox with a name", "sandbox_unnamed")
+        return self._handle
+
+    async def detach(self) -> None:
+        """Let go of a named sandbox, and leave it running until it is stopped.
+
+        Raises:
+            InvalidError: It has no name.
+            StateError: It is closed or stopped.
+        """
+        await offload(self._lasting("detach").detach)
+        await self.close()
+
+    async def stop(self, timeout: float = 10) -> None:
+        """End a named sandbox's processes, whoever else uses it, and close it. Its files stay.
+
+        Args:
+            timeout: Seconds between SIGTERM and SIGKILL.
+
+        Raises:
+            InvalidError: It has no name.
+        """
+        seconds = 0 if timeout == 0 else check_timeout(timeout) or 0
+        await offload(partial(self._lasting("stop").stop, seconds))
+        await self.close()
+
+    async def remove(self) -> None:
+        """End a named sandbox's processes, and delete it with its files. A host workspace stays.
+
+        Raises:
+            InvalidError: It has no name.
+        """
+        await offload(partial(self._lasting("remove").remove, True))
+        await self.close()
+
     async def _complete(self, work: Callable[[], T]) -> T:
         return await offload(work, interrupted="finish" if self._handle.in_process else "detach")
 
     async def close(self) -> None:
         """End every process and remove every temporary file. Calling it again is fine.
+
+        A named sandbox keeps its files, and runs on if it is detached or others are using it.
 
         Raises:
             StateError: It is on a server that cannot be reached, and may still be running there.
@@ -724,6 +814,10 @@ class AsyncSandbox:
             FileError: The workspace cannot be written. Calling again finishes the work.
         """
         await self._complete(partial(self._handle.rollback, snapshot))
+
+
+def _reusable(given: dict[str, Any]) -> dict[str, Any]:
+    return {k: list(v) if isinstance(v, Iterator) else v for k, v in given.items()}
 
 
 # For the command line, the server and the other edges, which need more than is public.

@@ -1,4 +1,4 @@
-"""The requests that only the host itself makes: pausing, measuring, and the disk limit."""
+"""The requests that only the host makes: pausing, stopping, measuring, and the disk limit."""
 
 from __future__ import annotations
 
@@ -43,6 +43,23 @@ def stop_clock(context: Context, stream: Responder[ops.Empty], _: ops.Empty) -> 
     clock.publish()
     tick()
     stream.send({})
+
+
+def terminate(context: Context, stream: Responder[ops.Empty], _: ops.Empty) -> None:
+    """As at a machine's shutdown. It is answered once no other process is left."""
+
+    def look() -> None:
+        if any(task.alive and task.pid != 1 for task in all_tasks()):
+            return context.loop.later(0.005, look)
+        return stream.finish({})
+
+    stream.on_close = lambda: context.loop.cancel(look)
+    send(-1, _signal.SIGTERM)
+    for task in all_tasks():
+        if task.pid != 1 and int(task.stat[4]):  # An interactive shell ends only with its terminal.
+            send(task.pid, _signal.SIGHUP)
+    send(-1, _signal.SIGCONT)
+    look()
 
 
 def disk(context: Context, stream: Responder[ops.Empty], fields: ops.DiskState) -> None:

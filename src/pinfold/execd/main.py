@@ -40,6 +40,7 @@ _OPS = {
     "stop_all": ("control", "stop_all", True),
     "continue_all": ("control", "continue_all", True),
     "stop_clock": ("control", "stop_clock", False),
+    "terminate": ("control", "terminate", False),
     "disk": ("control", "disk", True),
     "usage": ("control", "usage", False),
     "stat": ("files", "describe", False),

@@ -57,14 +57,15 @@ def _check_owner(path: str) -> None:
         raise OSError(0, "it belongs to another user")
 
 
-def write_whole(path: str, data: bytes, mode: int = 0o666) -> None:
-    """Replace a small file durably, so that a reader sees the old content or the new."""
+def write_whole(path: str, data: bytes, mode: int = 0o666, durable: bool = True) -> None:
+    """Replace a small file, so that a reader sees the old content or the new."""
     staged = f"{path}.{os.urandom(6).hex()}.new"
     try:
         with open(staged, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
         os.replace(staged, path)
     except BaseException:
         if os.path.exists(staged):

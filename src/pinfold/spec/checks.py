@@ -9,6 +9,7 @@ from pinfold.spec.errors import InvalidError, printable
 
 StrPath = str | os.PathLike[str]
 
+MAX_NAME = 255
 MAX_PATHS = 500
 MAX_TIMEOUT = 10 * 365 * 86400
 _MAX_VARIABLE = 128 * 1024 - 1  # The kernel's limit for one NAME=value.
@@ -52,6 +53,21 @@ def check_path(name: str, value: object) -> str:
 
 def check_snapshot_ref(value: object) -> str:
     return check_text("a snapshot's id or name", value)
+
+
+def is_name(text: str) -> bool:
+    word = text.replace("_", "").replace(".", "").replace("-", "")
+    return text.isascii() and text[:1].isalnum() and word.isalnum() and len(text) <= MAX_NAME
+
+
+def check_name(value: object) -> str:
+    if not isinstance(value, str) or not is_name(value):
+        raise InvalidError(
+            f"a sandbox's name has up to {MAX_NAME} letters, digits, _ . and -, and starts with a "
+            f"letter or a digit. {shown(value)} does not.",
+            "name_invalid",
+        )
+    return value
 
 
 def check_port(value: object, least: int = 1) -> int:

@@ -75,9 +75,10 @@ def make_spec(**given: Any) -> Spec:
     limits: dict[str, Any] = {}
     network: dict[str, Any] = {}
     parts = {"limit": limits, "mode": network, "rules": network, "snapshot": {}}
+    parts["name"] = {}
     for name, row in ARGUMENTS.items():
         value = given.get(name, row.default)
-        if row.kind in parts:  # These are checked together, or by whoever has the snapshots.
+        if row.kind in parts:  # These are checked together, or by whoever stores them.
             parts[row.kind][name] = value
         else:
             values[name] = _CHECKS[row.kind](name, value)

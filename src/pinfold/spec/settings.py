@@ -83,6 +83,10 @@ def _few_pids(value: str, _: str | None) -> bool:
 
 # fmt: off
 SETTINGS = (
+    Setting("name", "name", 0, "NAME",
+            "Keep the sandbox and its files under this name, or re-enter the one that has it."),
+    Setting("detach", "switch", COMMAND, "",
+            "Leave the named sandbox running, with the command in the background.", short="-d"),
     Setting("workspace", "path", 0, "DIR",
             "The folder that the command may change. Default: the current one.",
             overrules="no-workspace"),

@@ -1,5 +1,6 @@
+from pinfold.backends.base import ENTRYPOINT
 from pinfold.backends.channel import MAX_ID
-from pinfold.service.processes.table import ENTRYPOINT, Kind, id_for_key
+from pinfold.service.processes.table import Kind, id_for_key
 
 
 def test_a_later_server_tells_each_kind_of_process_by_its_id():

@@ -59,6 +59,7 @@ class Connection:
         self.streams: dict[int, Stream[Any]] = {}
         self.failure: PinfoldError | None = None
         self.clock = Clock()
+        self._on_close: list[Callable[[], object]] = []
         with self.lock:
             self._reader.add(sock.fileno(), self)
             if taken_over:
@@ -116,12 +117,12 @@ class Connection:
             self.clock.start()
 
     def send(self, pieces: list[bytes | memoryview], fds: Sequence[int] = ()) -> None:
-        """Never blocks. `fds` must stay open until the request is answered."""
+        """Never blocks."""
         with self.lock:
             if self.failure or self._reader is not _Reader.current:
                 return
             if self._outbox or not self._try_send(pieces, fds):
-                self._outbox.append((frame := b"".join(pieces), fds))
+                self._outbox.append((frame := b"".join(pieces), [*map(os.dup, fds)]))
                 self._backlog += len(frame) + frames.OVERHEAD
                 self._reader.want_room(self._socket.fileno(), True)
                 if self._backlog > 2 * _MAX_BACKLOG:  # Of credit, for output that never ends.
@@ -133,11 +134,17 @@ class Connection:
     def _flush(self) -> None:
         was_congested = self.congested()
         while self._outbox and self._try_send([self._outbox[0][0]], self._outbox[0][1]):
-            self._backlog -= len(self._outbox.popleft()[0]) + frames.OVERHEAD
+            self._drop_first()
         self._reader.want_room(self._socket.fileno(), bool(self._outbox))
         if was_congested and not self.congested():
             for stream in list(self.streams.values()):
                 stream.bell.ring()
+
+    def _drop_first(self) -> None:
+        frame, fds = self._outbox.popleft()
+        self._backlog -= len(frame) + frames.OVERHEAD
+        for fd in fds:
+            os.close(fd)
 
     def _try_send(self, pieces: Sequence[bytes | memoryview], fds: Sequence[int]) -> bool:
         packed = b"".join([fd.to_bytes(4, "little") for fd in fds])
@@ -200,9 +207,20 @@ class Connection:
                 self._reader.remove(self._socket.fileno())
                 self._socket.shutdown(_socket.SHUT_RDWR)  # A forked child may hold a copy.
             self._socket.close()
-            self._outbox.clear()
+            while self._outbox:
+                self._drop_first()
             while self.streams:
                 self.streams.popitem()[1].fail(reason)
+            while self._on_close:
+                self._on_close.pop()()
+
+    def on_close(self, call: Callable[[], object]) -> None:
+        """`call` must not block. It is called at once if this is closed already."""
+        with self.lock:
+            if self.failure:
+                call()
+            else:
+                self._on_close.append(call)
 
 
 class _Reader:

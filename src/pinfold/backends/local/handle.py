@@ -14,7 +14,9 @@ from pinfold.backends.local.channel import LocalChannel
 from pinfold.backends.local.connection import FORKED
 from pinfold.backends.local.instance import Instance
 from pinfold.backends.local.origin import Record, pin
+from pinfold.concurrency.waiting import drive
 from pinfold.keeper import scratch
+from pinfold.protocol import ops
 from pinfold.rootfs.plan import Extras
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError
 from pinfold.spec.sandbox import Spec
@@ -155,6 +157,12 @@ class LocalHandle:
                 self._networking.close()
             if self._instance:
                 self._instance.close(self.awaits_deletion)
+
+    def terminate(self, seconds: float) -> None:
+        """Ask every process to end, and wait for that. A paused one is not woken for it."""
+        if seconds and self.state is State.RUNNING:
+            with suppress(PinfoldError), self.channel().tell(ops.TERMINATE({})) as asked:
+                drive(asked.bell.until(lambda: asked.ended, seconds))
 
     def pause(self) -> None:
         with self._guarded():

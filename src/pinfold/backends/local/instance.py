@@ -263,11 +263,11 @@ class Instance:
         if not self.machine.freezes_all:
             self.connection.open(ops.CONTINUE_ALL({}))
 
-    def stop(self, reason: str) -> None:
+    def stop(self, reason: str, code: str | None = None) -> None:
         """End every process, and keep the files."""
         with self.lock:
             self.require_open()
-            self.connection.close(StateError(reason))
+            self.connection.close(StateError(reason, code))
             self.paused = False
             self.machine.stop()
             if self.guards:

@@ -106,9 +106,7 @@ def _on_image(origin: Origin, spec: Spec, base: Base, lease: Lease, scratch: str
         account = _account(base.user or config.user, tuple(root))
     except Refusal as error:
         raise InvalidError(printable(error.message), error.code) from None
-    writes = spec.workspace or spec.rw or spec.home or any(v.mode == "rw" for v in spec.volumes)
-    shares = ids().count > 1 and not ids().real_root and writes
-    if (swap := account[:2] if shares else (0, 0)) != (0, 0):
+    if (swap := account[:2] if shares_files(spec) else (0, 0)) != (0, 0):
         # Only root can shift a mount's ids. For the image's user to be the caller, whose files
         # those are, the image's own files need the two exchanged.
         base.copies.update({layer: _swapped(layer, swap, scratch) for layer in root})
@@ -119,7 +117,13 @@ def _on_image(origin: Origin, spec: Spec, base: Base, lease: Lease, scratch: str
     )
 
 
-def bare(image: str, workspace: str) -> Record:
+def shares_files(spec: Spec) -> bool:
+    """Whether an image's user must be the caller, as the owner of files that it can write."""
+    writes = spec.workspace or spec.rw or spec.home or any(v.mode == "rw" for v in spec.volumes)
+    return ids().count > 1 and not ids().real_root and bool(writes)
+
+
+def bare(image: str | None, workspace: str) -> Record:
     """The record of an image that nothing has changed, with its workspace at a given place."""
     return Record(
         ids=ids().key, image=image, user=None, home=None, workspace=workspace, source=None, trees={}
@@ -130,13 +134,17 @@ def stack(record: Record, state: str, tree: str) -> list[str]:
     return [layers.path(state, layer) for layer in record["trees"].get(tree, ())]
 
 
-def pin(record: Record, state: str, holder: str) -> None:
+def require_ids(record: Record, what: str = "snapshot") -> None:
     if record["ids"] != ids().key:
         raise HostError(
-            f"the snapshot's files belong to the id mapping {printable(record['ids'])}, and yours "
+            f"the {what}'s files belong to the id mapping {printable(record['ids'])}, and yours "
             f"is now {ids().key}. Restore your former lines in /etc/subuid and /etc/subgid.",
             "ids_changed",
         )
+
+
+def pin(record: Record, state: str, holder: str) -> None:
+    require_ids(record)
     try:
         layers.pin(state, holder, [layer for tree in record["trees"].values() for layer in tree])
     except FileNotFoundError:

@@ -6,9 +6,9 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from pinfold.backends.base import ENTRYPOINT
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node import schedule
-from pinfold.service.processes import table
 from pinfold.service.records.model import IDLE, Hook
 from pinfold.service.records.states import Status
 from pinfold.service.tenants.fairness import Meter, meter, pace_output
@@ -26,7 +26,7 @@ async def begin(managed: ManagedSandbox) -> None:
         raise InvalidError(f"the {hook.name} hook {outcome(result)}: {said}", "hook_failed")
     # IDLE only keeps a container alive, and a sandbox lives without it.
     if (command := managed.record.request.entrypoint) not in (None, IDLE):
-        (await managed.box.start(command, id=table.ENTRYPOINT)).detach()
+        (await managed.box.start(command, id=ENTRYPOINT)).detach()
 
 
 def watch(managed: ManagedSandbox, exited: Callable[[Result], object]) -> None:
@@ -46,7 +46,7 @@ async def _follow_entrypoint(managed: ManagedSandbox, exited: Callable[[Result],
     while managed.handle.alive:
         await managed.outlast(*_NOT_RUNNING)
         try:
-            process = await managed.box.attach(table.ENTRYPOINT)
+            process = await managed.box.attach(ENTRYPOINT)
             unpaced = 0
             async for piece in process:
                 await pace_output(len(piece.data))

@@ -28,7 +28,6 @@ MAX_REMEMBERED = 4096
 MAX_LOG = 16 << 20
 MAX_LOGS = 32 << 20  # For one sandbox.
 SCROLLBACK = 1 << 20
-ENTRYPOINT = 0x40 << 56
 
 
 class Kind(IntEnum):

@@ -1,0 +1,89 @@
+"""The commands that the daemon itself runs in a sandbox, with their output in its log."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from pinfold.backends.base import ENTRYPOINT
+from pinfold.backends.channel import Stream
+from pinfold.backends.local.channel import LocalChannel
+from pinfold.backends.named import log
+from pinfold.backends.named.store import Entrypoint
+from pinfold.concurrency.waiting import drive
+from pinfold.protocol import frames, ops
+from pinfold.spec.errors import PinfoldError
+
+_SIGKILL, _SIGTERM = 9, 15
+_BURST = 1 << 20  # Past this much output a command waits a little, or it could hold the daemon up.
+
+
+class Detached:
+    """`exited` is called, on any thread, once the entrypoint has ended and its output is stored."""
+
+    def __init__(self, channel: LocalChannel, folder: str, exited: Callable[[], object]) -> None:
+        self._channel, self._exited = channel, exited
+        self._log = log.Writer(folder)
+        self._followers: list[threading.Thread] = []
+        self._over = threading.Event()
+        self.entrypoint: Entrypoint | None = None
+        self.ending: dict[str, Any] = {}
+
+    def run(self, what: Entrypoint, fields: ops.Exec, is_entrypoint: bool) -> None:
+        """`fields` has what the command starts from."""
+        fields |= {"argv": what["command"], "keep": True, "announce": True}
+        fields["stdio"] = ["pipe" if what.get("stdin") else "null", "pipe", "pipe"]
+        if cwd := what.get("cwd"):
+            fields |= {"cwd": cwd, "whole": True}
+        if what.get("terminal"):
+            fields |= {"stdio": ["terminal"] * 3, "terminal": {"cols": 80, "rows": 24}}
+        stream = self._channel.open(ops.EXEC(fields), ENTRYPOINT if is_entrypoint else 0)
+        if drive(stream.next()) is None:
+            drive(stream.result())  # It says why.
+        if is_entrypoint:
+            self.entrypoint = what
+        follower = threading.Thread(target=self._follow, args=(stream, is_entrypoint), daemon=True)
+        self._followers = [*filter(threading.Thread.is_alive, self._followers), follower]
+        follower.start()
+
+    def _follow(self, stream: Stream[ops.Exit], is_entrypoint: bool) -> None:
+        ending, unpaced = {"exit_code": 128 + _SIGKILL, "cause": "signalled"}, 0
+        with suppress(PinfoldError), stream:
+            while (item := drive(stream.next())) is not None:
+                if (
+                    isinstance(item, bytes)
+                    and item[1:]
+                    and item[0] in (frames.STDOUT, frames.STDERR)
+                ):
+                    self._log.write(item[0], item[1:])
+                if (unpaced := unpaced + len(item) + 1024) > _BURST:
+                    unpaced = 0
+                    time.sleep(0.01)
+            result = drive(stream.result())
+            ending = {"exit_code": result["exit_code"], "cause": result["cause"][:40]}
+        if is_entrypoint:
+            self.ending = ending
+            self._over.set()
+            self._exited()
+
+    def ask_to_end(self, seconds: float) -> None:
+        """An entrypoint with which the sandbox ends gets its own signal, before all the others."""
+        if self.entrypoint and self.entrypoint.get("ends"):
+            number = self.entrypoint.get("stop_signal", _SIGTERM)
+            signal: ops.Signal = {
+                "process": ENTRYPOINT.to_bytes(8),
+                "signal": number,
+                "group": False,
+            }
+            with suppress(PinfoldError):
+                self._channel.tell(ops.SIGNAL(signal))
+                self._over.wait(seconds)
+
+    def finish(self) -> dict[str, Any]:
+        """Call it once the processes are gone. Gives how the entrypoint ended."""
+        for follower in self._followers:
+            follower.join()
+        return self.ending

@@ -1,0 +1,65 @@
+"""New sandboxes with a copy of the files of one that another process holds."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from pinfold.backends.local import origin
+from pinfold.backends.local.handle import LocalHandle
+from pinfold.backends.local.snapshots import Unstored
+from pinfold.backends.named import places, settings, store
+from pinfold.keeper import scratch
+from pinfold.rootfs.plan import Extras
+from pinfold.spec.checks import check_name
+from pinfold.spec.errors import InvalidError
+
+Ask = Callable[..., tuple[Any, list[int]]]
+
+
+def capture_apart(ask: Ask) -> tuple[Unstored, dict[str, Any]]:
+    holder = scratch.new()
+    try:
+        taken = ask("capture", holder=holder, durable=False)[0]
+    except BaseException:
+        scratch.discard(holder)
+        raise
+    return Unstored(taken["record"], holder), taken
+
+
+def _settings(taken: dict[str, Any], share_workspace: bool) -> dict[str, Any]:
+    own: dict[str, Any] = taken["settings"]
+    if share_workspace and own["workspace"] is None:
+        raise InvalidError("only a workspace that is a folder of the host can be shared")
+    return own | {"workspace": own["workspace"] if share_workspace else None}
+
+
+def fork_here(ask: Ask, share_workspace: bool) -> LocalHandle:
+    saved, taken = capture_apart(ask)
+    try:
+        own = _settings(taken, share_workspace) | {"image": None}
+        own["env"] = taken["env"] | own["env"]
+        child = LocalHandle(settings.to_spec(own, taken["secrets"]), saved, Extras(), False)
+        child.start()
+        return child
+    finally:
+        saved.delete()
+
+
+def fork_stored(
+    ask: Ask, state: str, name: str, share_workspace: bool, definition: store.Definition
+) -> str:
+    """Gives the directory of a new named sandbox, which has not started."""
+    if places.named(state, check_name(name)):
+        raise store.taken(name)
+    with store.drafting(state, id := os.urandom(10).hex()) as folder:
+        with store.storing():
+            os.mkdir(files := f"{folder}/files-1", 0o700)
+        taken = ask("capture", holder=files, durable=True)[0]
+        own, record = _settings(taken, share_workspace), taken["record"]
+        origin.pin(record, state, files)
+        with store.storing():
+            store.sync(f"{files}/pins")
+        store.publish(state, store.new(id, name, own, record, definition))
+    return folder

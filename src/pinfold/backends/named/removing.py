@@ -1,0 +1,36 @@
+"""Removing a named sandbox. If nobody serves it, that needs no daemon and no room on the disk."""
+
+from __future__ import annotations
+
+import fcntl
+import time
+from collections.abc import Callable
+
+from pinfold.backends.named import places, store
+from pinfold.kernel.atfork import FileLock
+from pinfold.spec.errors import StateError
+
+_PATIENCE = 60
+
+
+def remove(state: str, folder: str, ask_its_holder: Callable[[], object]) -> None:
+    deadline = time.monotonic() + _PATIENCE
+    while time.monotonic() < deadline:
+        try:
+            ask_its_holder()
+        except StateError as error:
+            if error.code not in ("sandbox_stopped", "sandbox_lost", "sandbox_not_found"):
+                raise
+        if places.is_plain(folder) or not places.exists(folder):
+            return None
+        try:
+            with FileLock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                from pinfold.backends.named.launching import await_clean_up
+
+                await_clean_up(store.read_status(folder).get("scratch"))
+                return store.remove(state, folder)
+        except FileNotFoundError:
+            return None
+        except BlockingIOError:
+            time.sleep(0.005)
+    raise StateError("another process has the sandbox, and does not answer", "sandbox_busy")

@@ -1,0 +1,266 @@
+"""Named sandboxes on disk. docs/state.md describes the files.
+
+A sandbox exists exactly while its `sandbox.json` does. Whoever holds the lock on its directory may
+change it: its creator, the daemon that has loaded it, or whoever removes it.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict
+
+from pinfold.backends.named import places
+from pinfold.host.state import write_whole
+from pinfold.kernel.atfork import FileLock
+from pinfold.spec.checks import check_name, shown
+from pinfold.spec.errors import FileError, PinfoldWarning, StateError, raise_if_exhausted
+from pinfold.spec.states import State
+
+if TYPE_CHECKING:
+    from pinfold.backends.local.origin import Record
+
+FORMAT = 1
+
+
+class Entrypoint(TypedDict):
+    """The command that `start` runs, with its output in the log."""
+
+    command: list[str]
+    cwd: NotRequired[str | None]
+    ends: NotRequired[bool]  # The sandbox stops when it exits.
+    terminal: NotRequired[bool]
+    stdin: NotRequired[bool]
+    stop_signal: NotRequired[int]
+
+
+class Definition(TypedDict, total=False):
+    """What a sandbox has besides its settings."""
+
+    entrypoint: Entrypoint | None
+    labels: dict[str, str]
+    ports: list[list[Any]]  # The port inside, the host's port or 0, and the host's address.
+    passed: list[str]  # Environment variables whose values each start takes from its caller.
+    programs: list[str]
+    extensions: dict[str, Any]  # See `resident.Extension`.
+    auto_remove: bool
+
+
+class Stored(Definition):
+    """`sandbox.json`."""
+
+    format: int
+    id: str
+    name: str
+    created: float
+    settings: dict[str, Any]
+    base: Record
+    files: str
+
+
+class Status(TypedDict, total=False):
+    """`status.json`, which a crash may lose."""
+
+    state: str
+    started: float
+    finished: float
+    pid: int
+    ports: list[list[Any]]
+    exit_code: int | None  # The entrypoint's, as is the next.
+    cause: str | None
+    error: str
+    scratch: str
+    entered: float  # When a client last could change its files.
+
+
+class Info(NamedTuple):
+    """A plain `pinfold run` has no name."""
+
+    id: str
+    name: str | None
+    state: State
+    stored: Stored
+    status: Status
+
+
+def defaults() -> Definition:
+    return Definition(
+        entrypoint=None, labels={}, ports=[], passed=[], programs=[], extensions={},
+        auto_remove=False,
+    )  # fmt: skip
+
+
+@contextmanager
+def storing(what: str = "the sandbox") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise_if_exhausted(error)
+        code = "disk_full" if error.errno in (28, 122) else "io_error"  # ENOSPC and EDQUOT.
+        raise FileError(f"cannot store {what}: {error.strerror}", code) from None
+
+
+def sync(folder: str) -> None:
+    with FileLock(folder, fcntl.LOCK_UN) as fd:
+        os.fsync(fd)
+
+
+def load(folder: str) -> Stored:
+    id = os.path.basename(folder)
+    try:
+        with open(f"{folder}/sandbox.json", "rb") as file:
+            stored: Stored = json.load(file)
+        if (found := stored["format"]) == FORMAT and stored.keys() >= Stored.__required_keys__:
+            return {**defaults(), **stored}
+        if isinstance(found, int) and found > FORMAT:
+            message = f"sandbox {id} has format {found}, and this Pinfold reads {FORMAT}"
+            raise StateError(f"{message}; upgrade Pinfold", "store_too_new")
+    except (FileNotFoundError, NotADirectoryError):
+        raise places.not_found(id) from None
+    except OSError as error:
+        raise_if_exhausted(error)
+    except (ValueError, LookupError, TypeError):
+        pass
+    message = f"the record of sandbox {id} is damaged. Its files are in {folder}"
+    raise StateError(f"{message}, and `pinfold rm {id}` removes them", "sandbox_corrupt")
+
+
+def save(folder: str, stored: Stored) -> None:
+    with storing():
+        write_whole(f"{folder}/sandbox.json", json.dumps(stored, indent=1).encode(), 0o600)
+        sync(folder)
+
+
+def read_status(folder: str) -> Status:
+    try:
+        with open(f"{folder}/status.json", "rb") as file:
+            status: Status = json.load(file)
+    except (OSError, ValueError) as error:
+        raise_if_exhausted(error)
+        return {}
+    return status if isinstance(status, dict) else {}
+
+
+def write_status(folder: str, status: Status) -> None:
+    with open(f"{folder}/status.new", "w") as file:
+        file.write(json.dumps(status))
+    os.replace(f"{folder}/status.new", f"{folder}/status.json")
+
+
+def describe(folder: str) -> Info:
+    """It asks no process, so one that is suspended holds nobody up."""
+    stored, status = load(folder), read_status(folder)
+    state = State(status.get("state", State.CREATED))
+    if state in (State.RUNNING, State.PAUSED) and not places.is_served(folder):
+        state = State.STOPPED
+        status = {**status, "pid": 0, "ports": [], "error": "it was not stopped cleanly"}
+    return Info(stored["id"], stored["name"] or None, state, stored, status)
+
+
+def every(state: str) -> list[Info]:
+    """Oldest first."""
+    found = []
+    for folder in places.stored(state):
+        try:
+            found.append(describe(folder))
+        except StateError as error:  # One that cannot be read must not hide the others.
+            if error.code != "sandbox_not_found":
+                warnings.warn(f"a sandbox is left out: {error}", PinfoldWarning, stacklevel=2)
+    return sorted(found, key=lambda info: info.stored["created"])
+
+
+@contextmanager
+def drafting(state: str, id: str) -> Iterator[str]:
+    """A new sandbox's directory, which goes again unless the block calls `publish`."""
+    folder = places.folder(state, id)
+    with ExitStack() as held:
+        with storing():
+            os.makedirs(places.names(state), 0o700, exist_ok=True)
+            os.chmod(os.path.dirname(folder), 0o700)
+            with FileLock(os.path.dirname(folder), fcntl.LOCK_SH):  # See `abandoned`.
+                os.mkdir(folder, 0o700)
+                held.enter_context(FileLock(folder, fcntl.LOCK_EX))
+        try:
+            yield folder
+        except BaseException:
+            remove(state, folder)
+            raise
+
+
+def new(id: str, name: str, settings: dict[str, Any], base: Record, more: Definition) -> Stored:
+    fixed = Stored(
+        format=FORMAT, id=id, name=name, created=time.time(), settings=settings, base=base,
+        files="files-1",
+    )  # fmt: skip
+    return {**defaults(), **more, **fixed}
+
+
+def publish(state: str, stored: Stored) -> None:
+    """Store a new sandbox, or one with a new name. The caller leases its image."""
+    from pinfold.backends.local.origin import image_store
+
+    id, name = stored["id"], check_name(stored["name"])
+    folder, link = places.folder(state, id), f"{places.names(state)}/{name}"
+    if image := stored["base"]["image"]:
+        image_store(state).hold(f"sandbox:{id}", image)
+    with storing(), FileLock(places.names(state), fcntl.LOCK_EX):
+        if places.named(state, name) not in (None, folder):
+            raise taken(name)
+        former = _links_to(state, folder)
+        with suppress(FileNotFoundError):
+            os.unlink(link)
+        os.symlink(f"../{id}", link)
+        save(folder, stored)
+        for other in set(former) - {link}:
+            os.unlink(other)
+    with storing():
+        sync(places.names(state))
+        sync(os.path.dirname(folder))
+
+
+def taken(name: str) -> StateError:
+    return StateError(f"there is already a sandbox named {shown(name)}", "name_taken")
+
+
+def _links_to(state: str, folder: str) -> list[str]:
+    if not os.path.exists(f"{folder}/sandbox.json"):
+        return []
+    try:
+        names = [load(folder)["name"]]
+    except StateError:
+        names = os.listdir(places.names(state))
+    found = [name for name in names if places.named(state, name) == folder]
+    return [f"{places.names(state)}/{name}" for name in found]
+
+
+def remove(state: str, folder: str) -> None:
+    """The caller holds its lock. Removing the record needs no room, and `gc` can do the rest."""
+    from pinfold.backends.local.origin import image_store
+
+    with FileLock(places.names(state), fcntl.LOCK_EX):
+        for path in [f"{folder}/sandbox.json", *_links_to(state, folder)]:
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+    for name in os.listdir(folder):
+        if name.startswith("files-"):
+            discard_files(f"{folder}/{name}")
+    with suppress(OSError):
+        for name in os.listdir(folder):
+            os.unlink(f"{folder}/{name}")
+        os.rmdir(folder)
+    if os.path.isdir(f"{state}/images/holds"):
+        image_store(state).release(f"sandbox:{os.path.basename(folder)}")
+
+
+def discard_files(files: str) -> None:
+    """Have the keeper remove a sandbox's trees, and the layers that only they pin."""
+    from pinfold.keeper import scratch
+    from pinfold.spec.errors import HostError
+
+    with suppress(OSError, HostError), scratch.temporary() as trash:
+        os.rename(files, trash)

@@ -1,0 +1,143 @@
+"""`pinfold run --name`."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from pinfold.backends.named import places
+from pinfold.backends.named.backend import NamedBackend
+from pinfold.backends.named.handle import NamedHandle
+from pinfold.cli import reporting
+from pinfold.cli.messages import say, write_all
+from pinfold.spec.errors import InvalidError
+
+if TYPE_CHECKING:
+    from pinfold.backends.named.store import Definition
+
+SHELL = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
+_REVIEWING = ("review", "apply", "save-diff")
+
+
+def enter(settings: dict[str, Any], program: str = "", **more: Any) -> NamedHandle:
+    """Create or re-enter the sandbox that `settings` name. `more` is added to its definition."""
+    backend, name = NamedBackend(), settings["name"]
+    if settings.get("learn"):
+        raise InvalidError("--learn cannot go with --name, which would keep the network open")
+    definition: Definition = {"programs": [os.path.abspath(program)] if "/" in program else []}
+    given, defaults = {}, {}
+    exists = places.named(backend.state, name)
+    if not exists or settings.keys() - {"name", "detach", "cwd", "entrypoint", "no-config"}:
+        from pinfold.cli import settings as read
+
+        arguments = read.sandbox_arguments(settings) | {"track_changes": True}
+        asked = {*read.as_arguments(settings)} - {"name", "cwd"}
+        asked |= {"workspace"} if settings.get("no-workspace") else set()
+        asked |= {"review"} if any(settings.get(flag) for flag in _REVIEWING) else set()
+        given = {key: arguments[key] for key in asked}
+        defaults = arguments | {"cwd": settings.get("cwd")}
+        definition["ports"] = [[*pair, "127.0.0.1"] for pair in read.published(settings)]
+        definition["passed"] = [entry for entry in settings.get("env", ()) if "=" not in entry]
+    handle = backend.enter(name, given, defaults, **definition | more)  # type: ignore[arg-type]
+    if exists or not defaults.get("image"):
+        handle.start()
+        return handle
+    from pinfold.cli.progress import pull_progress
+
+    with pull_progress(defaults["image"]) as handle.progress:
+        handle.start()
+    return handle
+
+
+def run(
+    settings: dict[str, Any],
+    command: list[str],
+    before: Callable[[NamedHandle], object] = lambda _: None,
+    **more: Any,
+) -> int:
+    """Gives the exit status. `before` is called once the sandbox runs."""
+    timeout = None
+    if settings.get("detach"):
+        for flag in ("timeout", "apply", "save-diff"):
+            if settings.get(flag):
+                raise InvalidError(f"--{flag} cannot go with --detach, as nobody waits for the end")
+    if "timeout" in settings or "save-diff" in settings:
+        from pinfold.cli import settings as read
+        from pinfold.cli.review import diff_path
+
+        timeout = read.timeout(settings)
+        if "save-diff" in settings:
+            diff_path(settings)  # Refused now, and not after an hour's work.
+    handle = enter(settings, command[0] if command else "", **more)
+    try:
+        say_ports(handle)
+        before(handle)
+        about, entrypoint = handle.about, settings.get("entrypoint")
+        if entrypoint is not None and about.host_root:
+            raise InvalidError("entrypoint needs an image")
+        if settings.get("detach"):
+            return _detach(handle, settings, command)
+        idle = not (command or entrypoint or about.entrypoint or about.cmd)
+        words = SHELL if idle else about.command(command, entrypoint)
+        cwd = settings.get("cwd") or place_inside(handle)
+        return foreground(handle, settings, words, cwd=cwd, timeout=timeout)
+    finally:
+        handle.close()
+
+
+def _detach(handle: NamedHandle, settings: dict[str, Any], command: list[str]) -> int:
+    about, entrypoint = handle.about, settings.get("entrypoint")
+    own = handle.created and (about.entrypoint or about.cmd) and entrypoint is None
+    words = about.command(command, entrypoint) if command or entrypoint or own else []
+    handle.detach(entrypoint=True, command=words, cwd=settings.get("cwd") or place_inside(handle))
+    write_all(1, f"{handle.id}\n".encode())
+    return 0
+
+
+def say_ports(handle: NamedHandle) -> None:
+    for port, host_port, host in handle.ports:
+        if host_port != port:
+            say(f"port {port} is published at {host}:{host_port}")
+
+
+def place_inside(handle: NamedHandle) -> str | None:
+    """The current directory, if that is below the workspace and no other is stored."""
+    top, here = handle.settings["workspace"], os.getcwd()
+    below = top and here.startswith(f"{top}/") and not handle.settings["cwd"]
+    return os.path.relpath(here, top) if below else None
+
+
+def foreground(handle: NamedHandle, settings: dict[str, Any], words: list[str], **how: Any) -> int:
+    """Run a command in a sandbox that has been entered, leave that, and say what is worth it."""
+    from pinfold.cli.foreground import Foreground
+
+    own = handle.settings
+    online = isinstance(own["network"], dict)
+    earlier = handle.ask("verdicts")[0] if online else 0
+    command = Foreground(handle.channel(), own["runtime"], own["env"], outlived=True)
+    try:
+        result = command.run(words, **how)
+        offline = bool(result.exit_code) and not online and handle.ask("lacked_network")[0]
+        log = handle.network_log(earlier) if online else None
+        if "name" in settings and own["review"] and handle.ask("is_last")[0]:
+            from pinfold.cli.review import review
+
+            held = handle.review()
+            command.finish()
+            review(held, settings)
+        elif "name" in settings and own["review"]:
+            say(f"the sandbox runs on; `pinfold apply {handle.name}` applies its changes")
+    finally:
+        handle.close()
+        command.finish()
+    limits = {"timeout": f"{how.get('timeout') or 0:g}", "disk": f"{own['disk']} bytes"}
+    reporting.say_cause(result.cause, limits | settings)
+    if log is not None:
+        reporting.say_blocked(log)
+    if offline:
+        say(reporting.OFFLINE)
+    if result.signal == _signal.SIGINT:
+        command.pass_on_interrupt()
+    return result.exit_code or int(command.lost_output or not result.ok)
