@@ -566,6 +566,8 @@ class Sandbox:
 
     Args:
         workspace: A host directory to share, writable. The default is an empty, temporary one.
+        name: Keep it under this name, or re-enter the sandbox that has it. Its files and settings
+            then outlast `close`. Other arguments are applied to it, or refused by name.
         env: Environment variables for every command. The caller's own are not passed on.
         cwd: The directory in which commands start.
         ro: More host paths to bind mount, read-only, at their own paths.
@@ -615,6 +617,7 @@ class Sandbox:
         self,
         workspace: str | PathLike[str] | None = None,
         *,
+        name: str | None = None,
         env: Mapping[str, str] | None = None,
         cwd: str | PathLike[str] | None = None,
         ro: Iterable[str | PathLike[str]] = (),
@@ -651,11 +654,52 @@ class Sandbox:
     @property
     def workspace(self) -> str:
         """The workspace's path inside the sandbox."""
+    @property
+    def name(self) -> str | None:
+        """Its name, if it has one."""
+    @classmethod
+    def open(cls, name: str) -> Sandbox:
+        """Enter a named sandbox that exists, or a `pinfold run`. If it is stopped, it starts.
+
+        Args:
+            name: Its name, its id, or the start of its id.
+
+        Returns:
+            The sandbox, which `close` leaves as it was found.
+
+        Raises:
+            StateError: There is no such sandbox.
+            InvalidError: It is stopped, and one of its secrets is not in the environment.
+        """
     def close(self) -> None:
         """End every process and remove every temporary file. Calling it again is fine.
 
+        A named sandbox keeps its files, and runs on if it is detached or others are using it.
+
         Raises:
             StateError: It is on a server that cannot be reached, and may still be running there.
+        """
+    def detach(self) -> None:
+        """Let go of a named sandbox, and leave it running until it is stopped.
+
+        Raises:
+            InvalidError: It has no name.
+            StateError: It is closed or stopped.
+        """
+    def stop(self, timeout: float = 10) -> None:
+        """End a named sandbox's processes, whoever else uses it, and close it. Its files stay.
+
+        Args:
+            timeout: Seconds between SIGTERM and SIGKILL.
+
+        Raises:
+            InvalidError: It has no name.
+        """
+    def remove(self) -> None:
+        """End a named sandbox's processes, and delete it with its files. A host workspace stays.
+
+        Raises:
+            InvalidError: It has no name.
         """
     def run(
         self,

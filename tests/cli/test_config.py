@@ -50,6 +50,7 @@ VALUES = {
     **dict.fromkeys(("allow", "allow-subdomains", "deny"), ("example.com", "exa mple")),
     **dict.fromkeys(("pids", "timeout"), ("99999", "lots")),
     **dict.fromkeys(("cwd", "user"), ("a", "")),
+    "name": ("dev", "my dev"),
     "memory": ("1g", "lots"),
     "disk": ("1g", "lots"),
     "cpus": ("1", "lots"),
@@ -66,7 +67,7 @@ VALUES = {
     "secret": ("UNSET@example.com", "example.com"),
     "publish": ("80", "70000"),
 }
-KEYS = sorted(FLAGS.keys() - {"config", "no-config"})
+KEYS = sorted(FLAGS.keys() - {"config", "no-config", "detach"})
 
 
 @pytest.mark.parametrize("name", KEYS)

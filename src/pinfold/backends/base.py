@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 CLOSED = "the sandbox is closed"
 NOT_STARTED = "the sandbox has not started; await it, or use `async with`"
+NO_JOIN = "join cannot go with name: a Network ends with its process, and a named sandbox does not"
 ENTRYPOINT = 0x40 << 56  # The id of the command that a sandbox runs of its own accord.
 
 

@@ -20,7 +20,6 @@ from pinfold.cli.review_summary import Item, Summary
 from pinfold.cli.settings import writable_folders
 from pinfold.rootfs.git.ignored import tracked
 from pinfold.rootfs.mount import follow_links, within
-from pinfold.rootfs.reviews import MAX_DAYS
 from pinfold.spec.errors import FileError, InvalidError, PinfoldError, printable
 
 _COLOURS = (("+++", 1), ("---", 1), ("diff ", 1), ("@@", 36), ("+", 32), ("-", 31))
@@ -76,7 +75,8 @@ def _kept_unless_decided(pending: Pending) -> Iterator[None]:
             signal.signal(number, signal.SIG_IGN)
         if everything and isinstance(error, PinfoldError | OSError):
             code = error.code if isinstance(error, PinfoldError) else None
-            raise FileError(f"{error}\n{_way_back(pending.keep(everything))}", code) from None
+            way_back = pending.way_back(pending.keep(everything))
+            raise FileError(f"{error}\n{way_back}", code) from None
         _put_away(pending, everything)
         raise
     finally:
@@ -84,13 +84,9 @@ def _kept_unless_decided(pending: Pending) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _way_back(id: str) -> str:
-    return f"what was not applied is kept for {MAX_DAYS} days: pinfold review {id}"
-
-
 def _put_away(pending: Pending, rest: list[str]) -> None:
     if rest:
-        say(_way_back(pending.keep(rest)))
+        say(pending.way_back(pending.keep(rest)))
     else:
         pending.forget()
 

@@ -27,7 +27,8 @@ def enter(settings: dict[str, Any], program: str = "", **more: Any) -> NamedHand
     if settings.get("learn"):
         raise InvalidError("--learn cannot go with --name, which would keep the network open")
     definition: Definition = {"programs": [os.path.abspath(program)] if "/" in program else []}
-    given, defaults = {}, {}
+    given: dict[str, Any] = {}
+    defaults: dict[str, Any] = {}
     exists = places.named(backend.state, name)
     if not exists or settings.keys() - {"name", "detach", "cwd", "entrypoint", "no-config"}:
         from pinfold.cli import settings as read

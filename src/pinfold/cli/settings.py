@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from pinfold.rootfs.mount import within
-from pinfold.spec.checks import check_timeout, shown
+from pinfold.spec.checks import check_name, check_timeout, shown
 from pinfold.spec.errors import ImageError, InvalidError, printable
 from pinfold.spec.sandbox import make_spec
 from pinfold.spec.settings import ARGUMENTS, FLAGS, NETWORK, having
@@ -68,6 +68,8 @@ def _check_value(name: str, value: Any) -> None:
     published(alone)
     if row.kind == "env":
         make_spec(env=dict(entry.partition("=")[::2] for entry in value))
+    elif row.kind == "name":
+        check_name(value)
     elif row.kind == "secrets":
         from pinfold.spec.secrets import parse_secrets
 

@@ -31,6 +31,10 @@ class Pending:
         self.source, self.changes = source, changes
         self._stack, self._protected, self._since, self._index = stack, protected, since, index
 
+    def fields(self) -> list[object]:
+        """Its arguments, as plain data."""
+        return [self.source, self._stack, self.changes, self._protected, self._since, self._index]
+
     def _of(self, paths: Collection[str]) -> Changes:
         wanted = set(paths)
         return [change for change in self.changes if change[0] in wanted]
@@ -68,6 +72,10 @@ class Pending:
         """Store these for later, and give the id."""
         stored = self._stack, self._of(paths), self._protected, self._since
         return owner(reviews.keep, state_dir(), self.source, *stored)
+
+    def way_back(self, id: str) -> str:
+        """What the user is told, given the id from `keep`."""
+        return f"what was not applied is kept for {reviews.MAX_DAYS} days: pinfold review {id}"
 
     def forget(self) -> None:
         """Nothing of it is wanted any more. A sandbox's go with the sandbox."""

@@ -6,11 +6,12 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
+from pinfold.backends.base import NO_JOIN
 from pinfold.backends.named import places
 from pinfold.backends.named.handle import NamedHandle
 from pinfold.host.state import state_dir
 from pinfold.spec.checks import check_name, check_text
-from pinfold.spec.errors import StateError
+from pinfold.spec.errors import InvalidError, StateError
 
 if TYPE_CHECKING:
     from pinfold.backends.named.store import Definition, Info
@@ -86,6 +87,8 @@ class NamedBackend:
             return changed(folder, given, definition)
 
         check_name(name)
+        if given.get("join"):
+            raise InvalidError(NO_JOIN)
         return NamedHandle(self.state, prepare=prepare)
 
     def open(self, id: str) -> NamedHandle:
@@ -102,7 +105,7 @@ class NamedBackend:
         from pinfold.backends.named.forking import fork_stored
 
         stored = source.info().stored
-        kept = {key: stored[key] for key in ("labels", "passed", "programs", "extensions")}  # type: ignore[literal-required]
+        kept = {key: stored[key] for key in ("labels", "passed", "programs", "extensions")}
         more: Any = kept | {"entrypoint": stored["entrypoint"] if source.info().name else None}
         folder = fork_stored(source.ask, self.state, name, share_workspace, more)
         return NamedHandle(self.state, folder)

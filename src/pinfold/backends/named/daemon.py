@@ -91,12 +91,12 @@ class Daemon:
         while True:
             idle = not (self._residents or self._connections)
             patience = LINGER_SECONDS if idle else None
-            ready = select.select([self._listener, self._woken], [], [], patience)[0]
+            ready = select.select([self._listener.fileno(), self._woken], [], [], patience)[0]
             if not ready or (
                 self._woken in ready and _signal.SIGTERM in os.read(self._woken, 4096)
             ):
                 return self._end()
-            if self._listener in ready:
+            if self._listener.fileno() in ready:
                 self._accept()
 
     def _end(self) -> None:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from pinfold.backends.base import CLOSED, NOT_STARTED, About, Handle
+from pinfold.backends.base import CLOSED, NO_JOIN, NOT_STARTED, About, Handle
 from pinfold.backends.local.connection import FORKED
 from pinfold.backends.named import calls, places
 from pinfold.backends.named.channel import NamedChannel
 from pinfold.host import wire
-from pinfold.spec.errors import PinfoldError, StateError
+from pinfold.spec.errors import InvalidError, PinfoldError, StateError
 from pinfold.spec.values import Change, Usage
 
 if TYPE_CHECKING:
@@ -59,6 +60,7 @@ class NamedHandle:
         self._about: About | None = None
         self._session: RawSocket | None = None
         self._channel: NamedChannel | None = None
+        self._review: tuple[RawSocket, NamedReview] | None = None
         self._closed = False
         self._lock = threading.RLock()
         self._process = os.getpid()
@@ -73,22 +75,23 @@ class NamedHandle:
             raise StateError(NOT_STARTED, "sandbox_not_started")
         return self._about
 
-    def channel(self) -> NamedChannel:
+    def _require_open(self) -> None:
         if self._process != os.getpid():
             raise StateError(FORKED)
         if self._closed:
             raise StateError(CLOSED)
         if not self.folder:
             raise StateError(NOT_STARTED, "sandbox_not_started")
+
+    def channel(self) -> NamedChannel:
+        self._require_open()
         if (found := self._channel) is None or found.failure:
             found = self._channel = NamedChannel(self.folder)
         return found
 
     def ask(self, verb: str, wake: bool = True, /, **arguments: Any) -> tuple[Any, list[int]]:
-        if not self.folder:
-            raise StateError(NOT_STARTED, "sandbox_not_started")
-        if self._closed and verb not in ("network_log", "stop", "remove", "wait"):
-            raise StateError(CLOSED)
+        if not (self.folder and verb in ("network_log", "stop", "remove", "wait")):
+            self._require_open()
         sock, value, fds = calls.begin(self.state, self.folder, verb, arguments, wake)
         wire.hang_up(sock)
         return value, fds
@@ -134,9 +137,8 @@ class NamedHandle:
                 self._channel.close(StateError(CLOSED))
             session, self._session = self._session, None
             if session:
-                with closing(session), suppress(StateError, ConnectionError):
-                    wire.send(session, None)
-                    calls.answer(session)
+                _leave(session)
+            self._end_review()
 
     def detach(
         self, entrypoint: bool = False, command: Sequence[str] = (), cwd: str | None = None
@@ -155,6 +157,7 @@ class NamedHandle:
     def remove(self, force: bool = False) -> None:
         from pinfold.backends.named.removing import remove
 
+        self._end_review()
         remove(self.state, self.folder, lambda: self.ask("remove", False, force=force))
 
     def info(self) -> Info:
@@ -205,7 +208,29 @@ class NamedHandle:
     def review(self) -> NamedReview:
         from pinfold.backends.named.review import NamedReview
 
-        return NamedReview(lambda **arguments: self.ask("review", **arguments))
+        with self._lock:
+            self._require_open()
+            self._end_review()
+            session, fields, _ = calls.begin(self.state, self.folder, "review", {})
+            name = self.name or str(self.info().name)
+            settle = partial(NamedHandle(self.state, self.folder).ask, "settle")
+            held = NamedReview(
+                name, fields, lambda rest: settle(undecided=rest), lambda: _require(session)
+            )
+            self._review = session, held
+        return held
+
+    def _end_review(self) -> None:
+        review, self._review = self._review, None
+        if review:
+            _leave(review[0])
+            review[1].close()
+
+    def join(self, join: object) -> str:
+        raise InvalidError(NO_JOIN)
+
+    def leave(self, network: str) -> None:
+        pass
 
     def snapshot(self, name: str | None) -> Snapshot:
         from pinfold.backends.local.snapshots import Snapshot
@@ -258,6 +283,20 @@ class NamedHandle:
         log = NetworkLog(NetworkEvent(**each) for each in events)
         log.dropped = found["dropped"]
         return log
+
+
+def _leave(session: RawSocket) -> None:
+    try:
+        with suppress(StateError, ConnectionError):
+            wire.send(session, None)
+            calls.answer(session)
+    finally:
+        wire.hang_up(session)
+
+
+def _require(session: RawSocket) -> None:
+    if session.fileno() < 0:
+        raise StateError(CLOSED)
 
 
 def _id_of(snapshot: object, required: bool = False) -> str | None:

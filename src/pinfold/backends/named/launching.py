@@ -89,7 +89,8 @@ def next_files(state: str, folder: str, stored: Stored, record: Record) -> Store
         origin.pin(record, state, f"{folder}/{name}")
         layers.make_durable(state, [layer for tree in record["trees"].values() for layer in tree])
         store.sync(f"{folder}/{name}/pins")
-    store.save(folder, stored := {**stored, "base": record, "files": name})
+    stored = {**stored, "base": record, "files": name}
+    store.save(folder, stored)
     store.discard_files(f"{folder}/{old}")
     return stored
 
@@ -119,3 +120,13 @@ def check_change(state: str, old: Stored, new: Stored) -> None:
         setting = next(name for name in changed if name in ("rw", "home", "volumes"))
         why = "its files' owners depend on whether it can write any path of the host"
         raise settings.refusal(old["name"], setting, f"{why}. Fork it, and give that to the fork.")
+
+
+def settle(files: str, own: settings.Settings, undecided: list[str]) -> None:
+    """With nothing undecided, a reviewed workspace starts afresh from the host's."""
+    if not undecided:
+        for name in ("workspace", "workspace.work"):
+            store.discard_files(f"{files}/{name}")
+        for name in ("workspace.index", "source.index"):
+            with suppress(FileNotFoundError):
+                os.unlink(f"{files}/{name}")

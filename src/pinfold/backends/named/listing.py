@@ -19,7 +19,7 @@ def describe(folder: str) -> Info:
             stored, status = marshal.load(file)
     except (FileNotFoundError, EOFError):
         raise places.not_found(places.id_of(folder)) from None
-    return Info(stored["id"], None, State.RUNNING, {**store.defaults(), **stored}, status)
+    return Info(stored["id"], None, State.RUNNING, store.defaults() | stored, status)
 
 
 def every(state: str) -> list[Info]:

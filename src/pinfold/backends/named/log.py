@@ -76,7 +76,8 @@ def read(folder: str, going_on: Callable[[], bool] = lambda: False) -> Iterator[
     with ExitStack() as stack:
         files: dict[int, BinaryIO] = {}  # By inode, oldest first.
         while True:
-            more, now = going_on(), {}
+            more = going_on()
+            now: dict[int, BinaryIO] = {}
             for name in ("log", "log.1"):  # In this order, a rotation in between loses nothing.
                 with suppress(FileNotFoundError):
                     file = open(f"{folder}/{name}", "rb")  # noqa: SIM115

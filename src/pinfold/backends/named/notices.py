@@ -13,7 +13,11 @@ _sink: ContextVar[Callable[[str], object]] = ContextVar("notices")
 def divert_warnings() -> None:
     warnings.simplefilter("ignore")
     warnings.simplefilter("always", UserWarning)
-    warnings.showwarning = lambda message, *_, **__: _sink.get(len)(str(message))
+    warnings.showwarning = _show
+
+
+def _show(message: object, *_: object, **__: object) -> None:
+    _sink.get(len)(str(message))
 
 
 @contextmanager

@@ -126,7 +126,7 @@ class Relay:
         name, action, encoded = frames.split_request(body)
         channel, fields = self._channel(), frames.decode(encoded)
         if name == ops.TIME_FROZEN.name:
-            seconds = drive(channel.time_frozen()())  # type: ignore[arg-type]
+            seconds: float = drive(channel.time_frozen()())  # type: ignore[arg-type]
             return self._finish(number, {"nanoseconds": int(seconds * 1e9)})
         if (op := ops.BY_NAME.get(name.removeprefix(TOLD))) is None or op.private:
             raise InvalidError(f"there is no request '{printable(name)}'", "unknown_op")

@@ -76,7 +76,7 @@ class Resident(Served):
         self.extensions: dict[str, Extension] = {}
         self._clients: set[object] = set()
         self._borrowers = 0
-        self._borrowed = self._detached = self._removed = False
+        self._borrowed = self._detached = self._removed = self._reviewed = False
         self._commands: Detached | None = None
         self._overrides: dict[str, Any] = {}
         self._load(address)
@@ -140,8 +140,14 @@ class Resident(Served):
         if self._removed:
             raise places.not_found(self.name)
 
+    def _require_unreviewed(self) -> None:
+        if self._reviewed:
+            message = f"the changes of sandbox {self.name} are being reviewed; answer that first"
+            raise StateError(message, "sandbox_in_review")
+
     def _launch(self, spec: Spec, environ: Mapping[str, str], borrowed: bool) -> None:
         self._require_stored()
+        self._require_unreviewed()
         launching.await_clean_up(self.status.get("scratch"))
         extras = Extras(programs=self.stored["programs"], environ=environ)
         self._borrowed, self._overrides = borrowed, {}
@@ -173,7 +179,6 @@ class Resident(Served):
             for extension in self.extensions.values():
                 extension.started(handle)
             fresh: dict[str, Any] = {"exit_code": None, "cause": None, "error": "", "ports": ports}
-            fresh["entered"] = time.time()
             self.note(
                 state="running", started=time.time(), pid=handle.instance.machine.pid, **fresh
             )
@@ -225,7 +230,7 @@ class Resident(Served):
     @contextmanager
     def files(self) -> Iterator[LocalHandle]:
         with self.lock:
-            self._settle()
+            self._notice_loss()
             if not self._handle:
                 self._launch(launching.spec_for_files(self.stored), os.environ, borrowed=True)
             handle, borrowed = self.handle, self._borrowed
@@ -238,7 +243,7 @@ class Resident(Served):
                 if self._borrowed and not self._borrowers:
                     self._finish()
 
-    def _settle(self) -> None:
+    def _notice_loss(self) -> None:
         if self._handle:
             self._check()
 
@@ -246,7 +251,7 @@ class Resident(Served):
         if not self.lock.wait_for(lambda: not self._borrowed, _BORROW_PATIENCE):
             message = f"the files of sandbox {self.name} are in use; `pinfold stop` ends that"
             raise StateError(message, "sandbox_busy")
-        self._settle()
+        self._notice_loss()
 
     def about(self) -> dict[str, Any]:
         about = super().about()
@@ -267,7 +272,6 @@ class Resident(Served):
     def enter(self, files_only: bool = False, **how: Any) -> Iterator[dict[str, Any]]:
         if files_only:
             with self.files():
-                self.note(entered=time.time())
                 yield self.about()
             return
         with self.lock:
@@ -360,9 +364,8 @@ class Resident(Served):
                     )
                 elif not commands.entrypoint:
                     if command:
-                        self.save(
-                            entrypoint=(main := {**(main or {}), "command": command, "cwd": cwd})
-                        )
+                        main = {**(main or Entrypoint(command=[])), "command": command, "cwd": cwd}
+                        self.save(entrypoint=main)
                     if main:
                         commands.run(main, self.command_defaults({}), True)
             self._detached = True
@@ -394,7 +397,8 @@ class Resident(Served):
 
     def do_remove(self, force: bool) -> None:
         with self.lock:
-            self._settle()
+            self._notice_loss()
+            self._require_unreviewed()
             if self.is_running and not force:
                 message = f"sandbox {self.name} is running; stop it first, or give --force"
                 raise StateError(message, "sandbox_running")
@@ -439,31 +443,37 @@ class Resident(Served):
             try:
                 handle.rollback(snapshot)
             finally:
-                self._settle()
+                self._notice_loss()
             if commands:
                 commands.finish()
             self._began(self.status.get("ports", []))
             if commands and commands.entrypoint:
                 self.do_detach(entrypoint=True)
 
-    def do_review(self, apply: Any = None) -> object:
-        """It stops the sandbox, and applies nothing if that has been entered since it was shown."""
-        from pinfold.backends.named import reviewing
-
+    @contextmanager
+    def review(self) -> Iterator[list[Any]]:
+        """It stops the sandbox, which cannot start until the client has decided."""
         if not self.settings()["review"]:
             raise InvalidError("only a sandbox made with review holds its changes back")
-        if apply is None:
-            self.do_stop(_LEAVE_SECONDS)
+        self.do_stop(_LEAVE_SECONDS)
         with self.lock:
             self._await_borrowers()
-            seen = self.status.get("entered", 0)
-            if self.is_running or (apply is not None and apply.pop("seen") != seen):
-                message = f"sandbox {self.name} has been used since its changes were shown"
-                raise StateError(f"{message}, so nothing was applied", "review_outdated")
             with self.files() as handle:
-                if apply is None:
-                    return reviewing.show(handle, seen)
-                return reviewing.apply(handle, **apply)
+                fields = handle.review()._pending.fields()
+            self._finish()
+            self._reviewed = True
+        try:
+            yield fields
+        finally:
+            self._reviewed = False
+
+    def do_settle(self, undecided: list[str]) -> None:
+        """After a review, all else has been applied or discarded."""
+        with self.lock:
+            if self._reviewed:
+                launching.settle(
+                    f"{self.folder}/{self.stored['files']}", self.settings(), undecided
+                )
 
     def do_publish(self, port: int, host_port: int, host: str) -> int:
         with self.lock:

@@ -1,35 +1,67 @@
-"""The review of a named sandbox, from its client's side. `reviewing` is the daemon's."""
+"""The review of a named sandbox. Its changes are read in place, while nothing can start it."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
-from pinfold.backends.local.review import AsyncReview
+from pinfold.backends.local.pending import Pending
+from pinfold.backends.local.review import AsyncReview, is_git_data
+from pinfold.keeper import scratch
 from pinfold.spec.errors import StateError
 from pinfold.spec.values import Change
 
 
+class _Stored(Pending):
+    def __init__(self, name: str, fields: list[Any], settle: Callable[[list[str]], object]) -> None:
+        super().__init__(*fields)
+        self._name, self._settle = name, settle
+
+    def keep(self, paths: Collection[str]) -> str:
+        if len(paths) < len(self.changes):
+            self._settle([*paths])
+        return self._name
+
+    def forget(self) -> None:
+        self._settle([])
+
+    def way_back(self, id: str) -> str:
+        return f"what was not applied stays in the sandbox: pinfold apply {id}"
+
+
 class NamedReview(AsyncReview):
-    """It stops the sandbox. What is not applied stays in it."""
+    """`settle` is given the paths that are still undecided. `check` raises once it is too late."""
 
-    def __init__(self, ask: Callable[..., tuple[Any, list[int]]]) -> None:
-        self._ask, self._applied = ask, False
-        shown, (self._diff,) = ask()
-        self._seen = shown["seen"]
-        self.changes = [Change(*each) for each in shown["changes"]]
-
-    def __del__(self) -> None:
-        if hasattr(self, "_diff"):
-            os.close(self._diff)
+    def __init__(
+        self,
+        name: str,
+        fields: list[Any],
+        settle: Callable[[list[str]], object],
+        check: Callable[[], object],
+    ) -> None:
+        self._pending, self._check = _Stored(name, fields, settle), check
+        self._applied, self._scratch = False, ""
+        self.changes = [Change(*each) for each in self._pending.changes]  # type: ignore[arg-type]
 
     def _diff_file(self) -> str:
-        return f"/proc/self/fd/{self._diff}"
+        self._check()
+        self._scratch = self._scratch or scratch.new()
+        if not os.path.exists(path := f"{self._scratch}/review.diff"):
+            shown = [name for name, _ in self.changes if not is_git_data(name)]
+            self._pending.write_diff(shown, path + ".new")
+            os.rename(path + ".new", path)
+        return path
 
     def _apply(self) -> list[str]:
+        self._diff_file()  # It cannot be made afterwards.
         if self._applied:
             raise StateError("these changes have been applied", "already_applied")
-        skipped: list[str] = self._ask(apply={"seen": self._seen})[0]
+        skipped = self._pending.apply([path for path, _ in self.changes])
         self._applied = True
+        self._pending.forget()
         return skipped
+
+    def close(self) -> None:
+        if self._scratch:
+            scratch.discard(self._scratch)

@@ -25,7 +25,7 @@ class WithFds(NamedTuple):
 
 
 class Served:
-    """Each `do_VERB` answers a request, with plain data. `enter` lasts as long as its client."""
+    """Each `do_VERB` answers a request, with plain data. `enter` and `review` last."""
 
     def __init__(self, handle: LocalHandle | None) -> None:
         self._handle = handle
@@ -102,7 +102,7 @@ class Served:
     def do_rollback(self, snapshot: str) -> None:
         raise unnamed("rolled back from outside, which would end its command")
 
-    def do_review(self, apply: object = None) -> object:
+    def review(self) -> AbstractContextManager[list[Any]]:
         raise unnamed("reviewed from outside, as it asks when its command ends")
 
     def do_connect(self, port: int) -> WithFds:
@@ -198,8 +198,8 @@ def _relay(sock: _socket.socket, using: AbstractContextManager[Served]) -> None:
 
 def _answer(sock: _socket.socket, served: Served, verb: str, arguments: dict[str, Any]) -> None:
     with collecting() as notices:
-        if verb == "enter":
-            with served.enter(**arguments) as about, suppress(EOFError, ConnectionError):
+        if verb in ("enter", "review"):
+            with getattr(served, verb)(**arguments) as about, suppress(EOFError, ConnectionError):
                 wire.send(sock, ("ok", (about, notices)))
                 notices.clear()
                 wire.receive(sock)

@@ -75,7 +75,6 @@ class Status(TypedDict, total=False):
     cause: str | None
     error: str
     scratch: str
-    entered: float  # When a client last could change its files.
 
 
 class Info(NamedTuple):
