@@ -1,5 +1,6 @@
 """Networks between sandboxes. Each server here answers with the word that it was started with."""
 
+import sys
 from ipaddress import ip_address, ip_network
 
 import pytest
@@ -7,7 +8,6 @@ import pytest
 from pinfold import InvalidError, Member, Policy, StateError
 from tests.contract.rig import refused
 from tests.sandbox.rig import output
-from tests.support import need_program
 
 SERVER = """
 import select, socket, sys
@@ -41,18 +41,17 @@ for host in sys.argv[1:]:
 @pytest.fixture
 def net(target):
     target.needs("networks")
-    need_program("python3")
     with target.network() as network:
         yield network
 
 
 def serve(box, word):
-    next(iter(box.start(["python3", "-ISc", SERVER, word])))
+    next(iter(box.start([sys.executable, "-ISc", SERVER, word])))
 
 
 def answers(box, *hosts):
     """What each says over both TCP and UDP, or a dash."""
-    return output(box, ["python3", "-ISc", CLIENT, *hosts]).split()
+    return output(box, [sys.executable, "-ISc", CLIENT, *hosts]).split()
 
 
 def address_of(net, box):

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 
 _CONTROL_FD = 3
 _LOCK_FD = 4
+# Loaded here on first use, as loading it in each child would take longer than the work.
+_SHARED = ("pinfold.network.netns",)
 _RESERVED = {"launch": 64, "call": 8}
 
 
@@ -195,6 +197,8 @@ class KeeperServer:
         self, sock: _socket.socket, role: str, module: str, name: str, call: Any, search: list[str]
     ) -> None:
         userns = self._ids.for_owner() if role == "owner" else None
+        if module in _SHARED:
+            __import__(module)
 
         def work() -> None:
             process.prctl(process.PR_SET_PDEATHSIG, _signal.SIGKILL)

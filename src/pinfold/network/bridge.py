@@ -148,7 +148,7 @@ class Bridge:
 
 
 class Inside:
-    """A brief hold on a sandbox's network namespace, from the descriptors of `netns.handles`."""
+    """A brief hold on a sandbox's network namespace, by descriptors that `netns` gave."""
 
     def __init__(self, fds: Sequence[int]) -> None:
         self.namespace, links, *self._ping = fds

@@ -81,12 +81,11 @@ class Enforcer:
         vault: Vault,
         verdict_log: VerdictLog,
         limits: GatewayLimits,
-        environ: Mapping[str, str],
+        environ: Mapping[str, str] | None,
         allow_private: bool,
     ) -> None:
         self.policy, self.vault, self.verdict_log, self.limits = policy, vault, verdict_log, limits
-        self.proxies = Proxies(environ)
-        self.certificates = host_certificates(environ)
+        self.read_host(environ)
         self.authority: Authority | None = None
         self.held = self.buffered = 0  # Bytes: of bodies that are edited, and of HTTP/2.
         self.local = LocalNetwork()
@@ -97,6 +96,12 @@ class Enforcer:
         self._allow_private = allow_private
         self._lookups = asyncio.Semaphore(LOOKUPS_AT_ONCE)
         self._resolved: dict[str, tuple[float, list[Address]]] = {}
+
+    def read_host(self, environ: Mapping[str, str] | None) -> None:
+        """Find the host's proxy and CA bundle. With None it has neither."""
+        proxies = Proxies(environ or {})
+        self.certificates = b"" if environ is None else host_certificates(environ)
+        self.proxies = proxies
 
     def spellings(self) -> tuple[bytes, ...]:
         """What to mask in a bound server's replies."""

@@ -38,6 +38,8 @@ RESOLVER = {"/etc/resolv.conf": b"nameserver 127.0.0.1\n"}
 MAX_MIRRORS = 128
 _SOCKETS_AT_ONCE = 16  # Entering the namespace costs a fork.
 
+Plug = Callable[[list[int]], None]
+
 
 def _mirrored(policy: Policy) -> set[Endpoint]:
     """The host's loopback services that answer at the same address inside."""
@@ -83,7 +85,8 @@ class Gateway:
 
     The sandbox trusts a CA of its own if the vault has a binding or `intercept` is set, and only
     then can bindings be added later. `saved_authority` carries that CA to a later process.
-    `environ` is where the host's own proxy and CA bundle are read from. `audit` is appended to.
+    `environ` is where the host's own proxy and CA bundle are read from; None puts that off until
+    `read_host`. `audit` is appended to.
     """
 
     def __init__(
@@ -96,7 +99,7 @@ class Gateway:
         allow_private: bool = False,
         audit: str | os.PathLike[str] | None = None,
         limits: GatewayLimits | None = None,
-        environ: Mapping[str, str] = os.environ,
+        environ: Mapping[str, str] | None = os.environ,
     ) -> None:
         vault, limits = vault or Vault(), limits or GatewayLimits()
         _mirrored(policy)
@@ -105,7 +108,7 @@ class Gateway:
         self._lock = threading.RLock()
         self._owner: int | None = os.getpid()
         self._sandbox: Enter | None = None
-        self._host_environ = environ
+        self._host_environ = environ or {}
         self._held_families: list[int] = []
         self._revision = 1 if vault != Vault() else 0
         verdict_log = VerdictLog(limits, audit)
@@ -125,6 +128,10 @@ class Gateway:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def read_host(self, environ: Mapping[str, str]) -> None:
+        self._enforcer.read_host(environ)
+        self._host_environ = environ
 
     @property
     def env(self) -> dict[str, str]:
@@ -164,17 +171,25 @@ class Gateway:
                     return
         raise StateError("the sandbox's gateway is closed, or belongs to another process")
 
-    def attach(self, enter: Enter) -> None:
+    def attach(self, enter: Enter, plug: Plug | None = None) -> None:
         """Serve a sandbox's network namespace, in place of any earlier one.
 
         `enter(function, *args)` calls a function of `netns` in a new single-threaded process,
-        with the sandbox's pidfd first, and returns its data and descriptors.
+        with the sandbox's pidfd first, and returns its data and descriptors. `plug` takes over
+        the descriptors with which the sandbox is connected to its networks.
         """
         with self._open():
             self._detach()
-            facts, fds = enter(netns.prepare, _subnets(self._enforcer.local.joined))
-            sockets = [socket.socket(fileno=fd) for fd in fds]
-            roles = list(zip(facts["roles"], sockets, strict=True))
+            facts, fds = enter(netns.prepare, _subnets(self._enforcer.local.joined), bool(plug))
+            named = zip(facts["roles"], fds, strict=False)
+            roles = [(role, socket.socket(fileno=fd)) for role, fd in named]
+            try:
+                if plug:
+                    plug(fds[len(roles) :])
+            except BaseException:
+                for _, sock in roles:
+                    sock.close()
+                raise
 
             def make(family: int) -> list[socket.socket]:
                 fds = enter(netns.sockets, family, _SOCKETS_AT_ONCE)[1]
@@ -198,11 +213,14 @@ class Gateway:
             self._sandbox = None
             loop.run_to_close(self._listeners.close())
 
-    def share(self, networks: Sequence[Joined], running: bool) -> None:
+    def share(self, networks: Sequence[Joined], running: bool, plug: Plug | None = None) -> None:
         """Answer for these networks' names, and let traffic to their members pass unjudged."""
         with self._open():
             if running and self._sandbox:
-                self._sandbox(netns.exempt, _subnets(networks), self._held_families)
+                held = self._held_families
+                _, fds = self._sandbox(netns.exempt, _subnets(networks), held, bool(plug))
+                if plug:
+                    plug(fds)
             self._enforcer.local.joined = networks
 
     @property

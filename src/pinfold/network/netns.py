@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 # Above the ephemeral range, and far from the ports that people's own servers use.
 PROXY_PORT = 61080
 REDIRECT_PORT = 61081
+RESOLVER_PORT = 61053  # Queries are redirected here, so the sandbox can run a name server too.
 DNS_PORT = 53
 RELEASED = 0x70696E  # The mark of a SYN that was held back. See handshakes.py.
 # With only loopback addresses, getaddrinfo's AI_ADDRCONFIG takes a family to be missing.
@@ -38,6 +39,7 @@ OWN_ADDRESSES = {socket.AF_INET: "198.18.0.1", socket.AF_INET6: "fd70:696e:666f:
 GROUPS = ("224.0.0.0/4", "255.255.255.255/32")  # Multicast and broadcast.
 
 NS_GET_USERNS = 0xB701
+_REFUSED = "nftables refused the redirect ({}); see `pinfold doctor`"
 
 
 def _join(pidfd: int) -> None:
@@ -91,7 +93,7 @@ def _rules(family: int, hold: bool, subnets: Subnets) -> list[bytes]:
 
     ipv4 = family == socket.AF_INET
     udp, tcp = nftables.protocol(socket.IPPROTO_UDP), nftables.protocol(socket.IPPROTO_TCP)
-    dns = nftables.to_port(DNS_PORT) + nftables.redirect(DNS_PORT)
+    dns = nftables.to_port(DNS_PORT) + nftables.redirect(RESOLVER_PORT)
     return [
         *map(spare, [*subnets, *GROUPS] if subnets and ipv4 else []),
         udp + dns,
@@ -133,7 +135,7 @@ def _redirect(wanted: list[int], hold: bool, subnets: Subnets) -> tuple[list[int
             resumed = not _load(family, hold, subnets)
             families.append(family)
     except OSError as error:  # A kernel can have NAT for IPv4 alone.
-        complaint = f"nftables refused the redirect ({error.strerror}); see `pinfold doctor`"
+        complaint = _REFUSED.format(error.strerror)
     # A family with no redirect gets no route either, so its connections fail at once.
     for family in families:
         try:
@@ -146,32 +148,41 @@ def _redirect(wanted: list[int], hold: bool, subnets: Subnets) -> tuple[list[int
     return families, resumed, "" if families else complaint
 
 
-def prepare(pidfd: int, subnets: Subnets = ()) -> tuple[dict[str, object], list[int]]:
+def prepare(
+    pidfd: int, subnets: Subnets = (), joining: bool = False
+) -> tuple[dict[str, object], list[int]]:
     """Set up the redirect and make the gateway's listeners, named in order by `roles`.
 
     It can be repeated once the earlier listeners are closed, as after a server's restart.
+    If it is `joining`, the descriptors of `_handles` come last.
     """
     _join(pidfd)
     wanted = [socket.AF_INET, socket.AF_INET6] if _has_ipv6() else [socket.AF_INET]
     made = _holding(wanted)
     holds = bool(made)
     families, resumed, problem = _redirect(wanted, holds, subnets)
+    if joining and problem:
+        raise HostError(f"cannot join a network: {problem}", "network_unavailable")
     made.append(("proxy", _bound("127.0.0.1", PROXY_PORT)))
     for address in ["127.0.0.1", "::1"][: len(families) or 1]:
-        made.append(("dns", _bound(address, DNS_PORT, socket.SOCK_DGRAM)))
-        made.append(("dns-tcp", _bound(address, DNS_PORT)))
+        port = RESOLVER_PORT if families else DNS_PORT
+        made.append(("dns", _bound(address, port, socket.SOCK_DGRAM)))
+        made.append(("dns-tcp", _bound(address, port)))
         if families:
             made.append(("redirect", _bound(address, REDIRECT_PORT)))
     facts = {"roles": [role for role, _ in made], "ipv6": len(families) == 2, "problem": problem}
     facts |= {"resumed": resumed, "held": families if holds else []}
-    return facts, [listener.detach() for _, listener in made]
+    return facts, [listener.detach() for _, listener in made] + (_handles() if joining else [])
 
 
-def exempt(pidfd: int, subnets: Subnets, held: list[int]) -> tuple[None, list[int]]:
+def exempt(pidfd: int, subnets: Subnets, held: list[int], joining: bool) -> tuple[None, list[int]]:
     """From now on, these subnets are the ones that the redirect leaves alone."""
     _join(pidfd)
-    _load(socket.AF_INET, socket.AF_INET in held, subnets)
-    return None, []
+    try:
+        _load(socket.AF_INET, socket.AF_INET in held, subnets)
+    except OSError as error:
+        raise HostError(_REFUSED.format(error.strerror), "network_unavailable") from None
+    return None, _handles() if joining else []
 
 
 def new_namespace() -> tuple[None, list[int]]:
@@ -188,15 +199,16 @@ def new_namespace() -> tuple[None, list[int]]:
     return None, [netlink.connect().detach(), nftables.connect().detach()]
 
 
-def handles(pidfd: int) -> tuple[None, list[int]]:
+def _handles() -> list[int]:
     """The namespace, a socket that configures it, and if it is writable, the sysctl for ping."""
-    _join(pidfd)
     fds = [os.open("/proc/self/ns/net", os.O_RDONLY), netlink.connect().detach()]
     try:
         fds.append(os.open("/proc/sys/net/ipv4/ping_group_range", os.O_WRONLY))
+        with open("/proc/sys/net/ipv4/ip_unprivileged_port_start", "w") as file:
+            file.write("0")
     except OSError:
         pass  # A container's /proc/sys is read-only.
-    return None, fds
+    return fds
 
 
 def listen(

@@ -5,17 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pinfold.backends.local import networks
 from pinfold.backends.local.networks import Seat, SharedNetwork
-from pinfold.network import netns
 from pinfold.network.bridge import Inside
 from pinfold.spec.errors import InvalidError, StateError
 from pinfold.spec.joins import Join, check_count
-
-if TYPE_CHECKING:
-    from pinfold.network.netns import Enter
 
 
 class Memberships:
@@ -48,12 +44,15 @@ class Memberships:
         self.seats[network.id] = seat
         return seat
 
-    def plug(self, enter: Enter) -> None:
+    @property
+    def waiting(self) -> list[Seat]:
+        return [seat for seat in self.seats.values() if seat.port is None]
+
+    def plug(self, fds: list[int]) -> None:
         """Connect the sandbox to each network that it has reserved a place on."""
-        if waiting := [seat for seat in self.seats.values() if seat.port is None]:
-            with closing(Inside(enter(netns.handles)[1])) as inside:
-                for seat in waiting:
-                    seat.network.plug(seat, inside)
+        with closing(Inside(fds)) as inside:
+            for seat in self.waiting:
+                seat.network.plug(seat, inside)
 
     def unplug(self) -> None:
         """Its run has ended. Its names and addresses wait for the next."""

@@ -12,7 +12,7 @@ from pinfold.backends.local.instance import Instance, warn
 from pinfold.network import netns
 from pinfold.network.inbound import Inbound
 from pinfold.rootfs.plan import Extras, Trust
-from pinfold.spec.errors import HostError, PinfoldError, StateError
+from pinfold.spec.errors import PinfoldError, StateError
 from pinfold.spec.network import Network, NetworkLog, Policy
 from pinfold.spec.sandbox import Spec
 
@@ -101,7 +101,11 @@ class Networking:
             instance.require_running()
             self._gateway = Gateway(Policy(), environ=self._environ)
             self.attach(instance)
-        self._names_only = False
+        elif self._names_only:
+            self.gateway.read_host(self._environ)
+            if not self.gateway.attached:  # Its one attempt to join failed.
+                self.attach(instance)
+            self._names_only = False
         return self.gateway
 
     def member(self, sandbox: str, evict: Callable[[str], None]) -> Memberships:
@@ -112,7 +116,7 @@ class Networking:
         if self._on_host:
             raise StateError("a sandbox on the host's network cannot join another", "no_gateway")
         if self._gateway is None:
-            self._gateway, self._names_only = Gateway(Policy(), environ=self._environ), True
+            self._gateway, self._names_only = Gateway(Policy(), environ=None), True
         self.memberships = self.memberships or Memberships(sandbox, evict)
         return self.memberships
 
@@ -121,9 +125,7 @@ class Networking:
         seat = memberships.reserve(join)
         try:
             if self.gateway.attached:
-                self._require_redirect()
-                self.gateway.share(memberships.networks, running=True)
-                memberships.plug(instance.machine.enter)
+                self.gateway.share(memberships.networks, True, memberships.plug)
             else:
                 self.attach(instance)
         except BaseException:
@@ -136,10 +138,6 @@ class Networking:
         if self.memberships and network in self.memberships.seats:
             self.memberships.release(network, running)
             self.gateway.share(self.memberships.networks, running)
-
-    def _require_redirect(self) -> None:
-        if problem := self.gateway.redirect_problem:
-            raise HostError(f"cannot join a network: {problem}", "network_unavailable")
 
     def add_to(self, extras: Extras) -> Extras:
         if self._gateway is None:
@@ -158,12 +156,11 @@ class Networking:
     def attach(self, instance: Instance) -> None:
         self.inbound.attach(None if self._on_host else instance.machine.enter)
         if self._gateway:
-            self._gateway.share(self.memberships.networks if self.memberships else (), False)
-            self._gateway.attach(instance.machine.enter)
-            if self.memberships and self.memberships.seats:
-                self._require_redirect()
-                self.memberships.plug(instance.machine.enter)
-            elif problem := self._gateway.redirect_problem:
+            joined = self.memberships
+            self._gateway.share(joined.networks if joined else (), running=False)
+            plug = joined.plug if joined and joined.waiting else None
+            self._gateway.attach(instance.machine.enter, plug)
+            if problem := self._gateway.redirect_problem:
                 warn([f"only clients that obey proxy variables can get out: {problem}"])
 
     def as_now(self, spec: Spec) -> Spec:
