@@ -78,7 +78,7 @@ WHERE = {
     "rootfs.git.user": "FILE_BYTES Your global ignore",
     "rootfs.git.repositories": "REPOSITORIES Git repos; ALTERNATES A repository's; "
     "TIPS A repository's",
-    "runtimes.namespaces.zygote": "ZYGOTES -",
+    "runtimes.namespaces.zygote": "ZYGOTES Image users",
     "rootfs.tools": "LINKS_IN_A_BIN Links followed",
     "host.wire": "FDS -",
     "kernel.walk": "LINKS Links in one; PATH -; HELD -",

@@ -596,6 +596,7 @@ class Sandbox:
         secrets: Entries like "API_KEY@api.example.com", or a `Vault`. The values stay outside.
         audit: A file to which each network verdict is appended.
         runtime: What runs it. The default is `$PINFOLD_RUNTIME`, or else Linux namespaces.
+        no_new_privileges: In an image, let no setuid program, such as sudo, gain privileges.
         volumes: Bind mounts and named volumes, each as "SOURCE:TARGET[:ro]" or as those parts.
         join: Networks to join, each with the name or the names by which its members find this one.
 
@@ -645,7 +646,8 @@ class Sandbox:
         allow_private: bool = False,
         secrets: Sequence[str] | Vault = (),
         audit: str | PathLike[str] | None = None,
-        runtime: Literal["bubblewrap", "gvisor"] | None = None,
+        runtime: Literal["bubblewrap", "gvisor", "namespaces"] | None = None,
+        no_new_privileges: bool = False,
         volumes: Iterable[str | Sequence[str | PathLike[str]]] = (),
         join: Mapping[Any, str | Iterable[str]] | None = None,
     ) -> None: ...

@@ -105,6 +105,7 @@ def test_every_key_needs_trust_unless_it_is_known_to_be_harmless(config):
         except InvalidError as error:
             assert error.code == "config_untrusted"
     assert harmless == {
+        "no-new-privileges",
         "timeout",
         "review",
         "cwd",

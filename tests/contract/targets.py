@@ -47,7 +47,7 @@ class Target:
 @contextmanager
 def server_in(folder, host_paths):
     flags, images = ("--allow-network", "127.0.0.1/32"), {BUSYBOX: busybox_rootfs()}
-    env = {"PINFOLD_RUNTIME": "bubblewrap"}
+    env = {"PINFOLD_RUNTIME": "namespaces"}
     with (
         serving(folder, *flags, "--allow-host-path", host_paths, images=images, env=env) as served,
         pinfold.connect(served.url, served.key) as server,
@@ -64,7 +64,7 @@ def opened(spelling, get_server):
     else:
         blocking, asynchronous = pinfold.Sandbox, pinfold.AsyncSandbox
         networks = pinfold.Network, pinfold.AsyncNetwork
-        fixed = {"runtime": "gvisor" if name == "gvisor" else "bubblewrap"}
+        fixed = {"runtime": "gvisor" if name == "gvisor" else "namespaces"}
     if name == "gvisor":
         need_program("runsc")
     if not style:

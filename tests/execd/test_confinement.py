@@ -87,14 +87,12 @@ def test_a_command_has_no_capability_and_can_gain_none(shared):
     assert (found["NoNewPrivs"], found["Seccomp"]) == ("1", "2")
 
 
-def test_an_images_root_has_only_what_package_managers_need_and_its_users_nothing(busybox):
+def test_an_images_root_has_dockers_capabilities_and_tracing_and_its_users_none(busybox):
     with Sandbox(image=busybox) as box:
         root, app = status(box), status(box, user="app")
-    assert [n for n in range(64) if int(root["CapEff"], 16) >> n & 1] == [
-        *(0, 1, 3, 4, 5, 6, 7, 8, 10, 18, 31)
-    ]
-    assert (int(app["CapPrm"], 16), app["NoNewPrivs"]) == (0, "1")
-    assert app["Uid"].split() == ["1000"] * 4
+    assert int(root["CapEff"], 16) == int(root["CapBnd"], 16) == 0xA80425FB | 1 << 19
+    assert {int(each[name], 16) for each in (root, app) for name in ("CapInh", "CapAmb")} == {0}
+    assert (int(app["CapPrm"], 16), app["Uid"].split()) == (0, ["1000"] * 4)
 
 
 @pytest.fixture(params=["host", "image"])
@@ -117,6 +115,22 @@ def test_execd_outlives_every_signal_from_inside(either):
 def test_execds_memory_and_descriptors_are_closed_to_commands(either):
     for command in ("cat /proc/1/environ", "head -c0 </proc/1/mem", "stat -L /proc/1/fd/3"):
         assert "denied" in either.run(command).stderr
+
+
+def test_an_images_root_can_trace_any_process_but_execd(debian):
+    seize, read, take = "ptrace", "process_vm_readv", "pidfd_getfd"
+    numbers = [pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, n) for n in (seize, read, take)]
+    code = f"""
+import ctypes, os, sys
+libc, pid, (seize, read, take) = ctypes.CDLL(None, use_errno=True), int(sys.argv[1]), {numbers}
+span = (ctypes.c_long * 2)(8, 1)
+for call in ((seize, 0x4206, pid, 0, 0), (read, pid, span, 1, span, 1, 0), (take, os.pidfd_open(pid), 0, 0)):
+    print(libc.syscall(*(ctypes.c_long(a) if type(a) is int else a for a in call)) == -1 and ctypes.get_errno() == 1)
+"""  # noqa: E501
+    with Sandbox(image=debian) as box:
+        other = box.start(["sleep", "900"], user="nobody")
+        assert output(box, ["python3", "-c", code, str(other.pid)]).split() == ["False"] * 3
+        assert output(box, ["python3", "-c", code, "1"]).split() == ["True"] * 3
 
 
 def test_two_sandboxes_share_nothing_that_one_of_them_makes(shared):

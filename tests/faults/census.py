@@ -43,18 +43,19 @@ def descendants(top=None):
 
 
 def _named(child, parent):
-    """A keeper's template, and the bubblewrap around it, are "template". Its forks are not."""
+    """A keeper's zygote, and the process that waits for it, are "template". Its forks are not."""
+    if parent.name == "pinfold-keeper" and child.name == "pinfold-forker":
+        return child._replace(name="template")
     with contextlib.suppress(OSError):
-        under_keeper = parent.name == "pinfold-keeper" and child.name == "bwrap"
-        if under_keeper and _arguments(child).endswith(b"\0zygote\0"):
-            return child._replace(name="template")
-        if parent.name == "template" and _arguments(parent).startswith(b"bwrap\0"):
+        if parent.name == "template" and _depth(parent) == _depth():
             return child._replace(name="template")
     return child
 
 
-def _arguments(process):
-    return Path(f"/proc/{process.pid}/cmdline").read_bytes()
+def _depth(process=None):
+    """How many PID namespaces it is in."""
+    status = Path(f"/proc/{process.pid if process else 'self'}/status").read_text()
+    return len(status.partition("NSpid:")[2].partition("\n")[0].split())
 
 
 def any_on_host(processes):

@@ -192,7 +192,7 @@ class Library:
         ground, scene = self.ground, self.scenes[name](self.ground)
         (record := ground.folder / "acknowledged").write_text("")
         (step, seconds), spared = ground.choose(span), self._spared()
-        # A keeper starts its first sandbox with bubblewrap alone, and forks the later ones.
+        # A keeper's first sandbox also starts the zygote.
         scene.warm = fault == "template" or ground.rng.random() < 0.5
         caller = Child(lambda pipe: self._call(scene, step, pipe))
         caller.hear()

@@ -11,7 +11,8 @@ _BY_REASON = {
         "execd/test_commands.py::test_a_command_starts_with_no_signal_blocked_and_sigpipe_fatal",
         "execd/test_confinement.py::test_a_command_has_no_capability_and_can_gain_none",
         "execd/test_confinement.py::"
-        "test_an_images_root_has_only_what_package_managers_need_and_its_users_nothing",
+        "test_an_images_root_has_dockers_capabilities_and_tracing_and_its_users_none",
+        "execd/test_confinement.py::test_an_images_root_can_trace_any_process_but_execd",
         "execd/test_confinement.py::test_execds_memory_and_descriptors_are_closed_to_commands",
     ],
     "a refused chmod may report success; test_runtime.py checks the files": [

@@ -24,6 +24,7 @@ HEALTHY = Facts(
     container=None,
 )
 BLOCKED = {"namespace_trial": "bwrap: not permitted", "proc_trial": "bwrap: not permitted"}
+NEEDED = {"direct_trial": "the kernel has no mount_setattr"}
 NO_PROC = {"proc_trial": "bwrap: Can't mount proc"}
 
 
@@ -44,8 +45,8 @@ def test_a_machine_that_works_gets_no_advice(facts):
     ("facts", "name", "fix"),
     [
         ({"kernel": "5.4.0"}, "kernel", "5.11"),
-        ({"bwrap": None}, "bubblewrap", "apt install bubblewrap"),
-        ({"version": "bubblewrap 0.4.1"}, "bubblewrap", "0.6 or later"),
+        (NEEDED | {"bwrap": None}, "bubblewrap", "apt install bubblewrap"),
+        (NEEDED | {"version": "bubblewrap 0.4.1"}, "bubblewrap", "0.6 or later"),
         (
             BLOCKED | {"switches": {"kernel.unprivileged_userns_clone": "0"}},
             "user namespaces",
@@ -117,7 +118,6 @@ def test_this_machine_passes(user):
 # Each is done in namespaces of the test's own, and so changes nothing on the machine.
 FAULTS = {
     "user namespaces": "echo 0 >/proc/sys/user/max_user_namespaces",
-    "bubblewrap": "for f in $(type -ap bwrap); do mount --bind /dev/null $f; done",
     "container": "mount --bind /dev/null /proc/uptime",
 }
 
@@ -135,6 +135,17 @@ def test_a_failed_launch_gives_the_fix_that_doctor_gives(user, name):
     assert finding["fix"]
     assert finding["fix"] in said
     assert "Traceback" not in said
+
+
+def test_without_bubblewrap_only_the_runtimes_that_need_it_are_refused(user):
+    private = [need_program("unshare"), "--user", "--map-root-user", "--mount", "bash", "-ec"]
+    hide = 'for f in $(type -ap bwrap); do mount --bind /dev/null $f; done; exec "$@"'
+    lacking, env = [*private, hide, "-", *PINFOLD], {"PINFOLD_HOME": user.tmp / "state"}
+    findings = json.loads(user.call(*lacking, "doctor", "--json", env=env).stdout)
+    assert {f["name"]: f["status"] for f in findings}["bubblewrap"] == "warning"
+    assert user.call(*lacking, "run", "echo", "ran", env=env).stdout == "ran\n"
+    said = user.call(*lacking, "run", "--runtime", "bubblewrap", "true", status=125, env=env).stderr
+    assert "apt install bubblewrap" in said
 
 
 def test_an_image_whose_root_gets_no_capability_fails_by_name_and_in_doctor(busybox, monkeypatch):

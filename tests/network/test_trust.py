@@ -59,7 +59,7 @@ def test_clients_on_the_hosts_root_verify_with_no_variables(rig, tmp_path):
             assert output(box, f"{BARE}{client} https://allowed.test/") == HELLO
         assert "Package: rigpackage" in output(box, APT)
         assert output(box, f"cat {BUNDLE}") == Path(BUNDLE).read_text() + own_ca(box)
-    with Sandbox(tmp_path, filesystem="host", runtime="bubblewrap", **BOUND) as box:
+    with Sandbox(tmp_path, filesystem="host", runtime="namespaces", **BOUND) as box:
         assert output(box, f"{BARE}curl -sS https://allowed.test/") == HELLO
     with Sandbox(allow=["allowed.test"]) as box:  # Only the variables name the rig's own CA.
         assert box.run(f"{BARE}curl -sS https://allowed.test/").exit_code == 60

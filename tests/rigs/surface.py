@@ -173,6 +173,8 @@ def command_line():
         for option in (each for each in command.params if isinstance(each, click.Option)):
             takes = "" if option.is_flag else f" {option.make_metavar(context)}"
             spellings = ", ".join(sorted(option.opts + option.secondary_opts))
+            if spellings == "--runtime":  # The first two choices are a released line.
+                yield f"{name} {spellings}{takes.replace('|namespaces', '')}"
             yield f"{name} {spellings}{takes}{' ...' * option.multiple}"
 
 

@@ -18,6 +18,7 @@ from pinfold.kernel.mounts import CLONE_NEWNS
 from pinfold.protocol import ops
 from pinfold.rootfs import shares
 from pinfold.runtimes import base, bubblewrap
+from pinfold.runtimes.namespaces import runtime as namespaces
 from tests.cli.rig import ABSENT, PINFOLD, descendants, fails, tree, write
 from tests.sandbox.rig import refused
 from tests.support import eventually, need_program
@@ -70,6 +71,7 @@ def test_a_link_that_is_there_only_while_bubblewrap_mounts_diverts_nothing(
     wait = f'[ "$1" != --args ] || until [ -e {outside}/go ]; do /bin/sleep 0.01; done'
     gated = write(outside / "bwrap", f'#!/bin/sh\n{wait}\nexec {find_program("bwrap")} "$@"', 0o755)
     monkeypatch.setattr(bubblewrap, "find_bubblewrap", lambda: str(gated))
+    monkeypatch.setattr(namespaces, "find_bubblewrap", lambda: str(gated))
     send = Connection.open
 
     def swap_before_execd_checks(self, request, *args, **options):
@@ -81,6 +83,8 @@ def test_a_link_that_is_there_only_while_bubblewrap_mounts_diverts_nothing(
 
     monkeypatch.setattr(Connection, "open", swap_before_execd_checks)
     options = {"plain": {}, "review": {"review": True}, "image": {"image": busybox}}[how]
+    if os.environ["PINFOLD_RUNTIME"] != "gvisor":
+        options |= {"runtime": "bubblewrap", "no_new_privileges": True}
     with Sandbox(project, ro=[project / "part/kept"], alias={"/app": "part"}, **options) as box:
         script = fails("echo >part/kept", "echo >/app/kept")
         assert (outside / "private").exists()

@@ -42,7 +42,7 @@ def test_no_module_outside_a_runtimes_package_knows_it_by_name():
         if not (name := str(path.relative_to(SOURCE))).startswith((*PACKAGES, "execd/gvisor"))
         and list(names_in(path.read_text()))
     }
-    # The last two check and install the program bubblewrap, which both runtimes need.
+    # The last two check and install the program bubblewrap, which two runtimes need.
     assert found == {"spec/runtimes.py", "host/doctor.py", "host/provision.py"}
 
 

@@ -3,8 +3,10 @@ import subprocess
 import pytest
 
 from pinfold import Sandbox
+from pinfold.host.cgroups.group import Cgroup
 from pinfold.host.ids import _swapped
 from pinfold.host.keeper_client import KeeperClient
+from pinfold.rootfs import sysfs
 from pinfold.rootfs.mount import from_row
 from pinfold.runtimes import bubblewrap
 
@@ -13,7 +15,7 @@ OLDEST = """
     --args --unshare-user --unshare-ipc --unshare-pid --unshare-net --unshare-uts
     --unshare-cgroup-try --uid --gid --hostname --chdir --bind --dev-bind --ro-bind --remount-ro
     --proc --dev --tmpfs --dir --file --ro-bind-data --symlink --seccomp --info-fd
-    --die-with-parent --as-pid-1 --cap-add --cap-drop --perms --pidns --json-status-fd --block-fd
+    --die-with-parent --as-pid-1 --cap-add --cap-drop --perms
 """
 
 
@@ -26,12 +28,9 @@ def test_only_options_that_the_oldest_supported_bubblewrap_has_are_used(
     monkeypatch.setattr(KeeperClient, "ask", lambda *args: asked.append(args[1]) or ask(*args))
     Sandbox(tmp_path, image=busybox if root == "image" else None).close()
     [plan] = [request[1] for request in asked if request[0] == "launch"]
-    words = bubblewrap.mounting([from_row(row) for row in plan["mounts"]], lambda _: 3)
-    words += (
-        bubblewrap.confining(plan, plan["capabilities"], 3, 4)
-        + bubblewrap.for_fork(3, 4, 5)
-        + bubblewrap.for_zygote("")
-    )
+    mounts = sysfs.expand([from_row(row) for row in plan["mounts"]], Cgroup(0, {}), False, False)
+    words = bubblewrap.mounting(mounts, lambda _: 3, plan["image"])
+    words += bubblewrap.confining(plan, plan["capabilities"], 3, 4)
     options = {word for word in words if word.startswith("--")}
     assert {"--unshare-net", "--unshare-pid", "--cap-drop"} <= options <= set(OLDEST.split())
 

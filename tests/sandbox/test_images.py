@@ -99,7 +99,7 @@ def test_a_link_at_a_mount_point_touches_nothing_on_the_host(derive, tmp_path, p
             assert box.run(f"echo x >/{place}/x; echo x >/{place}; true").ok
     except InvalidError as error:
         # A link from /tmp to a folder in /tmp is a loop.
-        assert (error.code, place in ("proc", "dev", "tmp")) == ("bad_mount", True)
+        assert (error.code, place in ("proc", "dev", "sys", "tmp")) == ("bad_mount", True)
     assert os.listdir(tmp_path / "canary") == []
 
 

@@ -96,7 +96,7 @@ def doctor(as_json: bool) -> None:
 
     with working("Checking"):
         findings, chosen = [*examine(), _image_trial()], check_runtime(None)
-        for each in reversed(RUNTIMES):  # The default's trial is the last word.
+        for each in RUNTIMES:  # The default's trial is the last word.
             findings.append(runtime_named(each).examine(partial(_trial, each), each == chosen))
     if as_json:
         show_json([finding._asdict() for finding in findings])

@@ -84,6 +84,7 @@ class AsyncSandbox:
         secrets: Entries like "API_KEY@api.example.com", or a `Vault`. The values stay outside.
         audit: A file to which each network verdict is appended.
         runtime: What runs it. The default is `$PINFOLD_RUNTIME`, or else Linux namespaces.
+        no_new_privileges: In an image, let no setuid program, such as sudo, gain privileges.
         volumes: Bind mounts and named volumes, each as "SOURCE:TARGET[:ro]" or as those parts.
         join: Networks to join, each with the name or the names by which its members find this one.
 
@@ -131,6 +132,7 @@ class AsyncSandbox:
         secrets: Sequence[str] | pinfold.Vault = (),
         audit: StrPath | None = None,
         runtime: RuntimeName | None = None,
+        no_new_privileges: bool = False,
         volumes: Iterable[str | Sequence[StrPath]] = (),
         join: Mapping[Any, str | Iterable[str]] | None = None,
     ) -> None:

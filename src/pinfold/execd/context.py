@@ -31,6 +31,7 @@ class Context:
         self.image, self.env, self.cwd = setup["image"], setup["env"], setup["cwd"]
         self.home_declared, self._shared = setup["home_declared"], setup["shared"]
         self.account, self.switches_users = setup["account"], setup["switches_users"]
+        self.emulates_users = "one_id" in setup["intercepts"]
         self.whole = Root("/", True, self._shows, platform.openat)
         workspace = os.path.realpath(setup["workspace"])
         self.workspace = Root(workspace, False, self._shows, platform.openat)
@@ -73,6 +74,8 @@ class Context:
             return User(self.account, self.switches_users)
         account = self.account_of(name)
         if not self.switches_users and [*account[:2]] != [*self.account[:2]]:
+            if self.emulates_users:
+                return User(account, False, emulated=True)
             why = "without subordinate ids" if self.image else "without an image"
             raise Refusal("unknown_user", f"a sandbox {why} has only uid {self.account[0]}")
         return User(account, self.switches_users)
@@ -96,9 +99,13 @@ class SharedClock(Clock):
 
 
 class User:
-    """Within `with`, execd has this user's ids and no capability that the user lacks."""
+    """Within `with`, execd has this user's ids and no capability that the user lacks.
 
-    def __init__(self, account: Account, switch: bool) -> None:
+    An `emulated` user has execd's own ids, by other numbers. See `emulation`.
+    """
+
+    def __init__(self, account: Account, switch: bool, emulated: bool = False) -> None:
+        self.emulated = emulated
         self.uid, self.gid, self.groups, self.home = account
         self._switch = switch
 

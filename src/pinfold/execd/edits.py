@@ -6,7 +6,7 @@ import errno
 import os
 import stat
 
-from pinfold.execd import existing
+from pinfold.execd import existing, renames
 from pinfold.execd.files import Naming, base_name, entry, require_file
 from pinfold.execd.root import Root, staged_name
 from pinfold.kernel.paths import RENAME_NOREPLACE, RESOLVE_BENEATH, Fd, rename
@@ -118,7 +118,7 @@ class Write:
                 name = staged_name()
                 os.link(f"/proc/self/fd/{fd}", name, dst_dir_fd=folder, follow_symlinks=True)
                 self._staged = name
-            os.rename(self._staged, self._name, src_dir_fd=folder, dst_dir_fd=folder)
+            rename(folder, self._staged, folder, self._name, 0)
         except OSError as error:
             if old and error.errno in existing.CANNOT_RENAME:
                 return False
@@ -197,16 +197,14 @@ def move(context: Context, stream: Responder[ops.Empty], fields: ops.Move) -> No
             with root.parent(source) as old:
                 root.make_folders(os.path.dirname(target.rstrip("/")), made)
                 with root.parent(target) as new:
-                    rename(*old, *new, 0 if fields["overwrite"] else RENAME_NOREPLACE)
+                    renames.move(context, old, new, 0 if fields["overwrite"] else RENAME_NOREPLACE)
                     for folder, _ in (old, new):
                         _sync_folder(folder)
             _sync_made(root, made)
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
-            reason = (
-                "the kernel cannot rename across mounts or out of a layer; run mv, which copies"
-            )
+            reason = "the kernel cannot rename across mounts; run mv, which copies"
             raise Refusal("cross_device", f"{source} to {target}: {reason}") from None
         finally:
             root.unmake(made)

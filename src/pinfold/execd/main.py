@@ -11,7 +11,7 @@ import errno
 import os
 import sys
 
-from pinfold.execd import processes
+from pinfold.execd import interception, processes
 from pinfold.execd.context import Context
 from pinfold.execd.link import HostLink, Responder
 from pinfold.execd.loop import READ, Loop
@@ -97,10 +97,7 @@ class _Daemon:
         create = _load(setup["platform"], "create") if "platform" in setup else Platform
         context = Context(self._loop, setup, create(self._loop, setup, stream.fds, self._oom_score))
         self._processes = processes.Processes(context)
-        if setup["guard"]:
-            from pinfold.execd.setuid_guard import SetuidGuard
-
-            SetuidGuard(context)
+        interception.serve(context, setup["intercepts"])
         stream.finish({"version": VERSION})
 
     def _admit(
@@ -152,7 +149,7 @@ def main() -> None:
         _load(sys.argv[1], "run")(*sys.argv[2:])
     host = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    process.close_all_but([host])
+    process.close_all_but([host, *interception.listener])
     oom_score = _open_oom_score()  # While /proc/self is still ours.
     # Otherwise a command could read /proc/1, and take the host's socket from it.
     process.prctl(process.PR_SET_DUMPABLE, 0)

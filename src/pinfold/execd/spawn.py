@@ -12,6 +12,7 @@ from pinfold.protocol import Refusal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
     from pinfold.execd.context import Context, User
@@ -35,7 +36,7 @@ class Invocation:
     def __init__(self, context: Context, fields: ops.Exec, user: User) -> None:
         if ("argv" in fields) == ("shell" in fields) or fields.get("argv") == []:
             raise Refusal("invalid_argument", "a command is either a shell string or a list")
-        self._context = context
+        self._context, self._user = context, user
         self.argv: list[str] = fields.get("argv") or _through_shell(fields["shell"])
         self.env = dict(context.env)
         if "user" in fields and not context.home_declared and context.image:
@@ -67,7 +68,12 @@ class Invocation:
         options |= (
             {"setpgroup": terminal.group} if terminal and terminal.group else {"setsid": True}
         )
-        name, spawn = self.argv[0], terminal.spawn if terminal else posix_spawn
+        name = self.argv[0]
+        spawn: Callable[..., int] = terminal.spawn if terminal else posix_spawn
+        if self._user.emulated:
+            from pinfold.execd.emulation import spawn_as
+
+            spawn, options["user"] = spawn_as, self._user
         try:
             path = self._find(name)
             try:

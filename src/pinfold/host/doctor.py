@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from pinfold.host import apparmor
 from pinfold.host.cgroups.discovery import diagnose
-from pinfold.host.ids import MISSING_BUBBLEWRAP, Ids, find_program, free_range
+from pinfold.host.ids import Ids, find_program, free_range
 from pinfold.spec.errors import HostError, printable
 from pinfold.spec.ids import ID_COUNT
 
@@ -20,7 +20,7 @@ from pinfold.spec.ids import ID_COUNT
 # own as well, the kernel applies neither.
 OLD_PROFILE = "/etc/apparmor.d/pinfold-bwrap"
 _SET_UP = "Run `pinfold setup`."
-_OLDEST_KERNEL = (5, 11)
+_OLDEST_KERNEL, _OLDEST_BUBBLEWRAP = (5, 11), (0, 6)
 _SWITCHES = {
     "user.max_user_namespaces": "15000",
     "kernel.unprivileged_userns_clone": "1",
@@ -55,6 +55,7 @@ class Facts(NamedTuple):
     keeper_trial: str = ""  # Made only where AppArmor restricts user namespaces.
     capability_trial: str = ""  # Made only where AppArmor is on.
     old_profile: bool = False
+    direct_trial: str = ""  # Of mounting with no bubblewrap. Made only where that is unusable.
 
 
 def _text(path: str) -> str:
@@ -118,12 +119,14 @@ def _container() -> str | None:
 def gather() -> Facts:
     bwrap = apparmor.find_bubblewrap()
     restricts = _text("/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1"
+    version = _try(bwrap, "--version").stdout.strip() if bwrap else ""
+    direct = _apart("host.ids", "try_alone") if _numbers(version) < _OLDEST_BUBBLEWRAP else ""
     return Facts(
         kernel=os.uname().release,
         root=os.geteuid() == 0,
         bwrap=bwrap,
-        version=_try(bwrap, "--version").stdout.strip() if bwrap else "",
-        namespace_trial=_trial(bwrap) if bwrap else "",
+        version=version,
+        namespace_trial=_trial(bwrap) if bwrap else direct,
         proc_trial=_trial(bwrap, "--proc", "/proc") if bwrap else "",
         switches={name: _text("/proc/sys/" + name.replace(".", "/")) for name in _SWITCHES},
         apparmor_restricts=restricts,
@@ -131,6 +134,7 @@ def gather() -> Facts:
         keeper_trial=_apart("host.ids", "try_as_keeper") if restricts else "",
         capability_trial=_capability_trial(bwrap) if bwrap else "",
         old_profile=os.path.exists(OLD_PROFILE),
+        direct_trial=direct,
     )
 
 
@@ -145,12 +149,16 @@ def _kernel(facts: Facts) -> Finding:
 
 
 def _bubblewrap(facts: Facts) -> Finding:
-    if facts.bwrap is None:
-        return Finding("bubblewrap", "failure", "not found", MISSING_BUBBLEWRAP)
     detail = f"{printable(facts.version) or 'no known version'} at {facts.bwrap}"
-    if _numbers(facts.version) < (0, 6):
-        return Finding("bubblewrap", "failure", detail, "Install bubblewrap 0.6 or later.")
-    return Finding("bubblewrap", "ok", detail)
+    if facts.bwrap is None:
+        detail, fix = "not found", "Run `pinfold setup`, or: sudo apt install bubblewrap"
+    elif _numbers(facts.version) < _OLDEST_BUBBLEWRAP:
+        fix = "Install bubblewrap 0.6 or later."
+    else:
+        return Finding("bubblewrap", "ok", detail)
+    if facts.direct_trial:
+        return Finding("bubblewrap", "failure", detail, fix)
+    return Finding("bubblewrap", "warning", f"{detail}, so only the default runtime works", fix)
 
 
 def _switched_off(facts: Facts) -> list[str]:
@@ -163,8 +171,6 @@ def _namespaces(facts: Facts) -> Finding:
         settings = " ".join(f"{switch}={_SWITCHES[switch]}" for switch in off)
         fix = f"sudo sysctl -w {settings}, and put the same in /etc/sysctl.d/ to keep it."
         return Finding(name, "failure", f"switched off by {' and '.join(off)}", fix)
-    if facts.bwrap is None:
-        return Finding(name, "warning", "cannot be tried without bubblewrap")
     if not facts.namespace_trial:
         return Finding(name, "ok", "available")
     if facts.container or (facts.apparmor_restricts and not facts.root):
@@ -243,7 +249,7 @@ def _subordinate_ids() -> Finding:
     ids = Ids()
     if ids.count > 1:
         return Finding("subordinate ids", "ok", f"{ids.count} ids, from {ids.uids[-1][1]}")
-    detail = "none, so chown, useradd and package managers fail inside images"
+    detail = "none, so an image's users are emulated, and not kept apart"
     if find_program("newuidmap") is None:
         fix = "Run `pinfold setup`, or: sudo apt install uidmap"
     elif first := free_range():

@@ -12,7 +12,7 @@ from __future__ import annotations
 import os
 import sys
 
-from pinfold.kernel import mounts
+from pinfold.kernel import mounts, process
 from pinfold.spec.errors import HostError, raise_if_exhausted
 from pinfold.spec.ids import ID_COUNT
 
@@ -21,7 +21,7 @@ _ROOT_BASE = 0x70000000
 _ALL_IDS = 2**32 - 1
 
 MISSING_BUBBLEWRAP = (
-    "Pinfold requires bubblewrap 0.6 or later, and bwrap is not installed. "
+    "this needs bubblewrap 0.6 or later, and bwrap is not installed. "
     "Run `pinfold setup`, or: sudo apt install bubblewrap (or dnf, pacman or zypper)."
 )
 
@@ -139,6 +139,26 @@ class Ids:
         """The namespace of a sandbox in which an ordinary caller has the ids `caller`."""
         return self._namespace(_swapped(self.uids, caller[0]), _swapped(self.gids, caller[1]))
 
+    def within_sandbox(self, caller: tuple[int, int]) -> int:
+        """A child of `for_sandbox`'s namespace, with the same ids."""
+        maps = _swapped(self.uids, caller[0]), _swapped(self.gids, caller[1])
+        uids, gids = ([(inside, inside, count) for inside, _, count in each] for each in maps)
+        return self._namespace(uids, gids, self.for_sandbox(caller))
+
+    def alone(self) -> int | None:
+        """A namespace with only the caller's ids, as its root. None if we cannot mount in one."""
+        try:
+            return self._namespace([(0, os.geteuid(), 1)], [(0, os.getegid(), 1)])
+        except HostError:
+            return None
+
+    def widest_groups(self, caller: tuple[int, int]) -> str:
+        """A range of gids for a sysctl, whose ends must be in order both inside and outside."""
+        extents = sorted(_swapped(self.gids, caller[1]), key=lambda extent: extent[1])
+        if extents[0][0] > extents[-1][0]:
+            extents = [max(extents, key=lambda extent: extent[2])]
+        return f"{extents[0][0]} {extents[-1][0] + extents[-1][2] - 1}"
+
     def for_owner(self) -> int:
         """The namespace of a job on stored trees. Root's job also keeps its reach on the host."""
         if not self.real_root:
@@ -156,12 +176,12 @@ class Ids:
             base = extents[0][1]
             others = _without(_without([(base, base, ID_COUNT)], base + inside), on_disk)
             maps.append([(on_disk, base + inside, 1), *others])
-        return self._namespace(*maps)
+        return self._namespace(maps[0], maps[1])
 
-    def _namespace(self, uids: Extents, gids: Extents) -> int:
-        key = repr((uids, gids))
+    def _namespace(self, uids: Extents, gids: Extents, parent: int | None = None) -> int:
+        key = repr((uids, gids, parent))
         if key not in self._made:
-            self._made[key] = _make_namespace(uids, gids)
+            self._made[key] = _make_namespace(uids, gids, parent)
         return self._made[key]
 
 
@@ -189,14 +209,26 @@ def try_as_keeper() -> str:
     return ""
 
 
-def _make_namespace(uids: Extents, gids: Extents) -> int:
+def try_alone() -> str:
+    """Gives the complaint, if a sandbox cannot start without bubblewrap."""
+    if Ids().alone() is None:
+        return "Python may not make a user namespace and mount in it"
+    return "" if mounts.has_mount_setattr() else "the kernel has no mount_setattr"
+
+
+def _make_namespace(uids: Extents, gids: Extents, parent: int | None) -> int:
     ready, tell = os.pipe()
     hold, release = os.pipe()
     pid = os.fork()
     if pid == 0:
         try:
             os.close(release)
+            if parent is not None:
+                become_root(parent)
+                process.prctl(process.PR_SET_DUMPABLE, 1)  # Or its maps stay the host root's.
             mounts.unshare(mounts.CLONE_NEWUSER)
+            if uids[-1][2] == 1:  # Ubuntu's AppArmor grants it, and then denies all use of it.
+                mounts.unshare(mounts.CLONE_NEWNS)
             os.write(tell, b"+")
             os.read(hold, 1)
         except OSError as error:
@@ -207,15 +239,25 @@ def _make_namespace(uids: Extents, gids: Extents) -> int:
     try:
         if (said := os.read(ready, 256).decode()) != "+":
             raise HostError(f"the kernel refused a new user namespace{said}", "launch_failed")
-        _write_map(pid, "uid", uids)
-        _write_map(pid, "gid", gids)
+        if parent is None:
+            _write_maps(pid, uids, gids)
+        elif number := process.failure_in_a_child(lambda: _write_maps(pid, uids, gids, parent)):
+            raise OSError(number, os.strerror(number))
         return os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
     except OSError as error:
+        raise_if_exhausted(error)
         raise HostError(f"cannot map a user namespace: {error.strerror}", "launch_failed") from None
     finally:
         for fd in (ready, hold, release):
             os.close(fd)
         os.waitpid(pid, 0)
+
+
+def _write_maps(pid: int, uids: Extents, gids: Extents, parent: int | None = None) -> None:
+    if parent is not None:
+        become_root(parent)
+    _write_map(pid, "uid", uids)
+    _write_map(pid, "gid", gids)
 
 
 def _write_map(pid: int, kind: str, extents: Extents) -> None:

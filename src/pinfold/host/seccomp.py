@@ -9,12 +9,14 @@ from __future__ import annotations
 import errno
 import os
 import stat
+import struct
 import tempfile
 from typing import Any
 
 from pinfold.kernel.mounts import CLONE_NEWUSER
 from pinfold.protocol import COOKIE_PLACEHOLDER
 from pinfold.spec.errors import HostError
+from pinfold.spec.ids import ID_COUNT
 
 _DENIED = """
     add_key keyctl request_key
@@ -29,6 +31,17 @@ _NAMESPACES = """
     setns mount umount umount2 pivot_root open_tree move_mount mount_setattr
     fsopen fsconfig fsmount fspick
 """
+_CHANGE_IDS = """
+    chown lchown fchown fchownat chown32 lchown32 fchown32 setgroups setgroups32
+    setuid setreuid setresuid setuid32 setreuid32 setresuid32
+    setgid setregid setresgid setgid32 setregid32 setresgid32
+"""
+_ASK_EXECD = 0x7FC00000  # SECCOMP_RET_USER_NOTIF
+_ON_OVERLAY = ((), ("high_ids",), ("one_id",), ("one_id", "no_userns"))
+# Every set of parts that a plan may ask of execd's own filter.
+INTERCEPTIONS = [("setuid_guard",)] + [
+    (*guard, "renames", *ids) for guard in ((), ("setuid_guard",)) for ids in _ON_OVERLAY
+]
 _TERMINAL_INJECTION = (0x5412, 0x541C)  # TIOCSTI, TIOCLINUX
 _FAMILIES = (38, 40)  # AF_ALG, and AF_VSOCK, which reaches the hypervisor from any namespace.
 _FCHMODAT2 = 452  # Newer than many a libseccomp.
@@ -61,38 +74,79 @@ def _export(rules: Any) -> bytes:
         return file.read()
 
 
+def _add(seccomp: Any, rules: Any, action: int, names: str, *tests: Any) -> None:
+    """For each of these calls that this libseccomp knows."""
+    for name in names.split():
+        if seccomp.resolve_syscall(seccomp.Arch.NATIVE, name) != -1:
+            rules.add_rule(action, name, *tests)
+
+
+def _deny_namespaces(seccomp: Any, rules: Any, *unless: Any) -> None:
+    denied = seccomp.ERRNO(errno.EPERM)
+    _add(seccomp, rules, denied, _NAMESPACES)
+    rules.add_rule(seccomp.ERRNO(errno.ENOSYS), "clone3")
+    test = seccomp.Arg(0, seccomp.MASKED_EQ, CLONE_NEWUSER, CLONE_NEWUSER)
+    rules.add_rule(denied, "clone", test)
+    rules.add_rule(denied, "unshare", test, *unless)
+
+
 def compile_filter(userns: bool) -> bytes:
     seccomp = _library()
     rules = _new(seccomp, foreign=True)
-    denied, missing = seccomp.ERRNO(errno.EPERM), seccomp.ERRNO(errno.ENOSYS)
-    for name in _DENIED.split() + ([] if userns else _NAMESPACES.split()):
-        if seccomp.resolve_syscall(seccomp.Arch.NATIVE, name) != -1:
-            rules.add_rule(denied, name)
-    for name in _MISSING.split():
-        rules.add_rule(missing, name)
+    denied = seccomp.ERRNO(errno.EPERM)
+    _add(seccomp, rules, denied, _DENIED)
+    _add(seccomp, rules, seccomp.ERRNO(errno.ENOSYS), _MISSING)
     for request in _TERMINAL_INJECTION:
         rules.add_rule(denied, "ioctl", seccomp.Arg(1, seccomp.MASKED_EQ, _INT, request))
     for family in _FAMILIES:
         test = seccomp.Arg(0, seccomp.MASKED_EQ, _INT, family)
         rules.add_rule(seccomp.ERRNO(errno.EAFNOSUPPORT), "socket", test)
     if not userns:
-        rules.add_rule(missing, "clone3")
-        for name in ("clone", "unshare"):
-            test = seccomp.Arg(0, seccomp.MASKED_EQ, CLONE_NEWUSER, CLONE_NEWUSER)
-            rules.add_rule(denied, name, test)
+        _deny_namespaces(seccomp, rules)
     return _export(rules)
 
 
-def compile_guard() -> bytes:
-    """The filter that sends every setuid and setgid bit past execd. See execd/setuid_guard.py.
+def compile_interception(parts: tuple[str, ...]) -> bytes:
+    """execd's own filter. See execd/interception.py.
 
-    It is for native code only: in a guarded sandbox, 32-bit programs are killed.
+    The setuid guard is for native code only: under it, 32-bit programs are killed.
     """
     seccomp = _library()
-    rules = _new(seccomp, foreign=False)
+    rules = _new(seccomp, foreign="setuid_guard" not in parts)
+    stranger = seccomp.Arg(5, seccomp.NE, COOKIE_PLACEHOLDER)
+    if "setuid_guard" in parts:
+        _guard_setuid(seccomp, rules, stranger)
+    if "renames" in parts:
+        _add(seccomp, rules, _ASK_EXECD, "rename renameat")
+        rules.add_rule(_ASK_EXECD, "renameat2", stranger)
+    if "one_id" in parts:
+        _add(seccomp, rules, seccomp.ERRNO(0), _CHANGE_IDS)
+    if "no_userns" in parts:
+        _deny_namespaces(seccomp, rules, stranger)
+    return (_high_ids() if "high_ids" in parts else b"") + _export(rules)
+
+
+def _high_ids() -> bytes:
+    """Instructions by which a chown to an id that the sandbox lacks succeeds, and does nothing.
+
+    libseccomp cannot test one argument twice, as "above 65535, but not -1" takes.
+    """
+    seccomp = _library()
+    load, equals, above, answer = 0x20, 0x15, 0x25, 0x06  # Opcodes of classic BPF.
+    code = []
+    for name, first in (("chown", 1), ("lchown", 1), ("fchown", 1), ("fchownat", 2)):
+        if (number := seccomp.resolve_syscall(seccomp.Arch.NATIVE, name)) < 0:
+            continue
+        code += [(load, 0, 0, 4), (equals, 0, 10, seccomp.system_arch())]
+        code += [(load, 0, 0, 0), (equals, 0, 8, number)]
+        for index in (first, first + 1):
+            code += [(load, 0, 0, 16 + 8 * index), (equals, 2, 0, _INT)]
+            code += [(above, 0, 1, ID_COUNT - 1), (answer, 0, 0, seccomp.ERRNO(0))]
+    return b"".join(struct.pack("HBBI", *instruction) for instruction in code)
+
+
+def _guard_setuid(seccomp: Any, rules: Any, stranger: Any) -> None:
     denied = seccomp.ERRNO(errno.EPERM)
-    ask_execd = 0x7FC00000  # SECCOMP_RET_USER_NOTIF
-    stranger = seccomp.Arg(4, seccomp.NE, COOKIE_PLACEHOLDER)
     rules.add_rule(seccomp.ERRNO(errno.ENOSYS), "openat2", stranger)
     rules.add_rule(seccomp.ERRNO(errno.ENOSYS), _FCHMODAT2)
     for bit in (stat.S_ISUID, stat.S_ISGID):
@@ -100,12 +154,11 @@ def compile_guard() -> bytes:
         def has(index: int, bits: int = bit) -> Any:
             return seccomp.Arg(index, seccomp.MASKED_EQ, bits, bits)
 
-        rules.add_rule(ask_execd, "chmod", has(1))
-        rules.add_rule(ask_execd, "fchmod", has(1))
-        rules.add_rule(ask_execd, "fchmodat", has(2), stranger)
+        rules.add_rule(_ASK_EXECD, "chmod", has(1))
+        rules.add_rule(_ASK_EXECD, "fchmod", has(1))
+        rules.add_rule(_ASK_EXECD, "fchmodat", has(2), stranger)
         for name, index in (("creat", 1), ("mknod", 1), ("mknodat", 2)):
             rules.add_rule(denied, name, has(index))
         for creates in _O_CREAT_OR_TMPFILE:
             rules.add_rule(denied, "open", has(1, creates), has(2))
             rules.add_rule(denied, "openat", has(2, creates), has(3))
-    return _export(rules)

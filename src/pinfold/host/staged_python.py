@@ -71,16 +71,12 @@ def folder(state: str) -> str:
     return path
 
 
-def has_glibc(staged: str) -> bool:
-    return os.path.exists(f"{staged}/lib/ld.so") and not os.path.exists(f"{staged}/musl")
-
-
 def command(staged: str) -> list[str]:
     """How execd is started, inside the sandbox."""
     python = [f"{STAGED_PATH}/bin/python", "-SPB", f"{STAGED_PATH}/py/main.pyc"]
     if not os.path.exists(f"{staged}/lib/ld.so"):
         return python
     loader = [f"{STAGED_PATH}/lib/ld.so", "--library-path", f"{STAGED_PATH}/lib"]
-    if has_glibc(staged):
+    if not os.path.exists(f"{staged}/musl"):
         loader += ["--inhibit-rpath", ""]
     return loader + python

@@ -85,7 +85,8 @@ def _fill(staged: Path, package: str, sources: list[str], shared: list[str]) -> 
         (staged / folder).mkdir(parents=True)
     (staged / "seccomp").write_bytes(seccomp.compile_filter(userns=False))
     (staged / "seccomp-userns").write_bytes(seccomp.compile_filter(userns=True))
-    (staged / "seccomp-guard").write_bytes(seccomp.compile_guard())
+    for parts in seccomp.INTERCEPTIONS:
+        (staged / "-".join(["seccomp", *parts])).write_bytes(seccomp.compile_interception(parts))
     (staged / "statx.so").write_bytes(statx_shim.build())
     for name in shared:
         (staged / name).parent.mkdir(parents=True, exist_ok=True)

@@ -13,11 +13,13 @@ from pinfold.kernel import process
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
     from typing import Any
 
     from pinfold.host.cgroups.group import Cgroup
     from pinfold.rootfs.plan import Plan
+
+_MOST_FILES = 1 << 20  # Some programs try every descriptor up to their soft limit.
 
 
 class Supervisor:
@@ -82,7 +84,7 @@ class Supervisor:
 class Launch:
     """The argument of a launcher module's `start`, which calls `fork` once and gives its result.
 
-    The child leads a new session, joins `cgroup`, calls `report`, and sees to it that execd gets
+    The child leads a new session, calls `report`, and sees to it that execd is in `cgroup` and gets
     `execd_fd`. Then `{"child-pid": PID}` is written to `info_fd`, as bubblewrap writes it. Killing
     that process must end the sandbox.
     """
@@ -96,11 +98,13 @@ class Launch:
     ) -> None:
         self.supervisor, self.lease, self.execd_fd = supervisor, lease, execd_fd
         self.plan, self.order = plan, order
-        self.umask = 0o022 if plan["image"] else supervisor.umask
+        self.umask, self.files = supervisor.umask, supervisor.files
+        if plan["image"]:  # As in a container, whatever the caller's shell has.
+            self.umask, self.files = 0o022, (min(self.files[1], _MOST_FILES), self.files[1])
 
     def open_log(self) -> int:
         """What is written here explains a sandbox that ends unasked."""
         return os.open(self.plan["scratch"] + "/log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
 
-    def report(self, scaffold: dict[str, list[str]]) -> None:
-        wire.send(self.lease, ("ok", (scaffold, self.cgroup.state())))
+    def report(self, scaffold: dict[str, list[str]], notices: Sequence[str] = ()) -> None:
+        wire.send(self.lease, ("ok", (scaffold, self.cgroup.state(), [*notices])))

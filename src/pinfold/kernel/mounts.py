@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import os
 
 from pinfold.kernel.libc import syscall, words
-from pinfold.kernel.paths import AT_FDCWD
+from pinfold.kernel.paths import AT_FDCWD, Fd, cookie
 
 CLONE_NEWNS = 0x00020000
 CLONE_NEWCGROUP = 0x02000000
@@ -27,14 +28,17 @@ _AT_RECURSIVE = 0x8000
 _OPEN_TREE_CLONE = 0x1
 _MOVE_MOUNT_F_EMPTY_PATH = 0x4
 _MOVE_MOUNT_T_EMPTY_PATH = 0x40
-_MOUNT_ATTR_RDONLY = 0x1
-_MOUNT_ATTR_NOSUID = 0x2
-_MOUNT_ATTR_NODEV = 0x4
 _MOUNT_ATTR_IDMAP = 0x100000
+_FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 1, 6
+_CLOEXEC = 0x1  # Of fsopen and fsmount.
+_MNT_DETACH = 0x2
+
+# A mount's attributes.
+RDONLY, NOSUID, NODEV, NOEXEC = 0x1, 0x2, 0x4, 0x8
 
 
 def unshare(flags: int) -> None:
-    syscall("unshare", flags)
+    syscall("unshare", flags, 0, 0, 0, 0, *cookie)
 
 
 def setns(fd: int, kind: int) -> None:
@@ -58,20 +62,36 @@ def idmap(tree: int, userns: int, recursive: bool) -> None:
     syscall("mount_setattr", tree, b"", flags, attributes, len(attributes))
 
 
-def restrict(tree: int, read_only: bool) -> None:
-    """Make every mount of `tree` nosuid and nodev. One that is read-only stays so."""
-    wanted = _MOUNT_ATTR_NOSUID | _MOUNT_ATTR_NODEV | (_MOUNT_ATTR_RDONLY if read_only else 0)
-    attributes = words(8, wanted, 0, 0, 0)
-    syscall("mount_setattr", tree, b"", _AT_EMPTY_PATH | _AT_RECURSIVE, attributes, len(attributes))
+def restrict(tree: int, attributes: int, recursive: bool = True) -> None:
+    """Add `attributes` to every mount of `tree`, or to its first alone."""
+    flags = _AT_EMPTY_PATH | (_AT_RECURSIVE if recursive else 0)
+    syscall("mount_setattr", tree, b"", flags, words(8, attributes, 0, 0, 0), 32)
 
 
-def try_mount_setattr() -> int:
-    """The error number of a call that changes nothing, or 0. The call came with Linux 5.12."""
+def new_filesystem(kind: str, attributes: int, **options: str) -> int:
+    """A detached mount. Those that show a namespace, such as proc, show the caller's."""
+    with Fd(syscall("fsopen", kind.encode(), _CLOEXEC)) as context:
+        for name, value in {"source": kind, **options}.items():
+            syscall("fsconfig", context, _FSCONFIG_SET_STRING, name.encode(), value.encode(), 0)
+        syscall("fsconfig", context, _FSCONFIG_CMD_CREATE)
+        return syscall("fsmount", context, _CLOEXEC, attributes)
+
+
+def pivot_root(root: int) -> None:
+    """Make the attached mount `root` this namespace's root, and drop every mount outside it."""
+    os.fchdir(root)
+    syscall("pivot_root", b".", b".")
+    syscall("umount2", b".", _MNT_DETACH)
+    os.chdir("/")
+
+
+def has_mount_setattr() -> bool:
+    """It came with Linux 5.12, and a container's filter may hide it."""
     try:
-        syscall("mount_setattr", AT_FDCWD, b"/", 0, bytes(32), 32)
+        syscall("mount_setattr", -1, None, -1)
     except OSError as error:
-        return error.errno or 0
-    return 0
+        return error.errno == errno.EINVAL
+    return False
 
 
 def move_mount_onto(tree: int, point: int) -> None:

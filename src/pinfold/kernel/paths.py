@@ -16,9 +16,9 @@ RENAME_NOREPLACE = 1
 RENAME_EXCHANGE = 2
 AT_FDCWD = -100
 
-# Passed in the two spare arguments of a call. The setuid guard's filter lets only calls that
-# carry it through (see execd/setuid_guard.py); everywhere else the kernel ignores it.
-cookie = [0, 0]
+# Passed as a call's sixth argument, where it has no use for one. execd's own filter lets
+# calls that carry it through (see execd/interception.py); everywhere else the kernel ignores it.
+cookie = [0]
 
 
 class Fd(int):
@@ -47,7 +47,7 @@ def openat2(dir_fd: int, path: str | bytes, flags: int, resolve: int, mode: int 
     raw = c_path(path)
     for _ in range(1000):
         try:
-            return syscall("openat2", dir_fd, raw, how, len(how), *cookie)
+            return syscall("openat2", dir_fd, raw, how, len(how), 0, *cookie)
         except BlockingIOError:
             # A rename or mount anywhere on the machine raced with a ".." in this path.
             continue
@@ -55,7 +55,7 @@ def openat2(dir_fd: int, path: str | bytes, flags: int, resolve: int, mode: int 
 
 
 def renameat2(old_dir: int, old: str | bytes, new_dir: int, new: str | bytes, flags: int) -> None:
-    syscall("renameat2", old_dir, c_path(old), new_dir, c_path(new), flags)
+    syscall("renameat2", old_dir, c_path(old), new_dir, c_path(new), flags, *cookie)
 
 
 def rename(old_dir: int, old: str, new_dir: int, new: str, flags: int) -> None:
@@ -75,7 +75,7 @@ def rename(old_dir: int, old: str, new_dir: int, new: str, flags: int) -> None:
 
 def chmod(fd: int, mode: int) -> None:
     """Change the mode of what `fd` refers to, even with O_PATH, and past the setuid guard."""
-    syscall("fchmodat", AT_FDCWD, b"/proc/self/fd/%d" % fd, mode & 0o7777, 0, *cookie)
+    syscall("fchmodat", AT_FDCWD, b"/proc/self/fd/%d" % fd, mode & 0o7777, 0, 0, *cookie)
 
 
 def syncfs(fd: int) -> None:

@@ -10,19 +10,13 @@ from pinfold.kernel.mounts import CLONE_NEWUSER, unshare
 from pinfold.kernel.paths import Fd
 from pinfold.kernel.process import prctl
 
-_CAPABILITIES = {
-    "CAP_CHOWN": 0,
-    "CAP_DAC_OVERRIDE": 1,
-    "CAP_FOWNER": 3,
-    "CAP_FSETID": 4,
-    "CAP_KILL": 5,
-    "CAP_SETGID": 6,
-    "CAP_SETUID": 7,
-    "CAP_SETPCAP": 8,
-    "CAP_NET_BIND_SERVICE": 10,
-    "CAP_SYS_CHROOT": 18,
-    "CAP_SETFCAP": 31,
-}
+# By number.
+CAPABILITIES = """
+    CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID KILL SETGID SETUID SETPCAP LINUX_IMMUTABLE
+    NET_BIND_SERVICE NET_BROADCAST NET_ADMIN NET_RAW IPC_LOCK IPC_OWNER SYS_MODULE SYS_RAWIO
+    SYS_CHROOT SYS_PTRACE SYS_PACCT SYS_ADMIN SYS_BOOT SYS_NICE SYS_RESOURCE SYS_TIME SYS_TTY_CONFIG
+    MKNOD LEASE AUDIT_WRITE AUDIT_CONTROL SETFCAP
+""".split()  # noqa: SIM905
 _LINUX_CAPABILITY_VERSION_3 = 0x20080522
 _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 24, 38
 _SECCOMP_SET_MODE_FILTER = 1
@@ -41,9 +35,9 @@ def become_only_user(uid: int, gid: int) -> None:
             os.write(fd, text.encode())
 
 
-def confine(capabilities: list[str], seccomp: bytes) -> None:
-    """Keep only these capabilities, for good, and go under the filter."""
-    kept = sum([1 << _CAPABILITIES[name] for name in capabilities])
+def keep_only(capabilities: list[str]) -> None:
+    """Give up all other capabilities for good: no setuid program brings one back."""
+    kept = sum([1 << CAPABILITIES.index(name.removeprefix("CAP_")) for name in capabilities])
     for number in range(64):
         try:
             if not kept >> number & 1:
@@ -52,12 +46,15 @@ def confine(capabilities: list[str], seccomp: bytes) -> None:
             if error.errno != errno.EINVAL:
                 raise
             break  # Past the last one that this kernel has.
-    syscall("capset", words(4, _LINUX_CAPABILITY_VERSION_3, 0), words(4, *[kept] * 3, 0, 0, 0))
+    syscall("capset", words(4, _LINUX_CAPABILITY_VERSION_3, 0), words(4, kept, kept, 0, 0, 0, 0))
+
+
+def forbid_new_privileges() -> None:
     prctl(_PR_SET_NO_NEW_PRIVS, 1)
-    load_filter(seccomp, 0)
 
 
 def load_filter(code: bytes, flags: int) -> int:
+    """It takes CAP_SYS_ADMIN, or `forbid_new_privileges`."""
     program = buffer(len(code))
     memoryview(program).cast("B")[:] = code
     described = words(8, len(code) // 8, address(program))

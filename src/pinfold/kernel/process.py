@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import os
 
-from pinfold.kernel.libc import buffer, syscall, words
+from pinfold.kernel.libc import address, buffer, syscall, words
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 PR_SET_PDEATHSIG = 1
 PR_SET_DUMPABLE = 4
@@ -49,6 +54,29 @@ def _close_range(low: int, high: int) -> None:
         for fd in map(int, os.listdir("/proc/self/fd")):
             if low <= fd < high:
                 os.closerange(fd, fd + 1)  # One was the listing's own, and is closed already.
+
+
+def failure_in_a_child(work: Callable[[], object]) -> int:
+    """The error number with which `work` fails, or 0. It is for steps that cannot be undone."""
+    if (pid := os.fork()) == 0:
+        number = errno.EIO
+        try:
+            work()
+            number = 0
+        except OSError as error:
+            number = error.errno or number
+        finally:
+            os._exit(number)
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    return code if code >= 0 else errno.EINTR
+
+
+def read_string(pid: int, pointer: int) -> bytes:
+    """A path, or as much as a path can hold, from another process's memory."""
+    found = buffer(4096)
+    here, there = words(8, address(found), 4096), words(8, pointer % 2**64, 4096)
+    syscall("process_vm_readv", pid, here, 1, there, 1, 0)
+    return bytes(found).partition(b"\0")[0]
 
 
 def pidfd_open(pid: int) -> int:

@@ -18,6 +18,7 @@ from pinfold.kernel import nftables
 from pinfold.kernel.mounts import CLONE_NEWNET, CLONE_NEWUSER, setns, unshare
 from pinfold.kernel.pidfd import Pidfd
 from pinfold.network import netlink
+from pinfold.protocol import OWN_ADDRESS
 from pinfold.spec.errors import HostError, StateError
 
 TYPE_CHECKING = False
@@ -35,7 +36,7 @@ RESOLVER_PORT = 61053  # Queries are redirected here, so the sandbox can run a n
 DNS_PORT = 53
 RELEASED = 0x70696E  # The mark of a SYN that was held back. See handshakes.py.
 # With only loopback addresses, getaddrinfo's AI_ADDRCONFIG takes a family to be missing.
-OWN_ADDRESSES = {socket.AF_INET: "198.18.0.1", socket.AF_INET6: "fd70:696e:666f::1"}
+OWN_ADDRESSES = {socket.AF_INET: OWN_ADDRESS, socket.AF_INET6: "fd70:696e:666f::1"}
 GROUPS = ("224.0.0.0/4", "255.255.255.255/32")  # Multicast and broadcast.
 
 NS_GET_USERNS = 0xB701

@@ -4,6 +4,7 @@
 # before. A server takes running sandboxes over only from a release with the same number.
 VERSION = 1
 STAGED_PATH = "/dev/.pinfold"  # Where a sandbox has execd's Python, and the scripts in `share`.
+OWN_ADDRESS = "198.18.0.1"  # Every sandbox's, from a range that no real network has.
 
 
 class Refusal(Exception):
@@ -18,5 +19,5 @@ class Refusal(Exception):
         return self.message
 
 
-# Stands in the compiled setuid guard for the secret that execd chooses.
+# Stands in execd's own compiled filter for the secret that execd chooses.
 COOKIE_PLACEHOLDER = 0x7A11C00C_5EC2E7ED

@@ -47,7 +47,7 @@ class Setup(TypedDict):
     home_declared: bool
     account: Account
     switches_users: bool
-    guard: bool
+    intercepts: list[str]  # See execd/interception.py.
     shared: list[str]  # Where the host's own directories are mounted writable.
     largest_file: int | None
     expected: list[tuple[str, str]]  # The device and inode that each mount must have.

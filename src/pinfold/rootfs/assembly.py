@@ -1,4 +1,4 @@
-"""Mounts inside a shared folder, made by descriptor before bubblewrap runs.
+"""Mounts inside a shared folder, put together by descriptor.
 
 bubblewrap mounts by path. A sandbox that is already running on the same folder could swap a link
 into such a path at the right moment, and so mount anything of the user's in the new sandbox. So
@@ -16,13 +16,14 @@ import os
 
 from pinfold.kernel import mounts as kernel
 from pinfold.kernel.paths import Fd
-from pinfold.kernel.privileges import become_only_user
 from pinfold.rootfs.mount import (
     Anchor,
     Bind,
+    Device,
     Empty,
     File,
     Mount,
+    SharedMemory,
     Subtree,
     System,
     Writable,
@@ -34,30 +35,35 @@ from pinfold.spec.errors import HostError, printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from pinfold.rootfs.plan import Plan
 
-# What a machine always answers. Any other failure may be a sandbox's doing, and stops the start.
-_FORBIDDEN = (errno.EPERM, errno.EACCES, errno.ENOSYS)
 
+def assemble(
+    mounts: list[Mount], trees: dict[str, str], plan: Plan, bench: str, enter: Callable[[], bool]
+) -> list[Mount]:
+    """The mounts that are left to make. The work is done on a tmpfs at `bench`.
 
-def assemble(mounts: list[Mount], trees: dict[str, str], plan: Plan, bench: str) -> list[Mount]:
-    """The mounts that are left for bubblewrap. The work is done on a tmpfs at `bench`."""
+    `enter` gets a mount namespace that we may change, or says that the machine gives none.
+    """
     groups = _groups(mounts, plan)
     exposed = [group for group in groups if _is_exposed(group, trees, plan)]
     if not exposed:
         return mounts
-    try:
-        if not _take_namespace(plan, exposed[0][0]):
-            return mounts
-        for folder in (bench, f"{bench}/parts"):
-            os.makedirs(folder, exist_ok=True)
-            kernel.mount("tmpfs", folder, kernel.MS_NOSUID | kernel.MS_NODEV, "mode=755")
-        # A source may hold the state directory, and must not bring the bench along. Nothing can
-        # be bound from the outer tmpfs then, which is why there are two.
-        kernel.mount(None, bench, kernel.MS_UNBINDABLE)
-    except OSError as error:
-        reason = f"cannot make a mount namespace: {error.strerror}"
-        raise HostError(reason, "launch_failed") from None
+    if not enter():
+        if plan["hosted"]:
+            raise HostError(
+                f"a server mounts inside {printable(exposed[0][0].dest)} only with Linux 5.12 or "
+                "later, and if its Python may make user namespaces",
+                "bad_mount",
+            )
+        return mounts
+    for folder in (bench, f"{bench}/parts"):
+        make_bench(folder)
+    # A source may hold the state directory, and must not bring the bench along. Nothing can be
+    # bound from the outer tmpfs then, which is why there are two.
+    kernel.mount(None, bench, kernel.MS_UNBINDABLE)
     for number, group in enumerate(exposed):
         place = f"{bench}/parts/{number}"
         _put_together(group, place)
@@ -92,64 +98,21 @@ def _is_exposed(group: list[Mount], trees: dict[str, str], plan: Plan) -> bool:
     return bool(inner) and outer.dest != "/"
 
 
-def _take_namespace(plan: Plan, first: Mount) -> bool:
-    """Get a mount namespace that we may change. False if the machine leaves it to bubblewrap."""
-    if plan["idmapped"]:  # The stage's is the host root's, which we no longer are.
-        kernel.unshare(kernel.CLONE_NEWNS)
-    number = _failure_in_a_child() if not plan["staged"] else kernel.try_mount_setattr()
-    if number == 0 and not plan["staged"]:
-        _unshare()
-    elif number not in (0, *_FORBIDDEN):
-        raise OSError(number, os.strerror(number))
-    elif number and plan["hosted"]:
-        raise HostError(
-            f"a server mounts inside {printable(first.dest)} only with Linux 5.12 or later, and "
-            f"if its Python may make user namespaces ({os.strerror(number)})",
-            "bad_mount",
-        )
-    return number == 0
-
-
-def _unshare() -> None:
-    try:
-        kernel.unshare(kernel.CLONE_NEWNS)
-    except PermissionError:
-        # With the same ids, so that bubblewrap starts as it would have, with no capability.
-        become_only_user(os.geteuid(), os.getegid())
-        kernel.unshare(kernel.CLONE_NEWNS)
-    kernel.mount(None, "/", kernel.MS_REC | kernel.MS_SLAVE)
-
-
-def _failure_in_a_child() -> int:
-    """Ubuntu's AppArmor grants the user namespace, and then denies all use of it, for good."""
-    if (pid := os.fork()) == 0:
-        number = errno.EIO
-        try:
-            _unshare()
-            number = kernel.try_mount_setattr()
-        except OSError as error:
-            number = error.errno or number
-        finally:
-            os._exit(number)
-    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    return code if code >= 0 else errno.EINTR
-
-
 def _put_together(group: list[Mount], place: str) -> None:
     outer = mount = group[0]
     try:
-        whole = _detached(outer, f"{place}.0")
+        whole = detached(outer, f"{place}.0")
         attach(whole, place)
         anchors, cover = _hidden_anchors(group)
         for number, mount in enumerate(group[1:], 1):
             if mount is cover:
-                twin = _detached(outer, "")
+                twin = detached(outer, "")
                 _mount_within(whole, outer, mount, os.dup(twin))
                 for anchor in anchors:
-                    _mount_within(twin, outer, anchor, _detached(anchor, ""))
+                    _mount_within(twin, outer, anchor, detached(anchor, ""))
                 os.close(twin)
             if mount not in anchors:
-                _mount_within(whole, outer, mount, _detached(mount, f"{place}.{number}"))
+                _mount_within(whole, outer, mount, detached(mount, f"{place}.{number}"))
         os.close(whole)
     except OSError as error:
         raise refusal(mount, error) from None
@@ -179,11 +142,11 @@ def _hidden_anchors(group: list[Mount]) -> tuple[list[Mount], Mount | None]:
     return anchors if cover else [], cover
 
 
-def _detached(mount: Mount, spare: str) -> int:
+def detached(mount: Mount, spare: str, attributes: int = kernel.NOSUID | kernel.NODEV) -> int:
     """`mount`, attached nowhere. If it has no source on the host, one is made at `spare`."""
     if isinstance(mount, Subtree | Bind):
         source: int = open_source(mount.source)
-    elif isinstance(mount, System):
+    elif isinstance(mount, System | Device | SharedMemory):
         source = os.open(mount.source, os.O_PATH)
     elif isinstance(mount, Empty):
         os.mkdir(spare, 0o755)
@@ -197,8 +160,14 @@ def _detached(mount: Mount, spare: str) -> int:
     tree = kernel.open_tree(source)
     os.close(source)
     # bubblewrap would remount, by path, any mount that it found without nosuid and nodev.
-    kernel.restrict(tree, read_only=not isinstance(mount, Writable | Subtree))
+    writable = isinstance(mount, Writable | Subtree | Device | SharedMemory)
+    kernel.restrict(tree, attributes | (0 if writable else kernel.RDONLY))
     return tree
+
+
+def make_bench(path: str) -> None:
+    os.makedirs(path, exist_ok=True)
+    kernel.mount("tmpfs", path, kernel.MS_NOSUID | kernel.MS_NODEV, "mode=755")
 
 
 def attach(tree: int, place: str) -> str:

@@ -39,8 +39,16 @@ class Dev(Mount):
     """A new /dev, with the harmless devices."""
 
 
+class Sys(Mount):
+    """A new, read-only /sys. `rootfs.sysfs` stands in for it where none can be had."""
+
+
+class Cgroups(Mount):
+    """The sandbox's own cgroup, read-only. `rootfs.sysfs` turns it into binds."""
+
+
 class Empty(Mount):
-    """An empty, read-only folder."""
+    """A read-only folder, with nothing in it but what is mounted there."""
 
 
 class Tmpfs(Mount):

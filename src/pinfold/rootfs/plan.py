@@ -27,6 +27,8 @@ class Plan(TypedDict):
     etc: str | None  # Without an image: the copy of the host's /etc.
     userns: bool  # Commands may make namespaces of their own.
     guard: bool  # No setuid file may be left in a folder of the host.
+    setuid: bool  # The root tree's setuid programs and file capabilities take effect.
+    intercepts: list[str]  # The calls that execd's own filter is for. See execd/interception.py.
     hostname: str
     host_network: bool
     hosted: bool

@@ -11,10 +11,11 @@ import time
 from pinfold.host import staged_python
 from pinfold.host.ids import Ids
 from pinfold.protocol import STAGED_PATH, ops
-from pinfold.rootfs import host_config, host_config_cache, host_root
+from pinfold.rootfs import host_config, host_config_cache, host_root, sysfs
 from pinfold.rootfs.host_root import HOSTNAME
 from pinfold.rootfs.mount import (
     Bind,
+    Cgroups,
     Dev,
     Empty,
     File,
@@ -24,6 +25,7 @@ from pinfold.rootfs.mount import (
     SharedMemory,
     Subtree,
     Symlink,
+    Sys,
     System,
     Tmpfs,
     Writable,
@@ -43,10 +45,12 @@ from pinfold.spec.runtimes import can
 from pinfold.spec.sandbox import Spec
 
 _HOSTS = f"127.0.0.1\tlocalhost {HOSTNAME}\n::1\tlocalhost ip6-localhost ip6-loopback\n"
-# Docker's, less those for raw sockets, device nodes and the audit log.
-_IMAGE_CAPABILITIES = (
-    "CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETGID SETUID SETPCAP NET_BIND_SERVICE SYS_CHROOT"
-)
+# Docker's. In a user namespace, MKNOD and AUDIT_WRITE allow nothing, but programs look for them.
+_IMAGE_CAPABILITIES = """
+    CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETGID SETUID SETPCAP NET_BIND_SERVICE NET_RAW SYS_CHROOT
+    MKNOD AUDIT_WRITE
+"""
+_APT_SETTINGS = "/etc/apt/apt.conf.d"
 _turns = itertools.count(os.getpid())
 
 
@@ -92,7 +96,7 @@ class Planner:
             mounts = self._image_root() if self._image else self._host_root(extras, steers, shared)
         self._python = staged_python.folder(self._state)
         self._cpus = _choose_cpus(spec.limits.cpus)
-        mounts += self._kernel_mounts() + self._network_files(extras)
+        mounts += self._kernel_mounts(extras) + self._network_files(extras)
         self.env |= {**origin.env, **spec.env}
         if extras.env:
             self.env |= extras.env(self.env)
@@ -159,6 +163,12 @@ class Planner:
         shares = self._shares.mounts
         shares[:] = [m for m in shares if not in_root_tree(m) or m.dest != self.workspace]
         own = [Subtree("root", "", "/"), File(HOSTNAME + "\n", "/etc/hostname")]
+        own += [File("", "/.dockerenv"), Symlink("/proc/mounts", "/etc/mtab")]
+        if self._single_uid_map and any(
+            os.path.isdir(p + _APT_SETTINGS) for p in self._origin.root
+        ):
+            # apt checks that it really became its own user.
+            own.append(File('APT::Sandbox::User "root";\n', f"{_APT_SETTINGS}/00pinfold"))
         return own + self._shares.git_mounts(self._origin.root)
 
     def _host_root(self, extras: Extras, workspace: str | None, shared: list[Mount]) -> list[Mount]:
@@ -197,7 +207,7 @@ class Planner:
             *([] if extras.host_network else [Tmpfs(0o755, "/run")]),
         ]
 
-    def _kernel_mounts(self) -> list[Mount]:
+    def _kernel_mounts(self, extras: Extras) -> list[Mount]:
         memory = self._spec.limits.memory
         mounts = [
             Proc("/proc"),
@@ -208,16 +218,27 @@ class Planner:
         ]
         if self._ids.real_root and not self._idmapped:
             # uid 0 needs no capability to write these, and core_pattern names a program to run.
-            paths = [f"/proc/{name}" for name in ("sys", "fs", "acpi", "scsi", "asound", "driver")]
-            mounts += [System(path, path) for path in paths if os.path.isdir(path)]
-        cpu = "/sys/devices/system/cpu"
-        if os.path.isdir(cpu) and self._spec.filesystem != "host":
-            mounts.append(System(cpu, cpu))
+            names = ("sys", "fs", "acpi", "scsi", "asound", "driver", "bus", "irq", "sysrq-trigger")
+            paths = [f"/proc/{name}" for name in names]
+            mounts += [System(path, path) for path in paths if os.path.exists(path)]
         if self._cpus:
-            if os.path.isdir(cpu):
-                online = ",".join(map(str, self._cpus)) + "\n"
-                mounts.append(File(online, f"{cpu}/online"))
             mounts.append(File(_cpu_info(self._cpus), "/proc/cpuinfo"))
+        return mounts + (self._sysfs(extras) if os.path.isdir(sysfs.CPUS) else [])
+
+    def _sysfs(self, extras: Extras) -> list[Mount]:
+        mounts: list[Mount] = []
+        if self._image:
+            if extras.host_network:  # Only its owner may mount a network namespace's sysfs.
+                mounts += [Empty("/sys"), *(System(path, path) for path in sysfs.DEVICES)]
+            else:
+                mounts.append(Sys("/sys"))
+            mounts += [Empty(path) for path in sysfs.MASKED if os.path.isdir(path)]
+        elif self._spec.filesystem != "host":
+            mounts.append(System(sysfs.CPUS, sysfs.CPUS))
+        if self._image or any(self._spec.limits):
+            mounts.append(Cgroups("/sys/fs/cgroup"))
+        if self._cpus:
+            mounts.append(File(",".join(map(str, self._cpus)) + "\n", f"{sysfs.CPUS}/online"))
         return mounts
 
     def _network_files(self, extras: Extras) -> list[Mount]:
@@ -230,7 +251,8 @@ class Planner:
             files = {path: host_root.text_of(path) for path in ("/etc/hosts", "/etc/resolv.conf")}
             files["/etc/hosts"] += "\n" + _HOSTS
         else:
-            files = {"/etc/hosts": _HOSTS} | files
+            resolver = {"/etc/resolv.conf": "nameserver 127.0.0.1\n"} if self._image else {}
+            files = {"/etc/hosts": _HOSTS} | resolver | files
         return [File(content, path) for path, content in files.items()]
 
     def _trust(self, trust: Trust, mounts: list[Mount]) -> list[Mount]:
@@ -270,6 +292,9 @@ class Planner:
         capabilities = _IMAGE_CAPABILITIES.split() + ([] if self._guard else ["SETFCAP"])
         privileged = self._image and (not self._single_uid_map or self.account[0] == 0)
         overlays = any(tree["layers"] or tree["review"] for tree in self.trees.values())
+        ids = ["one_id" if self._single_uid_map else "high_ids"] * self._image
+        if ids == ["one_id"] and not spec.userns:
+            ids.append("no_userns")
         # A volume keeps its owners, for the next sandbox that uses it.
         keeps_owners = self._single_uid_map or extras.hosted
         theirs = [p for p in self.host_folders() if not within(p, f"{self._state}/volumes")]
@@ -282,6 +307,8 @@ class Planner:
             etc=self._etc,
             userns=spec.userns,
             guard=self._guard,
+            setuid=self._image and not spec.no_new_privileges,
+            intercepts=["setuid_guard"] * self._guard + ["renames"] * overlays + ids,
             hostname=HOSTNAME,
             host_network=extras.host_network,
             hosted=extras.hosted,
@@ -313,7 +340,7 @@ class Planner:
             "home_declared": "HOME" in spec.env or "HOME" in self._origin.env or bool(spec.home),
             "account": self.account,
             "switches_users": not self._single_uid_map,
-            "guard": self._guard,
+            "intercepts": self.plan["intercepts"],
             "shared": [mount.dest for mount in self.mounts if isinstance(mount, Writable)],
             "largest_file": spec.limits.disk,
             "expected": [(dest, f"{info.st_dev}:{info.st_ino}") for dest, info in bound],

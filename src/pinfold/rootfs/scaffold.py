@@ -1,4 +1,4 @@
-"""Mount points and small files, made in the sandbox's own trees before bubblewrap runs.
+"""Mount points and small files, made in the sandbox's own trees before anything is mounted.
 
 bubblewrap makes a missing mount point by path, with the host's root still in reach, so a link in
 an image, a snapshot or a workspace could make it write on the host. After this module, every
@@ -21,6 +21,7 @@ from pinfold.rootfs.mount import (
     Proc,
     Subtree,
     Symlink,
+    Sys,
     System,
     in_order,
     rebase,
@@ -114,7 +115,7 @@ def _create(folder: int, name: str, mount: Mount) -> None:
 def build(
     mounts: list[Mount], paths: dict[str, str], plan: Plan
 ) -> tuple[list[Mount], dict[str, list[str]]]:
-    """The mounts that are left for bubblewrap, and what was made in each tree."""
+    """The mounts that are left to make, and what was made in each tree."""
     trees = {name: _Tree(path) for name, path in paths.items()}
     done: dict[str, Mount] = {}
     asked = [mount.dest for mount in mounts]
@@ -196,7 +197,7 @@ def _prepare(mount: Mount, done: dict[str, Mount], trees: dict[str, _Tree], plan
     if isinstance(mount, System | Device | Bind):
         is_folder = os.path.isdir(mount.source)
     # An image may really link /bin to usr/bin. Elsewhere a link is a sandbox's doing.
-    follow = plan["image"] and under.dest == "/" and not isinstance(mount, Proc | Dev)
+    follow = plan["image"] and under.dest == "/" and not isinstance(mount, Proc | Dev | Sys)
     real = trees[under.tree].place(os.path.join(under.path, path), mount, is_folder, follow)
     if follow and "/" + real != mount.dest:
         mount.dest = "/" + real

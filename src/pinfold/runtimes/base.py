@@ -52,6 +52,7 @@ class Machine:
         pid: The host's id of the sandbox's first process, once `confirm` returns. It is for
             showing: another process may have it by now.
         scaffold: For each tree, the paths that the launcher made in it.
+        notices: What the plan asked for and the launcher could not give, to warn of.
         state: JSON data that the runtime needs in order to take the sandbox over.
     """
 
@@ -59,6 +60,7 @@ class Machine:
         self._lease, self.socket, self.scratch, self.pid, self.cgroup, self._pidfd = held
         self.state = state
         self.scaffold: dict[str, list[str]] = {}
+        self.notices: list[str] = []
         self.removed = self._released = False
         self._execd: list[Pidfd] = []
         self._taken_over = held.pidfd is not None
@@ -81,7 +83,11 @@ class Machine:
             ours.close()
             self.remove()
             raise
-        self.scaffold, self.cgroup = report[0], Cgroup.from_state(report[1])
+        self.scaffold, self.cgroup, self.notices = (
+            report[0],
+            Cgroup.from_state(report[1]),
+            report[2],
+        )
         return self
 
     def setup(self, fields: ops.Setup) -> tuple[ops.Setup, dict[str, str]]:

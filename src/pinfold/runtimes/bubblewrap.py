@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from pinfold.host.apparmor import find_bubblewrap
 from pinfold.host.ids import MISSING_BUBBLEWRAP
-from pinfold.protocol import STAGED_PATH
 from pinfold.rootfs.mount import (
     Dev,
     Device,
@@ -39,31 +38,14 @@ if TYPE_CHECKING:
         seccomp: str  # A filter of the staged Python's.
 
 
-# The least that can be run in any root. It only looks at the file's header.
-NOTHING = [f"{STAGED_PATH}/lib/ld.so", "--verify", f"{STAGED_PATH}/bin/python"]
-
-
 def find() -> str:
     if path := find_bubblewrap():
         return path
     raise HostError(MISSING_BUBBLEWRAP, "missing_program")
 
 
-def for_zygote(python: str) -> list[str]:
-    """No root but the staged Python. It has every capability in the sandboxes' namespace."""
-    args = ["--die-with-parent", "--as-pid-1", "--cap-add", "ALL"]
-    args += ["--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-net"]
-    return [*args, "--proc", "/proc", "--ro-bind", python, STAGED_PATH, "--remount-ro", "/"]
-
-
-def for_fork(pid_namespace: int, status: int, block: int) -> list[str]:
-    """What goes with `mounting` when a zygote's fork is PID 1, and does the rest itself."""
-    args = ["--pidns", pid_namespace, "--json-status-fd", status, "--block-fd", block]
-    return [*map(str, args), "--cap-drop", "ALL"]
-
-
 def confining(plan: Plan, capabilities: list[str], seccomp: int, info: int) -> list[str]:
-    """The options for the namespaces of `plan`, when bubblewrap starts PID 1."""
+    """The options for the namespaces of `plan`."""
     # No --new-session: the launcher has already left the caller's terminal, and a single process
     # group lets the keeper kill a sandbox that is only half started.
     args = ["--die-with-parent", "--as-pid-1", "--hostname", plan["hostname"]]
@@ -79,10 +61,11 @@ def confining(plan: Plan, capabilities: list[str], seccomp: int, info: int) -> l
     return args
 
 
-def mounting(mounts: list[Mount], hold: Callable[[str], int]) -> list[str]:
+def mounting(mounts: list[Mount], hold: Callable[[str], int], writable_dev: bool) -> list[str]:
     """The options for `mounts`. `hold` gives a descriptor from which to read a file's content."""
     args: list[str] = []
     bound: list[str] = []
+    sealed = ["/dev"] * (not writable_dev) + ["/"] * (mounts[0].dest != "/")
     for mount in mounts:
         if isinstance(mount, File):
             # On the fresh root a copy will do, and costs less than a mount.
@@ -97,13 +80,13 @@ def mounting(mounts: list[Mount], hold: Callable[[str], int]) -> list[str]:
         elif isinstance(mount, Symlink):
             args += ["--symlink", mount.target, mount.dest]
         elif isinstance(mount, Empty):
-            args += ["--tmpfs", mount.dest, "--remount-ro", mount.dest]
+            args += ["--tmpfs", mount.dest]
+            sealed.append(mount.dest)
         elif isinstance(mount, Tmpfs):
             args += ["--perms", f"{mount.mode:04o}", "--tmpfs", mount.dest]
         else:
             args += [{Proc: "--proc", Dev: "--dev"}[type(mount)], mount.dest]
             bound += ["/proc/"] * isinstance(mount, Proc)
-    args += ["--remount-ro", "/dev"]
-    if mounts[0].dest != "/":
-        args += ["--remount-ro", "/"]
+    for place in sealed:
+        args += ["--remount-ro", place]
     return [*args, "--chdir", "/"]

@@ -1,8 +1,8 @@
-"""The keeper's child that builds a plan's files, and then becomes bubblewrap.
+"""The keeper's child that prepares a plan's files, and may then become bubblewrap.
 
-bubblewrap alone cannot mount an overlay or shift ids. When a plan needs either, it is *staged*:
-this process takes a mount namespace of its own, assembles every source under a tmpfs there, and
-points bubblewrap at those. The host's mount table never changes, so nothing can be left in it.
+When a plan needs an overlay or shifted ids, it is *staged*: this process takes a mount namespace of
+its own, and assembles every source under a tmpfs there. The host's mount table never changes, so
+nothing can be left in it.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import os
 from pinfold.host.ids import become_root
 from pinfold.kernel import mounts as kernel
 from pinfold.kernel import process
-from pinfold.rootfs import scaffold
+from pinfold.rootfs import scaffold, sysfs
 from pinfold.rootfs.assembly import assemble, attach
 from pinfold.rootfs.mount import Bind, Mount, ReadOnly, SharedMemory, Writable, rebase, within
 from pinfold.rootfs.scaffold import open_source
@@ -24,25 +24,37 @@ from pinfold.trees.stubs import object_folders
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from pinfold.host.ids import Ids
     from pinfold.keeper.supervisor import Launch
     from pinfold.rootfs.plan import Plan
 
 _STAGE = "/tmp"
-_BENCH = "bench"  # For `assembly`: on the stage, or else in the scratch folder.
+_BENCH, _SPARE = "bench", "spare"  # For a tmpfs each: on the stage, or in the scratch folder.
 
 
 class Namespaces:
-    """The user namespaces of one launch. They are made in the keeper, which keeps them."""
+    """The user namespaces of one launch. They are made in the keeper, which keeps them.
 
-    def __init__(self, plan: Plan, ids: Ids) -> None:
+    Attributes:
+        sandbox: Where the mounts are made. None leaves that to bubblewrap's own.
+        outer: That one, or its parent. A capability inside reaches no program that started here.
+    """
+
+    def __init__(self, plan: Plan, ids: Ids, direct: bool) -> None:
         self.idmapped = plan["idmapped"]
         self.any_owner = plan["hosted"]  # Such as a bucket's mount, which has no owners.
-        self.sandbox = None
+        self.outer = None
         self.idmaps: dict[str, int] = {}
         self.root_on_host = (ids.uids[0][1], ids.gids[0][1]) if self.idmapped else (0, 0)
-        if plan["staged"] and (self.idmapped or not ids.real_root):
-            self.sandbox = ids.for_sandbox(plan["id_swap"])
+        self.stages_inside = plan["staged"] and not ids.real_root
+        if self.idmapped or self.stages_inside:
+            self.outer = ids.for_sandbox(plan["id_swap"])
+        elif direct:
+            self.outer = ids.alone()
+        nested = direct and plan["image"]
+        self.sandbox = ids.within_sandbox(plan["id_swap"]) if nested else self.outer
         if self.idmapped:
             user = (0, 0) if plan["single_uid_map"] else plan["user"]
             for path, owner in plan["owners"].items():
@@ -51,57 +63,72 @@ class Namespaces:
 
 
 class Launcher:
-    """It is made in the keeper. The child calls `build`, and then `confine` or `execute`."""
+    """It is made in the keeper. The child calls `build`, and then mounts or calls `confine`.
 
-    def __init__(self, launch: Launch) -> None:
+    It is `direct`, and needs no bubblewrap, if that is asked for and the machine lets us mount.
+    """
+
+    def __init__(self, launch: Launch, direct: bool = False) -> None:
         self._launch, self._plan = launch, launch.plan
         self._order: bubblewrap.Order = launch.order
-        self.spaces = Namespaces(launch.plan, launch.supervisor.ids)
+        direct = direct and kernel.has_mount_setattr()
+        self.spaces = Namespaces(launch.plan, launch.supervisor.ids, direct)
+        self.direct = direct and self.spaces.sandbox is not None
+        self._entered = self.spaces.stages_inside
+        self._work = _STAGE if launch.plan["staged"] else launch.plan["scratch"]
+        self.spare = f"{self._work}/{_SPARE}"
 
     def build(self, mounts: list[Mount]) -> list[Mount]:
-        """Prepare this process and the sandbox's files. Gives what is left for bubblewrap."""
+        """Prepare this process and the sandbox's files. Gives the mounts that are left to make."""
         launch, plan = self._launch, self._plan
         os.setsid()
-        os.dup2(launch.execd_fd, 0)
         os.dup2(launch.open_log(), 2)
-        self._seccomp = os.open(f"{plan['python']}/{self._order['seccomp']}", os.O_RDONLY)
-        launch.cgroup.join()
-        if plan["cpus"]:
-            os.sched_setaffinity(0, plan["cpus"])
+        if not self.direct:
+            os.dup2(launch.execd_fd, 0)
+            self._seccomp = os.open(f"{plan['python']}/{self._order['seccomp']}", os.O_RDONLY)
+            launch.cgroup.join()
+            if plan["cpus"]:
+                os.sched_setaffinity(0, plan["cpus"])
         for path in plan["undo"]["placeholders"]:
             _make_placeholder(path)
         trees = _stage(plan, mounts, self.spaces) if plan["staged"] else _plain_trees(plan)
-        mounts, self._made = scaffold.build(mounts, trees, plan)
-        bench = f"{_STAGE if plan['staged'] else plan['scratch']}/{_BENCH}"
-        return assemble(mounts, trees, plan, bench)
+        mounts, self.made = scaffold.build(mounts, trees, plan)
+        if self.direct:
+            self._enter()
+        return assemble(mounts, trees, plan, f"{self._work}/{_BENCH}", self._enter)
 
-    def confine(self, mounts: list[Mount]) -> None:
-        """Run the order's command as PID 1, with bubblewrap confining it."""
-        passed = [self._seccomp, self._launch.info_fd]
-        options = bubblewrap.confining(self._plan, self._order["capabilities"], *passed)
-        self.execute(options, mounts, self._order["command"], passed)
+    def _enter(self) -> bool:
+        """Take a mount namespace that the sandbox's user namespace owns, if the machine lets us."""
+        if not (self.direct or kernel.has_mount_setattr()):
+            return False
+        if not self._entered:
+            if not self.spaces.idmapped:  # Or staging has gone there already.
+                if (userns := self._launch.supervisor.ids.alone()) is None:
+                    return False
+                become_root(userns)
+            kernel.unshare(kernel.CLONE_NEWNS)
+            kernel.mount(None, "/", kernel.MS_REC | kernel.MS_SLAVE)
+            self._entered = True
+        return True
 
-    def execute(
-        self,
-        options: list[str],
-        mounts: list[Mount],
-        command: list[str],
-        passed: list[int],
-        init: int | None = None,
-    ) -> None:
-        """Report, and exec. `init` is PID 1, if bubblewrap does not start that."""
+    def with_sysfs(self, mounts: list[Mount], has_sysfs: bool) -> list[Mount]:
+        limited = any(self._plan["limits"][:2])
+        return sysfs.expand(mounts, self._launch.cgroup, has_sysfs, limited)
+
+    def confine(self, mounts: list[Mount], notices: Sequence[str] = ()) -> None:
+        """Report, and become bubblewrap, which runs the order's command as PID 1."""
         launch, bwrap = self._launch, self._order["bwrap"]
-        options = options + bubblewrap.mounting(mounts, _hold)
+        passed = [self._seccomp, launch.info_fd]
+        options = bubblewrap.confining(self._plan, self._order["capabilities"], *passed)
+        options += bubblewrap.mounting(mounts, _hold, self._plan["image"])
         # In a descriptor, the host's paths stay out of the process list.
-        argv = ["bwrap", "--args", str(_hold("\0".join(options) + "\0")), *command]
+        argv = ["bwrap", "--args", str(_hold("\0".join(options) + "\0")), *self._order["command"]]
         for fd in passed:
             os.set_inheritable(fd, True)
         os.umask(launch.umask)
-        process.setrlimit(process.RLIMIT_NOFILE, *launch.supervisor.files)
+        process.setrlimit(process.RLIMIT_NOFILE, *launch.files)
         _signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
-        launch.report(self._made)
-        if init:
-            os.write(launch.info_fd, b'{"child-pid": %d, "forked": true}' % init)
+        launch.report(self.made, notices)
         try:
             os.execve(bwrap, argv, self._order["environment"])
         except OSError as error:
@@ -131,7 +158,7 @@ def _plain_trees(plan: Plan) -> dict[str, str]:
 def _stage(plan: Plan, mounts: list[Mount], spaces: Namespaces) -> dict[str, str]:
     """Put every source under the stage and rewrite `mounts` to match. Gives each tree's path."""
     try:
-        if spaces.sandbox is not None and not spaces.idmapped:
+        if spaces.sandbox is not None and spaces.stages_inside:
             become_root(spaces.sandbox)
         kernel.unshare(kernel.CLONE_NEWNS)
         kernel.mount(None, "/", kernel.MS_REC | kernel.MS_PRIVATE)
@@ -151,7 +178,8 @@ def _stage(plan: Plan, mounts: list[Mount], spaces: Namespaces) -> dict[str, str
     }
     plain = {name: _prepare_tree(plan, name, spaces) for name in plan["trees"]}
     kernel.mount("tmpfs", _STAGE, kernel.MS_NOSUID | kernel.MS_NODEV, "mode=755")
-    os.mkdir(f"{_STAGE}/{_BENCH}")
+    for name in (_BENCH, _SPARE):
+        os.mkdir(f"{_STAGE}/{name}")
 
     places = {path: attach(tree, f"{_STAGE}/{n}") for n, (path, tree) in enumerate(copies.items())}
     for mount in mounts:
@@ -168,10 +196,7 @@ def _stage(plan: Plan, mounts: list[Mount], spaces: Namespaces) -> dict[str, str
             trees[name] = attach(copy, f"{_STAGE}/{name}")
         else:
             review = [os.open(places[tree["review"]], os.O_PATH)] if tree["review"] else []
-            lasts = plan["storage"] != plan["scratch"]
-            trees[name] = _mount_overlay(
-                name, review + lowers[name], objects[name], storage, bool(review), lasts
-            )
+            trees[name] = _mount_overlay(plan, name, review + lowers[name], objects[name], storage)
     if spaces.sandbox is not None and spaces.idmapped:
         become_root(spaces.sandbox)
     return trees
@@ -214,7 +239,7 @@ def _prepare_tree(plan: Plan, name: str, spaces: Namespaces) -> int | None:
 
 
 def _mount_overlay(
-    name: str, lowers: list[int], objects: list[int], storage: int, review: bool, lasts: bool
+    plan: Plan, name: str, lowers: list[int], objects: list[int], storage: int
 ) -> str:
     place = f"{_STAGE}/{name}"
     os.mkdir(place)
@@ -228,13 +253,14 @@ def _mount_overlay(
         f"lowerdir={stack},upperdir={storage}/{name},"
         f"workdir={storage}/{name}.work,userxattr,index=off"
     )
-    if not lasts:  # Then fsync does nothing, and unmounting does not sync the whole disk.
-        options += ",volatile"
+    if plan["storage"] == plan["scratch"]:
+        options += ",volatile"  # fsync does nothing, and unmounting does not sync the whole disk.
+    nosuid = 0 if plan["setuid"] and name == "root" else kernel.MS_NOSUID
     try:
-        kernel.mount("overlay", place, kernel.MS_NOSUID | kernel.MS_NODEV, options)
+        kernel.mount("overlay", place, nosuid | kernel.MS_NODEV, options)
     except OSError as error:
         hint = "Overlays need Linux 5.11, and PINFOLD_HOME on ext4, XFS or Btrfs"
-        if review and error.errno == errno.EINVAL:
+        if plan["trees"][name]["review"] and error.errno == errno.EINVAL:
             hint += "; review also needs a workspace with nothing mounted inside it"
         message = f"cannot mount an overlay: {error.strerror}. {hint}."
         raise HostError(message, "no_staging") from None

@@ -6,7 +6,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Literal
 
-    RuntimeName = Literal["bubblewrap", "gvisor"]
+    RuntimeName = Literal["bubblewrap", "gvisor", "namespaces"]
     Capability = Literal[
         "any_account",  # On the host's root, the one user need not be uid 0.
         "blocking_streams",  # A pipe that is passed to a command stays blocking for others.
@@ -16,14 +16,19 @@ if TYPE_CHECKING:
         "unmapped_root",  # If ids cannot be shifted, it may run as the host's root, with a warning.
     ]
 
-DEFAULT: RuntimeName = "bubblewrap"
+DEFAULT: RuntimeName = "namespaces"
+_ON_HOST: set[Capability] = {
+    "any_account",
+    "blocking_streams",
+    "gpus",
+    "host_filesystem",
+    "unmapped_root",
+}
 # Each one's package in `pinfold.runtimes`, and its capabilities.
 RUNTIMES: dict[RuntimeName, tuple[str, set[Capability]]] = {
-    DEFAULT: (
-        "namespaces",
-        {"any_account", "blocking_streams", "gpus", "host_filesystem", "unmapped_root"},
-    ),
+    "bubblewrap": ("namespaces", _ON_HOST),
     "gvisor": ("gvisor", {"own_kernel"}),
+    DEFAULT: ("namespaces", _ON_HOST),
 }
 
 

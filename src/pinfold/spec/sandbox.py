@@ -57,6 +57,7 @@ class Spec(NamedTuple):
     audit: str | None
     runtime: RuntimeName = DEFAULT
     join: tuple[Join, ...] = ()
+    no_new_privileges: bool = False
 
 
 def require_linux(what: str = "a sandbox on this machine") -> None:

@@ -114,6 +114,8 @@ SETTINGS = (
     Setting("tools", "switch", ANYWHERE | HARMLESS, "",
             "Hide the tools on your PATH that lie outside the system folders.", default=True),
     Setting("userns", "switch", 0, "", "Let the command make user namespaces, as browsers do."),
+    Setting("no_new_privileges", "switch", HARMLESS, "",
+            "In an image, let no setuid program, such as sudo, gain privileges."),
     Setting("filesystem", "filesystem", 0, "workspace|host",
             "With host, all your files are there, and writable.", default="workspace",
             safe=lambda v, _: v == "workspace"),

@@ -1,33 +1,38 @@
 import os
+import re
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from pinfold import InvalidError, Sandbox, StateError
-from pinfold.host.keeper_client import ids, keeper
+from pinfold.rootfs.sysfs import CPUS
 from tests.sandbox.rig import instance, output, refused, running
-from tests.support import eventually, need
+from tests.support import eventually
 
 # All that the kernel shows of how a process is confined, less the numbers that name things.
 CONFINEMENT = r"""
 cat  # Its input ends only when execd has done starting it, and has its own ids again.
 for pid in 1 $$; do
   cd /proc/$pid
-  grep -E '^(Uid|Gid|Groups|Umask|Cap[IPEA]|NoNewPrivs|Seccomp|Cpus_allowed|SigIgn)' status
+  grep -E '^(Uid|Gid|Groups|Umask|Cap[PEA]|NoNewPrivs|Seccomp|Cpus_allowed|SigIgn)' status
   grep -v locks limits
-  cat uid_map gid_map setgroups cgroup
-  cut -d' ' -f5,6 mountinfo
+  cat setgroups cgroup
+  cut -d' ' -f5,6 mountinfo | sort -u
 done
 cd /
 grep SigBlk /proc/self/status  # Not the shell's, which blocks some around each fork.
-cat /proc/self/oom_score_adj /proc/sys/kernel/hostname /proc/net/if_inet6 /proc/net/fib_trie
-cut -d: -f1 /proc/net/dev; ls / /dev /proc/self/fd; env | grep -v OLDPWD | sort
+cat /proc/self/oom_score_adj /proc/sys/kernel/hostname /proc/net/if_inet6
+cut -d: -f1 /proc/net/dev | tr -d ' '; ls / /dev /proc/self/fd; env | grep -v OLDPWD | sort
 ls /proc/1/fd/0/ /proc/1/root/ 2>&1
 for f in mem environ syscall; do cat /proc/1/$f; echo $?; done
 unshare -U true 2>&1; echo $?
 """
+# All that an image has from the launcher, and not from bubblewrap, beside CAP_SYS_PTRACE.
+ONLY_OURS = {"eth0", "mqueue", "/dev/mqueue rw,nosuid,nodev,noexec,relatime"}
+ONLY_OURS |= {"/sys ro,nosuid,nodev,noexec,relatime"}
 NAMESPACES = ("cgroup", "ipc", "mnt", "net", "pid", "uts")
 
 
@@ -41,15 +46,7 @@ def template_of(box):
 
 
 @pytest.fixture
-def new_keeper():
-    old = keeper()
-    os.kill(old.pid, signal.SIGTERM)
-    eventually(lambda: not old.alive())
-
-
-@pytest.fixture
 def forked(busybox):
-    Sandbox(image=busybox).close()
     with Sandbox(image=busybox) as box:
         assert template_of(box)
         yield box
@@ -61,26 +58,43 @@ def forked(busybox):
         {"image": True},
         {"image": True, "user": "app", "workspace": True},
         {"image": True, "userns": True},
+        {"image": True, "network": "host", "memory": "256Mi"},
+        {},
+        {"workspace": True, "userns": os.geteuid() != 0},
         {"review": True, "workspace": True},
+        {"filesystem": "host", "workspace": True},
         {"memory": "256Mi", "cpus": 1, "pids": 64},
     ],
     ids=str,
 )
-def test_a_fork_is_confined_exactly_as_bubblewrap_confines(settings, new_keeper, busybox, tmp_path):
-    need("user" not in settings or ids().count > 1, "this user has no subordinate ids")
+def test_a_fork_is_confined_exactly_as_bubblewrap_confines(settings, busybox, tmp_path):
+    subprocess.run(["git", "init", "-q", "--template=", tmp_path], check=True)
     given = {"image": busybox, "workspace": tmp_path}
     settings = {name: given.get(name, value) for name, value in settings.items()}
-    with Sandbox(**settings) as first, Sandbox(**settings) as second:
-        assert not template_of(first)
-        assert template_of(second)
-        seen = [output(box, CONFINEMENT, stdin="").splitlines() for box in (first, second)]
-        # bubblewrap may leave the bounding set full, and rely on NoNewPrivs. A fork does not.
-        permitted, bounding = output(second, "grep -E 'CapPrm|CapBnd' /proc/1/status").split()[1::2]
-        assert bounding == permitted
-    if "cpus" in settings:  # Sandboxes take turns at the CPUs.
-        seen = [[line for line in lines if "Cpus_allowed" not in line] for lines in seen]
-    assert "Seccomp:\t2" in seen[0]
+    seen = []
+    for runtime in ("bubblewrap", "namespaces"):
+        with Sandbox(**settings, runtime=runtime, no_new_privileges=True) as box:
+            assert bool(template_of(box)) == (runtime == "namespaces")
+            seen.append([*map(comparable, output(box, CONFINEMENT, stdin="").splitlines())])
+            sets = output(box, "grep -E 'CapPrm|CapBnd' /proc/1/status").split()[1::2]
+    assert sets[0] == sets[1]  # bubblewrap may leave the bounding set full. A fork does not.
+    if "image" in settings and "network" not in settings:
+        seen[0] = [line for line in seen[0] if not line.startswith(("/sys ", f"{CPUS} "))]
+        assert {*seen[1]} >= ONLY_OURS
+    if "image" in settings:
+        seen[1] = [line for line in seen[1] if line not in ONLY_OURS or line in seen[0]]
+    if "filesystem" in settings:  # Mounts that are there, but covered by another.
+        covered = re.compile("/dev/(pts|shm) |/proc/(bus|irq) .*noexec").match
+        seen = [[line for line in lines if not covered(line)] for lines in seen]
+    assert {"Seccomp:\t2", "NoNewPrivs:\t1"} <= {*seen[0]}
     assert seen[1] == seen[0]
+
+
+def comparable(line):
+    name, _, value = line.partition(":\t")
+    if name in ("CapPrm", "CapEff"):
+        return f"{name} {int(value, 16) & ~(1 << 19)}"
+    return name if name.startswith("Cpus_allowed") else line  # Sandboxes take turns at the CPUs.
 
 
 def test_a_fork_shares_no_namespace_with_its_template_or_another_fork(forked, busybox):
@@ -120,7 +134,6 @@ def memory(pid):
 
 
 def test_a_command_cannot_write_to_the_program_that_it_was_forked_from():
-    Sandbox(memory="256Mi").close()
     with Sandbox(memory="256Mi") as box:
         program = os.open(f"/proc/{instance(box).machine.pid}/exe", os.O_PATH)
         try:

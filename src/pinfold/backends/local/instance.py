@@ -123,7 +123,7 @@ class Instance:
 
                 raise explain_failure(str(error)) from None
             raise
-        return planner.notices
+        return planner.notices + self.machine.notices
 
     def _connect(self, machine: Machine, taken_over: bool = False) -> None:
         self.machine = machine

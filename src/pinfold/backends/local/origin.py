@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from pinfold.images.store import ImageStore
 
 ONE_ID = (
-    "you have no subordinate ids, so one user owns every file in the image, and chown, useradd, su "
-    "and package managers will fail there. `pinfold doctor` gives the fix."
+    "you have no subordinate ids, so the image's users are emulated, and not kept apart: chown and "
+    "su succeed and change nothing. `pinfold doctor` says how to get real ones."
 )
 
 

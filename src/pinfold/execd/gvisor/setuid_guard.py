@@ -9,32 +9,30 @@ import errno
 import os
 import stat
 
+from pinfold.execd import interception
 from pinfold.execd.loop import READ, Loop
-from pinfold.execd.setuid_guard import ChmodFilter
 from pinfold.kernel import paths, process
 from pinfold.kernel.libc import NUMBERS
 
 
-class _RunscGuard(ChmodFilter):
-    def __init__(self, loop: Loop, own: str) -> None:
-        self._own = os.stat(own).st_dev if own else None
-        super().__init__(loop)
-
-    def _chmod(self, pid: int, number: int, args: list[int]) -> None:
-        refused = OSError(errno.EPERM, "")
-        if number != NUMBERS["fchmod"]:
+def _chmod(own: int | None, call: interception.Call) -> bool:
+    refused = OSError(errno.EPERM, "")
+    if call.number != NUMBERS["fchmod"]:
+        raise refused
+    with paths.Fd(os.open(f"/proc/{call.pid}/fd/{call.signed(0)}", os.O_PATH)) as fd:
+        info = os.fstat(fd)
+        if not stat.S_ISDIR(info.st_mode) and info.st_dev != own:
             raise refused
-        with paths.Fd(os.open(f"/proc/{pid}/fd/{args[0] % 2**32}", os.O_PATH)) as fd:
-            info = os.fstat(fd)
-            if not stat.S_ISDIR(info.st_mode) and info.st_dev != self._own:
-                raise refused
-            paths.chmod(fd, args[1])
+        paths.chmod(fd, call.args[1])
+    return True
 
 
 def run(own: str, *command: str) -> None:
     """Run `command`, and end with it. `own` is an overlay that is the sandbox's alone, or empty."""
     loop = Loop()
-    _RunscGuard(loop, own)
+    device = os.stat(own).st_dev if own else None
+    interception.load(interception.read(["setuid_guard"]))
+    interception.listen(loop, lambda call: _chmod(device, call))
     child = os.posix_spawn(command[0], command, {})
     loop.watch(process.pidfd_open(child), READ, lambda _: os._exit(0))
     loop.run()

@@ -21,7 +21,7 @@ class GvisorMachine(Machine):
     def setup(self, fields: ops.Setup) -> tuple[ops.Setup, dict[str, str]]:
         # Inode numbers are gVisor's own inside, so `confirm` compares them instead of execd.
         self._expected = fields["expected"]
-        fields = fields | {"expected": [], "guard": False}
+        fields = fields | {"expected": [], "intercepts": []}
         return fields | {"platform": "gvisor.platform", "options": self.options}, {}
 
     def confirm(self) -> None:

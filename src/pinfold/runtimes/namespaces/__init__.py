@@ -1,1 +1,1 @@
-"""Commands run on the host's kernel, in namespaces that bubblewrap makes."""
+"""Commands run on the host's kernel, in namespaces that we make, or else that bubblewrap does."""

@@ -1,4 +1,4 @@
-"""The caller's side of the namespaces runtime."""
+"""The caller's side of the namespaces runtime. By its other name, bubblewrap always starts it."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pinfold.host import staged_python
+from pinfold.host.apparmor import find_bubblewrap
 from pinfold.runtimes import bubblewrap
 from pinfold.runtimes.base import Machine, Runtime
 from pinfold.spec.errors import InvalidError
 from pinfold.spec.limits import DEFAULT_PIDS
+from pinfold.spec.runtimes import DEFAULT
 
 if TYPE_CHECKING:
     from pinfold.host.doctor import Finding
@@ -18,10 +20,13 @@ if TYPE_CHECKING:
 
 class Namespaces(Runtime):
     def require(self) -> None:
-        bubblewrap.find()
+        if self.name != DEFAULT:
+            bubblewrap.find()
 
     def examine(self, trial: Callable[[str], Finding], chosen: bool) -> Finding:
-        return trial("sandbox")
+        found = trial("sandbox" if self.name == DEFAULT else f"sandbox under {self.name}")
+        spared = found.status == "failure" and not chosen
+        return found._replace(status="warning") if spared else found
 
     def start(self, plan: Plan) -> Machine:
         if plan["guard"] and plan["userns"]:
@@ -29,17 +34,19 @@ class Namespaces(Runtime):
                 "when root runs Pinfold, userns cannot go with a writable host folder: it would "
                 "let the sandbox leave a privileged program there. Run as an ordinary user."
             )
+        self.require()
+        # Where execd's own filter refuses namespaces, it does so with an exception for execd.
+        userns = plan["userns"] or "no_userns" in plan["intercepts"]
         order: bubblewrap.Order = {
             "launcher": "pinfold.runtimes.namespaces.launcher",
             "limits": (*plan["limits"], DEFAULT_PIDS),
-            "bwrap": bubblewrap.find(),
+            "bwrap": find_bubblewrap() or "",
             "command": staged_python.command(plan["python"]),
             "environment": staged_python.ENVIRONMENT,
             "capabilities": plan["capabilities"],
-            "seccomp": "seccomp-userns" if plan["userns"] else "seccomp",
+            "seccomp": "seccomp-userns" if userns else "seccomp",
         }
-        forkable = not plan["host_network"] and staged_python.has_glibc(plan["python"])
-        return Machine.launch(plan, {**order, "forkable": forkable}, {})
+        return Machine.launch(plan, {**order, "direct": self.name == DEFAULT}, {})
 
 
 RUNTIME = Namespaces

@@ -1,20 +1,22 @@
 """The keeper's half of `execd/zygote.py`: starting zygotes, and asking them for forks.
 
-A zygote serves the sandboxes of one user namespace. It is started for the second of them, so a
-program that needs only one sandbox pays nothing. Any other sandbox gets its execd from bubblewrap.
+A zygote serves the sandboxes of one user namespace and one staged Python, until the keeper ends.
 """
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import _socket
 import marshal
 import os
 
 from pinfold.host.ids import become_root
-from pinfold.kernel import mounts
+from pinfold.kernel import mounts, process
 from pinfold.kernel.libc import words
-from pinfold.protocol import STAGED_PATH
-from pinfold.runtimes import bubblewrap
+from pinfold.protocol import OWN_ADDRESS, STAGED_PATH
+from pinfold.rootfs.mount import Mount, ReadOnly, System, Writable
+from pinfold.runtimes.namespaces.root import Root
+from pinfold.spec.errors import HostError, printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,9 +24,7 @@ if TYPE_CHECKING:
 
     from pinfold.keeper.supervisor import Launch
 
-_MAX_ZYGOTES = 8
-# By user namespace and staged Python.
-_seen: set[tuple[int, str]] = set()
+_MAX_ZYGOTES = 256
 _running: dict[tuple[int, str], _socket.socket] = {}
 
 
@@ -32,89 +32,128 @@ def _pair() -> tuple[_socket.socket, _socket.socket]:
     return _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
 
 
-def _send(sock: _socket.socket, data: bytes, fds: Sequence[int]) -> None:
+def send(sock: _socket.socket, data: bytes, fds: Sequence[int], flags: int = 0) -> None:
     rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, words(4, *fds))]
-    sock.sendmsg([data], rights, _socket.MSG_NOSIGNAL | _socket.MSG_DONTWAIT)
+    sock.sendmsg([data], rights, _socket.MSG_NOSIGNAL | flags)
 
 
-def order(launch: Launch, userns: int | None) -> _socket.socket | None:
-    """A socket to a fork that is on its way, if this sandbox can have one."""
-    if userns is None or not launch.order["forkable"]:
-        return None
-    key = userns, launch.plan["python"]
-    if key not in _running:
-        if key not in _seen or len(_running) == _MAX_ZYGOTES:
-            _seen.add(key)
-            return None
-        _start(key, launch)
-    ours, theirs = _pair()
-    ours.setsockopt(_socket.SOL_SOCKET, _socket.SO_PASSCRED, 1)
-    fds = [os.dup(launch.execd_fd)]
-    try:
-        fds.append(launch.open_log())
-        for path in launch.cgroup.join_files():
-            fds.append(os.open(path, os.O_WRONLY))
-        _send(ours, marshal.dumps(_wishes(launch)), fds)
-        _send(_running[key], b"+", [theirs.fileno()])
-    except OSError:
-        ours.close()
-        return None
-    finally:
-        theirs.close()
-        for fd in fds:
-            os.close(fd)
-    return ours
+class Fork:
+    """A sandbox's PID 1, on its way. The keeper makes this, and its launcher uses it."""
+
+    def __init__(self, launch: Launch, outer: int, userns: int) -> None:
+        self._log = launch.plan["scratch"] + "/log"
+        key = outer, launch.plan["python"]
+        if key not in _running:
+            _start(key, launch)
+        self._zygote = _running[key]
+        self.socket, self._theirs = _pair()
+        self.socket.setsockopt(_socket.SOL_SOCKET, _socket.SO_PASSCRED, 1)
+        opened: list[int] = []
+        try:
+            opened.append(launch.open_log())
+            for path in launch.cgroup.join_files():
+                opened.append(os.open(path, os.O_WRONLY))
+            fds = [launch.execd_fd, opened[0], userns, *opened[1:]]
+            send(self.socket, marshal.dumps(_order(launch)), fds)
+            self._ask(_socket.MSG_DONTWAIT)
+        except (BlockingIOError, ConnectionError):
+            pass  # The zygote is behind, or gone. The launcher can wait for it, and say so.
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            for fd in opened:
+                os.close(fd)
+
+    def _ask(self, flags: int) -> None:
+        send(self._zygote, b"+", [self._theirs.fileno()], flags)
+        self._theirs.close()
+
+    def close(self) -> None:
+        self.socket.close()
+        self._theirs.close()
+
+    def wait(self) -> tuple[int, dict[str, int]]:
+        """Its process id, and the file systems that show its namespaces."""
+        try:
+            if self._theirs.fileno() >= 0:
+                self._ask(0)
+            data, extras, _, _ = self.socket.recvmsg(4096, 256)
+        except ConnectionError:
+            data = b""
+        if not data or isinstance(said := marshal.loads(data), str):
+            with open(self._log, errors="replace") as log:
+                reason = said if data else printable(log.read(4000).strip())
+            raise HostError(
+                reason or "the process that was starting it was killed", "launch_failed"
+            )
+        found = {kind: memoryview(packed).cast("i") for _, kind, packed in extras}
+        views = dict(zip(said, found[_socket.SCM_RIGHTS], strict=True))
+        return found[_socket.SCM_CREDENTIALS][0], views
 
 
-def _wishes(launch: Launch) -> dict[str, object]:
-    """What the launcher and bubblewrap would have done to an execd of theirs."""
+def _order(launch: Launch) -> dict[str, object]:
     plan = launch.plan
-    return {
-        "capabilities": plan["capabilities"],
-        "cpus": plan["cpus"],
-        "files": launch.supervisor.files,
-        "hostname": plan["hostname"],
-        "only_user": plan["user"] if plan["single_uid_map"] else None,
-        "seccomp": f"{STAGED_PATH}/{launch.order['seccomp']}",
+    # An image's one id is root already.
+    own_ids = plan["single_uid_map"] and not (plan["image"] and plan["user"] == (0, 0))
+    # start-stop-daemon needs it to recognise another user's daemon, and debuggers to attach.
+    more = ["CAP_SYS_PTRACE"] if plan["capabilities"] and not own_ids else []
+    shared = ("cpus", "host_network", "hostname", "image", "intercepts", "setuid")
+    return {name: value for name, value in plan.items() if name in shared} | {
+        "address": _socket.inet_aton(OWN_ADDRESS),
+        "capabilities": plan["capabilities"] + more,
+        "files": launch.files,
+        "only_user": plan["user"] if own_ids else None,
+        "ping_groups": launch.supervisor.ids.widest_groups(plan["id_swap"]),
+        "seccomp": launch.order["seccomp"].split("-")[1:],
         "umask": launch.umask,
     }
 
 
 def _start(key: tuple[int, str], launch: Launch) -> None:
+    if len(_running) == _MAX_ZYGOTES:
+        raise HostError(f"one program can run images as at most {_MAX_ZYGOTES} different users")
     (ours, theirs), supervisor = _pair(), launch.supervisor
+
+    def work() -> None:
+        os.dup2(launch.open_log(), 2)
+        os.dup2(theirs.fileno(), 0)
+        try:
+            _become_zygote(launch, *key)
+        except Exception as error:
+            os.write(2, os.fsencode(f"cannot start execd: {error}\n"))
 
     def ended() -> None:
         supervisor.lifelines.remove(ours)
         _running.pop(key).close()
 
     try:
-        supervisor.fork(lambda: _become_zygote(launch, *key, theirs), None, ended)
+        supervisor.fork(work, None, ended)
+    except BaseException:
+        ours.close()
+        raise
     finally:
         theirs.close()
     _running[key] = ours
     supervisor.lifelines.add(ours)
 
 
-def _become_zygote(launch: Launch, userns: int, python: str, keeper: _socket.socket) -> None:
+def _become_zygote(launch: Launch, userns: int, python: str) -> None:
     os.setsid()
-    os.dup2(keeper.fileno(), 0)
     if launch.plan["idmapped"]:  # The shifted ids could not reach the state directory.
-        mounts.unshare(mounts.CLONE_NEWNS)
-        mounts.mount(None, "/", mounts.MS_REC | mounts.MS_PRIVATE)
+        _take_mounts()
         mounts.move_mount(mounts.open_tree(os.open(python, os.O_PATH)), "/tmp")
         python = "/tmp"
     become_root(userns)
-    argv = ["bwrap", *bubblewrap.for_zygote(python), *launch.order["command"], "zygote"]
-    os.execve(launch.order["bwrap"], argv, launch.order["environment"])
+    _take_mounts()
+    # The kernel gives a new proc or sysfs only to a process that can see a whole one.
+    kernels: list[Mount] = [Writable("/proc", "/proc"), System("/sys", "/sys")]
+    Root({}, "", None).enter([ReadOnly(python, STAGED_PATH), *kernels[: 1 + os.path.isdir("/sys")]])
+    process.prctl(process.PR_SET_PDEATHSIG, _signal.SIGKILL)
+    command = launch.order["command"]
+    os.execve(command[0], [*command, "zygote"], launch.order["environment"])
 
 
-def await_fork(sock: _socket.socket) -> tuple[int, int] | None:
-    """The fork's process id and PID namespace. None if the zygote could not make one."""
-    try:
-        _, extras, _, _ = sock.recvmsg(1, 64)
-    except ConnectionError:
-        return None
-    found = {kind: memoryview(data).cast("i")[0] for _, kind, data in extras}
-    if _socket.SCM_RIGHTS not in found:
-        return None
-    return found[_socket.SCM_CREDENTIALS], found[_socket.SCM_RIGHTS]
+def _take_mounts() -> None:
+    mounts.unshare(mounts.CLONE_NEWNS)
+    mounts.mount(None, "/", mounts.MS_REC | mounts.MS_PRIVATE)

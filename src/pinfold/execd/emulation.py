@@ -1,0 +1,67 @@
+"""Users in an image, for a caller with no subordinate ids.
+
+There is one real id. execd's filter lets every change of ids succeed and do nothing, which is all
+that package managers need. A program that checks its own uid, as PostgreSQL does, is started in a
+user namespace where that one id has the wanted number, and so owns every file.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import errno
+import os
+
+from pinfold.kernel import privileges
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from pinfold.execd.context import User
+
+# What an emulated root has. Its user namespace owns no other, so they only apply to files.
+_ROOTS = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETGID SETUID SETPCAP SYS_CHROOT"
+
+
+def spawn_as(path: str, argv: list[str], env: dict[str, str], user: User, **options: Any) -> int:
+    """As `posix_spawn`, which cannot make a namespace."""
+    failure, tell = os.pipe()
+    if (pid := os.fork()) == 0:
+        number = errno.EIO
+        try:
+            _become(user, **options)
+            os.execve(path, argv, env)
+        except OSError as error:
+            number = error.errno or number
+        finally:
+            os.write(tell, bytes([number]))
+            os._exit(127)
+    os.close(tell)
+    said = os.read(failure, 1)
+    os.close(failure)
+    if said:
+        raise OSError(said[0], os.strerror(said[0]))
+    return pid
+
+
+def _become(
+    user: User,
+    file_actions: list[tuple[Any, ...]],
+    setsigdef: tuple[int, ...],
+    setsid: bool = False,
+    setpgroup: int = 0,
+) -> None:
+    privileges.become_only_user(user.uid, user.gid)
+    privileges.keep_only([] if user.uid else _ROOTS.split())
+    _signal.set_wakeup_fd(-1)
+    for number in setsigdef:
+        _signal.signal(number, _signal.SIG_DFL)
+    if setsid:
+        os.setsid()
+    else:
+        os.setpgid(0, setpgroup)
+    for kind, *values in file_actions:
+        if kind == os.POSIX_SPAWN_OPEN:
+            os.dup2(os.open(values[1], values[2]), values[0])
+        else:
+            os.set_inheritable(os.dup2(*values), True)
