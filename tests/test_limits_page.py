@@ -106,6 +106,7 @@ WHERE = {
     "ACCOUNTS The names of",
     "service.managed.sandbox": "EVENTS An entrypoint's; OUTPUT An entrypoint's",
     "service.resources.origins": "NAMESAKES Snapshots of one name",
+    "service.resources.networks": "TENANT_NETWORKS A tenant's networks",
     "service.resources.pools": "POOLS A tenant's pools",
     "service.ports": "CONNECTIONS Connections to its; HEAD A port's; MESSAGE A WebSocket",
     "service.processes.relay": "STREAMS Open requests on; VALUES Values in",

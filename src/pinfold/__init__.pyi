@@ -1193,6 +1193,7 @@ class Server:
         timeout: int | None = None,
         metadata: Mapping[str, str] | None = None,
         volumes: Iterable[str | Sequence[str | PathLike[str]]] = (),
+        join: Mapping[Any, str | Iterable[str]] | None = None,
     ) -> RemoteSandbox:
         """Create a sandbox on the server.
 
@@ -1215,6 +1216,7 @@ class Server:
             timeout: Seconds until the server deletes it, at least 60.
             metadata: Labels to list it by.
             volumes: The server's volumes and directories, each as "SOURCE:TARGET[:ro]".
+            join: Networks of this server's, each with the names by which its members find this one.
 
         Returns:
             The sandbox, which `close` deletes.
@@ -1246,6 +1248,29 @@ class Server:
 
         Returns:
             One entry for each sandbox.
+
+        Raises:
+            StateError: The server cannot be reached.
+        """
+    def network(self, subnet: str | None = None, *, beside: Network | str | None = None) -> Network:
+        """Create a network on which the tenant's sandboxes reach each other.
+
+        Args:
+            subnet: Its IPv4 range, such as "172.20.0.0/24". The default is a free one.
+            beside: A network whose node this one shares in a cluster, for sandboxes that join both.
+
+        Returns:
+            The network, which `close` deletes.
+
+        Raises:
+            InvalidError: The subnet is wrong.
+            StateError: When it starts, if the tenant has too many.
+        """
+    def networks(self) -> builtins.list[Network]:
+        """List the tenant's networks.
+
+        Returns:
+            Each network, newest first. Its `close` deletes it.
 
         Raises:
             StateError: The server cannot be reached.

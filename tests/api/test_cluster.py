@@ -223,6 +223,37 @@ def test_a_named_volume_ties_its_sandboxes_to_a_node_and_a_shared_one_does_not(b
     assert torn.status_code == 400 and "runs on one node" in torn.text
 
 
+def test_a_networks_members_share_a_node_for_as_long_as_it_has_any(both, one, other):
+    def joining(*networks):
+        return {"extensions": {"pinfold.join": json.dumps({each.id: "db" for each in networks})}}
+
+    def nodes(answers):
+        return [both.node_of(answer.raise_for_status().json()["id"]) for answer in answers]
+
+    with (
+        pinfold.connect(other.url, other.key) as server,
+        server.network() as front,
+        server.network(beside=front) as back,
+        server.network() as apart,
+    ):
+        (first,) = set(nodes(at_once(both, 3, **joining(front))))
+        assert nodes([one.post(**joining(back))]) == [first]
+        assert one.post(**joining(front)).json()["code"] == "SERVER_FULL"
+        stranger = one.create(**joining(apart))
+        assert both.node_of(stranger) != first
+        assert one.post(**joining(front, apart)).json()["code"] == "NETWORK_ELSEWHERE"
+        join = f"/v1/sandboxes/{stranger}/pinfold/networks/{front.id}"
+        assert one.http.put(join).json()["code"] == "NETWORK_ELSEWHERE"
+        members = front.members()
+        found = one.run(members[0].sandbox, "getent ahostsv4 db | cut -d' ' -f1").split()
+        assert set(found) == {each.address for each in members} and len(members) == 3
+        back.close()
+        for member in members:
+            server.kill(member.sandbox)
+        eventually(lambda: one.http.put(join).is_success)
+        assert [member.sandbox for member in front.members()] == [stranger]
+
+
 def test_a_pool_is_kept_warm_and_bounded_across_nodes(both, one, other):
     spec = {"bufferMin": 2, "bufferMax": 2, "poolMin": 0, "poolMax": 3}
     pool = {"name": "warm", "template": {"image": "host", "env": {"A": "pool"}}}

@@ -14,7 +14,7 @@ from tests.support import need_program
 # The only reasons for which a test of the contract may be skipped.
 LACKS = {
     "local": (),
-    "remote": ("host directories", "the host's network", "networks"),
+    "remote": ("host directories", "the host's network"),
     "gvisor": ("Ctrl-D and /dev/tty on a terminal", "GPUs"),
 }
 TARGETS = [name + style for name in LACKS for style in ("", "-async")]
@@ -60,7 +60,7 @@ def opened(spelling, get_server):
     name, _, style = spelling.partition("-")
     if name == "remote":
         blocking, asynchronous, fixed = get_server().sandbox, get_server().aio.sandbox, {}
-        networks = None, None
+        networks = get_server().network, get_server().aio.network
     else:
         blocking, asynchronous = pinfold.Sandbox, pinfold.AsyncSandbox
         networks = pinfold.Network, pinfold.AsyncNetwork

@@ -40,7 +40,6 @@ for host in sys.argv[1:]:
 
 @pytest.fixture
 def net(target):
-    target.needs("networks")
     with target.network() as network:
         yield network
 

@@ -2,6 +2,7 @@
 
 `state 2`, as root, writes state-2.tar.gz and state-2.json. `evals 2` fills evals-2/, which starts
 as a copy of the last one's config, questions and agent. `running 2`, as root, writes running-2/.
+`records 2` writes records-2.sql, for a migration that changes nothing else in the directory.
 Do that when test_versions.py says so. A fixture that was released is never made again.
 """
 
@@ -10,10 +11,12 @@ import json
 import os
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import tarfile
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 from pinfold import Sandbox
@@ -22,7 +25,7 @@ from pinfold.host.keeper_client import ids
 from pinfold.host.lasting import every
 from tests.rigs.images import busybox_rootfs
 from tests.rigs.registry import PASSWORD, USER, real_registry
-from tests.rigs.server import Server
+from tests.rigs.server import Server, serving
 from tests.support import eventually
 from tests.upgrade.archive import pack
 
@@ -160,6 +163,19 @@ def make_state(number):
     (HERE / f"state-{number}.json").write_text(json.dumps(made, indent=1) + "\n")
 
 
+def make_records(number):
+    target = HERE / f"records-{number}.sql"
+    assert not target.exists(), f"{target} exists"
+    with tempfile.TemporaryDirectory() as temporary, serving(temporary) as server:
+        first = server.http.post("/v1/pinfold/networks").json()
+        server.http.post(
+            "/v1/pinfold/networks", json={"subnet": "172.20.0.0/24", "beside": first["id"]}
+        ).raise_for_status()
+        with closing(sqlite3.connect(server.home / "server/records.db")) as db:
+            db.execute("DELETE FROM facts")  # No key is committed.
+            target.write_text("\n".join(db.iterdump()) + "\n")
+
+
 def make_running(number):
     """What the keeper holds for a real server's sandbox, and the index in its scratch folder."""
     (target := HERE / f"running-{number}").mkdir()
@@ -221,6 +237,4 @@ def make_evals(number):
 
 
 if __name__ == "__main__":
-    {"state": make_state, "evals": make_evals, "running": make_running}[sys.argv[1]](
-        int(sys.argv[2])
-    )
+    globals()[f"make_{sys.argv[1]}"](int(sys.argv[2]))

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from pinfold import HostError, ImageError, PinfoldWarning, Sandbox, Snapshot
+from pinfold import HostError, ImageError, PinfoldWarning, Sandbox, Snapshot, connect
 from pinfold.host.keeper_client import ids, owner
 from pinfold.service.records.store import Store
 from pinfold.trees.remove import remove_tree
@@ -192,3 +192,13 @@ def test_a_newer_database_is_refused_by_name(made, tmp_path):
             Store(f"sqlite:///{path}")
         assert caught.value.code == "state_unusable"
         assert list(db.iterdump()) == before
+
+
+def test_stored_networks_can_be_joined(tmp_path):
+    (tmp_path / "home/server").mkdir(0o700, parents=True)
+    with closing(sqlite3.connect(tmp_path / "home/server/records.db")) as db:
+        db.executescript((HERE / "records-2.sql").read_text())
+    with serving(tmp_path) as served, connect(served.url, served.key) as server:
+        networks = server.networks()
+        with server.sandbox(join=dict.fromkeys(networks, "db")):
+            assert [each.members()[0].address for each in networks] == ["172.20.0.2", "10.208.0.2"]

@@ -73,6 +73,10 @@ def in_fixtures(scratch):
         yield "backends/local/manifest.py", manifest["format"]
         yield "service/managed/sandbox.py", dig(manifest["server"]["note"], ["format"])
         yield "trees/index.py", marshal.loads((folder / "root.index").read_bytes())[0]
+    for script in HERE.glob("records-*.sql"):
+        with closing(sqlite3.connect(":memory:")) as db:
+            db.executescript(script.read_text())
+            yield MIGRATIONS, int(db.execute("SELECT * FROM alembic_version").fetchone()[0])
     for archive in HERE.glob("state-*.tar.gz"):
         with tarfile.open(archive) as tar:
             for module, (pattern, keys) in STATE.items():

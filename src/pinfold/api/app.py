@@ -17,7 +17,7 @@ from pinfold.api.forwarding import Declining, Forwarding
 from pinfold.api.framework import build_routes, new_app
 from pinfold.api.metrics import Metrics
 from pinfold.api.middleware import RequestMiddleware
-from pinfold.api.native import images, sockets
+from pinfold.api.native import images, networks, sockets
 from pinfold.api.native import routes as native
 from pinfold.api.opensandbox import (
     commands,
@@ -100,6 +100,7 @@ def _route(app: FastAPI) -> None:
     for router in (native.router, sockets.router):
         app.include_router(router, prefix=f"/v1{sandbox}/pinfold")
     app.include_router(images.router, prefix="/v1/pinfold")
+    app.include_router(networks.router, prefix="/v1")
     app.include_router(console.router)
     app.include_router(_own)
     # Clients differ on whether they send /v1.

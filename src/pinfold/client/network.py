@@ -111,3 +111,16 @@ class Network:
 
     members = _blocking(AsyncNetwork.members)
     close = _blocking(AsyncNetwork.close)
+
+
+def network_over(handle: NetworkHandle) -> AsyncNetwork:
+    network = object.__new__(AsyncNetwork)
+    network._handle = handle
+    return network
+
+
+def wrap_network(twin: AsyncNetwork) -> Network:
+    """`twin` has started."""
+    network = object.__new__(Network)
+    network._twin = twin
+    return network

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal, Self, cast
+from typing import Any, Literal, Self, cast
 
+import pinfold
 from pinfold.backends.remote.backend import RemoteBackend
 from pinfold.backends.remote.handle import RemoteHandle, RemoteSnapshot
 from pinfold.backends.remote.transport import Transport
 from pinfold.client.blocking import Sandbox, _blocking, _giving, _plainly
+from pinfold.client.network import network_over, wrap_network
 from pinfold.client.sandbox import AsyncSandbox
 from pinfold.concurrency.waiting import drive, offload
 from pinfold.spec.checks import StrPath, check_int
+from pinfold.spec.joins import network_id, parse_subnet
 from pinfold.spec.limits import Quantity
 from pinfold.spec.network import Network, Policy
 from pinfold.spec.runtimes import DEFAULT
@@ -110,6 +113,7 @@ class AsyncServer:
         timeout: int | None = None,
         metadata: Mapping[str, str] | None = None,
         volumes: Iterable[str | Sequence[StrPath]] = (),
+        join: Mapping[Any, str | Iterable[str]] | None = None,
     ) -> AsyncRemoteSandbox:
         """Create a sandbox on the server.
 
@@ -132,6 +136,7 @@ class AsyncServer:
             timeout: Seconds until the server deletes it, at least 60.
             metadata: Labels to list it by.
             volumes: The server's volumes and directories, each as "SOURCE:TARGET[:ro]".
+            join: Networks of this server's, each with the names by which its members find this one.
 
         Returns:
             The sandbox, which `close` deletes.
@@ -178,6 +183,39 @@ class AsyncServer:
             StateError: The server cannot be reached.
         """
         return [*await offload(lambda: self._backend.list(states, metadata))]
+
+    def network(
+        self,
+        subnet: str | None = None,
+        *,
+        beside: pinfold.Network | pinfold.AsyncNetwork | str | None = None,
+    ) -> pinfold.AsyncNetwork:
+        """Create a network on which the tenant's sandboxes reach each other.
+
+        Args:
+            subnet: Its IPv4 range, such as "172.20.0.0/24". The default is a free one.
+            beside: A network whose node this one shares in a cluster, for sandboxes that join both.
+
+        Returns:
+            The network, which `close` deletes.
+
+        Raises:
+            InvalidError: The subnet is wrong.
+            StateError: When it starts, if the tenant has too many.
+        """
+        other = None if beside is None else network_id(beside)
+        return network_over(self._backend.create_network(parse_subnet(subnet), other))
+
+    async def networks(self) -> builtins.list[pinfold.AsyncNetwork]:
+        """List the tenant's networks.
+
+        Returns:
+            Each network, newest first. Its `close` deletes it.
+
+        Raises:
+            StateError: The server cannot be reached.
+        """
+        return [*map(network_over, await offload(self._backend.networks))]
 
     async def logs(self, id: str) -> bytes:
         """Read the recent output of a sandbox's entrypoint, also after it has ended.
@@ -233,6 +271,8 @@ class Server:
     sandbox = _plainly(RemoteSandbox, AsyncServer.sandbox)
     get = _plainly(RemoteSandbox, AsyncServer.get)
     list = _blocking(AsyncServer.list)
+    network = _plainly(lambda twin: wrap_network(drive(twin.__aenter__())), AsyncServer.network)
+    networks = _giving(lambda twins: [*map(wrap_network, twins)], AsyncServer.networks)
     logs = _blocking(AsyncServer.logs)
     kill = _blocking(AsyncServer.kill)
 

@@ -23,6 +23,7 @@ from pinfold.service.node.snapshot_transfer import SnapshotTransfer
 from pinfold.service.records.database import parse_url
 from pinfold.service.records.store import Store
 from pinfold.service.resources.lifecycle import Lifecycle
+from pinfold.service.resources.networks import Networks
 from pinfold.service.resources.pools import Pools
 from pinfold.service.resources.sandboxes import Sandboxes
 from pinfold.service.resources.snapshots import Snapshots
@@ -91,7 +92,8 @@ class Service:
         self._node = LocalNode(settings, self.state, store)
         self.lifecycle = life = Lifecycle(self._node, signer.token, self.shares)
         self.pools = SharedPools(life, tasks, self.replica) if settings.role else Pools(life, tasks)
-        self.sandboxes = Sandboxes(life, self.pools, router, keys, signer)
+        self.networks = Networks(life, router)
+        self.sandboxes = Sandboxes(life, self.pools, self.networks, router, keys, signer)
         self.snapshots = Snapshots(self._node, self.sandboxes, self.pools, tasks)
         self.templates = TenantTemplates(life, self.sandboxes, self.snapshots, router, tasks)
 
@@ -141,6 +143,7 @@ class Service:
             os.unlink(stopped)
         await self._node.images.load()
         await self.lifecycle.recover()
+        await self.networks.recover()
         await self.snapshots.recover()
         await self.templates.recover()
         await self.pools.recover()
@@ -150,12 +153,19 @@ class Service:
             self._tasks.keep(self.member.keep_in_step)
         self._tasks.keep(self._tend)
         self._tasks.keep(self._keep_settled)
+        self._tasks.keep(self._free_networks)
 
     async def _tend(self) -> None:
         while True:
             await asyncio.sleep(_TICK)
             for managed in list(self.lifecycle.managed.values()):
                 self.lifecycle.inspect(managed)
+
+    async def _free_networks(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK)
+            with suppress(PinfoldError):  # The database is away, and it is tried again.
+                await self.networks.let_go()
 
     async def _keep_settled(self) -> None:
         failures = 0

@@ -152,7 +152,7 @@ SETTINGS = (
             "Let wildcards and the open network lead to private addresses."),
     Setting("secrets", "secrets", SERVER | BUILD | EVAL | NETWORK, "ENVVAR@HOST[:PORT]",
             "Let it use this variable at that host, unseen.", flag="secret"),
-    Setting("join", "joins"),
+    Setting("join", "joins", SERVER),
     Setting("publish", "ports", COMMAND | ANYWHERE, "[HOST_PORT:]PORT",
             "Serve this port of the sandbox on your loopback."),
     Setting("audit", "path", BUILD | NETWORK | GATEWAY, "FILE",

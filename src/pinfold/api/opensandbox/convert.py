@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated
@@ -22,6 +23,7 @@ from pinfold.service.records.model import (
 )
 from pinfold.spec.checks import shown
 from pinfold.spec.errors import InvalidError
+from pinfold.spec.joins import parse_joins
 from pinfold.spec.limits import Gpus, Limits, parse_gpus, parse_limits
 from pinfold.spec.settings import SETTINGS
 
@@ -30,6 +32,7 @@ PageSize = Annotated[int, Query(ge=1, le=MAX_PAGE, alias="pageSize")]
 States = Annotated[list[str] | None, Query()]
 
 _RENEW = "access.renew.extend.seconds"
+_JOIN = "pinfold.join"
 _RESOURCES = {spelling: row.name for row in SETTINGS for spelling in row.resources}
 _LABEL = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 _KEY = rf"([a-z0-9]([-a-z0-9.]{{0,251}}[a-z0-9])?/)?{_LABEL}"
@@ -68,6 +71,7 @@ def create_request(request: schema.CreateSandboxRequest) -> CreateRequest:
         renew_on_access=_renewal(request.extensions or {}),
         metadata=request.metadata or {},
         extensions=request.extensions or {},
+        join=_join(request.extensions or {}),
     )
 
 
@@ -124,6 +128,17 @@ def _renewal(extensions: Mapping[str, str]) -> int | None:
     if not re.fullmatch(r"[0-9]{1,5}", text) or not 300 <= int(text) <= 86400:
         raise InvalidError(f"the extension {_RENEW} must be a whole number from 300 to 86400")
     return int(text)
+
+
+def _join(extensions: Mapping[str, str]) -> dict[str, list[str]]:
+    if (text := extensions.get(_JOIN)) is None:
+        return {}
+    try:
+        given = json.loads(text)
+    except (ValueError, RecursionError):
+        message = f'the extension {_JOIN} must be JSON, such as {{"NETWORK_ID": ["db"]}}'
+        raise InvalidError(message) from None
+    return {join.network: join.entries for join in parse_joins(given)}
 
 
 def _refuse_reserved(keys: Iterable[str]) -> None:

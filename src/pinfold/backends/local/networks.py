@@ -179,6 +179,10 @@ def create(subnet: str | None = None, id: str | None = None) -> SharedNetwork:
         return _networks[id]
 
 
+def ids() -> set[str]:
+    return {*_networks}
+
+
 def find(id: str) -> SharedNetwork:
     if (found := _networks.get(id)) is None:
         raise _missing(id)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import builtins
 import itertools
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -11,6 +13,7 @@ from urllib.parse import urlencode
 
 from pinfold.backends.remote import convert
 from pinfold.backends.remote.handle import RemoteHandle, snapshot_id
+from pinfold.backends.remote.networks import RemoteNetworkHandle
 from pinfold.backends.remote.transport import Transport, path_of
 from pinfold.spec.checks import check_text
 from pinfold.spec.errors import InvalidError, PinfoldError
@@ -37,7 +40,9 @@ class RemoteBackend:
         vault, network = spec.vault or Vault(), spec.network or Network()
         if network.mode == "host":
             raise InvalidError("a server does not share its network", "network_mode_invalid")
-        body = convert.origin_json(spec.image, snapshot is not None, pool, entrypoint) | {
+        body: dict[str, Any] = convert.origin_json(
+            spec.image, snapshot is not None, pool, entrypoint
+        ) | {
             "env": spec.env | dict(vault.variables) or None,
             "timeout": timeout,
             "metadata": metadata and dict(metadata),
@@ -48,6 +53,9 @@ class RemoteBackend:
             body["resourceLimits"] = limits
         if spec.network or not pool:  # A pool has a policy of its own.
             body["networkPolicy"] = convert.policy_json(network.policy or Policy())
+        if spec.join:
+            joins = json.dumps({join.network: join.entries for join in spec.join})
+            body["extensions"] = body.get("extensions", {}) | {"pinfold.join": joins}
         if vault.bindings:
             body["credentialProxy"] = {"enabled": True}
         post = partial(self._post, body, snapshot, vault, network.policy or Policy())
@@ -70,28 +78,47 @@ class RemoteBackend:
             raise
         return id
 
+    def create_network(self, subnet: str | None, beside: str | None = None) -> RemoteNetworkHandle:
+        body = {"subnet": subnet, "beside": beside}
+        post = partial(self.transport.call, "POST", "/pinfold/networks", body)
+        return RemoteNetworkHandle(self.transport, post)
+
+    def networks(self) -> builtins.list[RemoteNetworkHandle]:
+        found = [
+            RemoteNetworkHandle(self.transport, row.copy) for row in self._rows("/pinfold/networks")
+        ]
+        for each in found:
+            each.start()
+        return found
+
+    def _rows(self, path: str, **query: object) -> builtins.list[dict[str, Any]]:
+        """Of every page. One that moves to the next page meanwhile is given once."""
+        found: dict[str, dict[str, Any]] = {}
+        for page in itertools.count(1):
+            reply = self.transport.call("GET", path, page=page, pageSize=200, **query)
+            found |= {row["id"]: row for row in reply["items"]}
+            if not reply["pagination"]["hasNextPage"]:
+                break
+        return [*found.values()]
+
     def open(self, id: str) -> RemoteHandle:
         return RemoteHandle(self.transport, lambda: check_text("an id", id), owned=False)
 
     def list(
         self, states: Iterable[str] = (), metadata: Mapping[str, str] | None = None
     ) -> Sequence[SandboxInfo]:
-        query = {"state": [*states], "metadata": urlencode(metadata or {}) or None, "pageSize": 200}
-        found = {}
-        for page in itertools.count(1):
-            reply = self.transport.call("GET", "/sandboxes", page=page, **query)
-            for row in reply["items"]:
-                found[row["id"]] = SandboxInfo(
-                    id=row["id"],
-                    state=row["status"]["state"],
-                    image=(row.get("image") or {}).get("uri"),
-                    created=row["createdAt"],
-                    expires=row.get("expiresAt"),
-                    metadata=row.get("metadata") or {},
-                )
-            if not reply["pagination"]["hasNextPage"]:
-                break
-        return [*found.values()]
+        rows = self._rows("/sandboxes", state=[*states], metadata=urlencode(metadata or {}) or None)
+        return [
+            SandboxInfo(
+                id=row["id"],
+                state=row["status"]["state"],
+                image=(row.get("image") or {}).get("uri"),
+                created=row["createdAt"],
+                expires=row.get("expiresAt"),
+                metadata=row.get("metadata") or {},
+            )
+            for row in rows
+        ]
 
     def logs(self, id: str) -> bytes:
         return self.transport.request("GET", path_of("sandboxes", id) + "/pinfold/logs")

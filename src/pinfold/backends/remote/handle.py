@@ -51,10 +51,10 @@ class RemoteSnapshot:
         Raises:
             StateError: A pool starts from it, or the server cannot be reached.
         """
-        _delete(self._transport, path_of("snapshots", self.id))
+        delete(self._transport, path_of("snapshots", self.id))
 
 
-def _delete(transport: Transport, path: str) -> None:
+def delete(transport: Transport, path: str) -> None:
     try:
         transport.request("DELETE", path)
     except PinfoldError as error:
@@ -147,7 +147,7 @@ class RemoteHandle:
                 with suppress(PinfoldError):
                     self._held.pop()()
             if self.owned and self.id:
-                _delete(self.transport, path_of("sandboxes", self.id))
+                delete(self.transport, path_of("sandboxes", self.id))
                 self.owned = False
 
     def _close_quietly(self) -> None:

@@ -32,7 +32,7 @@ from pinfold.service.records.model import (
 )
 from pinfold.service.records.states import Status
 from pinfold.service.records.store import SANDBOXES, Store
-from pinfold.service.resources import admission
+from pinfold.service.resources import admission, networks
 from pinfold.service.routing import Journey, Router, journey
 from pinfold.service.settings import ServerSettings
 from pinfold.service.tasks import log
@@ -183,7 +183,10 @@ class Replica(Router):
         wish, ties = await self._wish(tenant, request, pool)
         if len(set(ties.values())) > 1:
             places = ", ".join(f"{what} is on {node}" for what, node in sorted(ties.items()))
-            raise InvalidError(f"a sandbox runs on one node, but {places}", "volume_invalid")
+            message = f"a sandbox runs on one node, but {places}"
+            if any(what.startswith("the network") for what in ties):
+                raise StateError(message, "network_elsewhere")
+            raise InvalidError(message, "volume_invalid")
         declined = journey.get(Journey()).declined
 
         def eligible() -> list[Candidate]:
@@ -228,6 +231,10 @@ class Replica(Router):
         if claims := admission.own_claims(self._settings, tenant, request):
             places = await self._store.run(lambda db: admission.volume_places(db, tenant, claims))
             ties |= {f"the volume {name}": node for name, node in places.items()}
+        if joined := request.join:
+            store = self._store
+            places = await store.run(lambda db: networks.places(db, store, tenant, joined))
+            ties |= {f"the network {id}": node for id, node in places.items()}
         return wish._replace(gpus=1 if request.gpus == "all" else request.gpu_count or 0), ties
 
     async def tend(self) -> None:

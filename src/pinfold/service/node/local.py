@@ -116,7 +116,10 @@ class LocalNode:
         self, record: SandboxRecord, root: dict[str, Any] | None = None
     ) -> AsyncSandbox:
         settings = await self.box_settings(record.tenant, record.request, root)
-        box = sandbox_over(hosting.create(binds=await self.mount(record), **settings))
+        binds, join = await self.mount(record), record.request.join
+        handle = hosting.create(binds=binds, join=join, **settings)
+        handle.id = record.id
+        box = sandbox_over(handle)
         try:
             async with self._launches:
                 await box

@@ -112,6 +112,7 @@ class CreateRequest(Value):
     home: str | None = None  # On the host's root, the home and the workspace.
     metadata: dict[str, str] = Field(default={}, exclude=True)
     extensions: dict[str, str] = {}
+    join: dict[str, list[str]] = Field(default={}, exclude=True)  # Names, by network.
 
     @property
     def gpu_count(self) -> int | None:
@@ -228,6 +229,18 @@ class TemplateRecord(SnapshotBacked):
     probe: str | None = None
     warmup: int | None = None
     remarks: dict[str, str] = {}  # Kept for the edge that made it.
+
+
+class NetworkRecord(BaseRecord):
+    """Its `node` is empty while it has no members."""
+
+    state: Literal["Ready"] = "Ready"
+    subnet: str
+    family: str  # The members of all networks of one family share a node.
+
+    @property
+    def handle(self) -> str | None:
+        return self.subnet
 
 
 class PoolSize(Value):

@@ -15,6 +15,7 @@ import sqlalchemy as sa
 from pinfold.service.records.database import Database, take_turn
 from pinfold.service.records.model import (
     BaseRecord,
+    NetworkRecord,
     PoolRecord,
     SandboxRecord,
     SnapshotRecord,
@@ -81,6 +82,7 @@ SANDBOXES = _table(
     *(sa.Column(name, sa.Double) for name in ("memory", "cpus", "gpus")),
 )
 SNAPSHOTS, TEMPLATES, POOLS = map(_table, ("snapshots", "templates", "pools"))
+NETWORKS = _table("networks", sa.Column("family", sa.String(128), nullable=False, index=True))
 
 
 class Query(NamedTuple):
@@ -108,6 +110,7 @@ class Store(Database):
         self.snapshots = Rows(self, SNAPSHOTS, SnapshotRecord, "snapshot")
         self.templates = Rows(self, TEMPLATES, TemplateRecord, "template")
         self.pools = Rows(self, POOLS, PoolRecord, "pool")
+        self.networks = Rows(self, NETWORKS, NetworkRecord, "network")
 
     async def secret(self) -> bytes:
         """Made on first use, and the same for all who use this database."""
@@ -152,8 +155,8 @@ class Rows(Generic[R]):
     def missing(self, id: str) -> PinfoldError:
         """Another tenant's gets the same answer as one that never was."""
         message = f"there is no {self._noun} '{printable(id, 100)}'"
-        kind = {"sandbox": StateError, "snapshot": ImageError}.get(self._noun, InvalidError)
-        return kind(message, f"{self._noun}_not_found")
+        kinds = {"sandbox": StateError, "network": StateError, "snapshot": ImageError}
+        return kinds.get(self._noun, InvalidError)(message, f"{self._noun}_not_found")
 
     def _row(self, record: R) -> dict[str, object]:
         row = {name: getattr(record, name) for name in self._columns}
@@ -165,9 +168,12 @@ class Rows(Generic[R]):
         def work(db: sa.Connection) -> None:
             if guard:
                 guard(db)
-            db.execute(self._insert, self._row(record) | {"id": record.id})
+            self.add_in(db, record)
 
         await self._run(work, record.id)
+
+    def add_in(self, db: sa.Connection, record: R) -> None:
+        db.execute(self._insert, self._row(record) | {"id": record.id})
 
     def update_in(self, db: sa.Connection, record: R) -> bool:
         return bool(db.execute(self._update, self._row(record) | {"row": record.id}).rowcount)

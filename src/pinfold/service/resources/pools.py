@@ -222,7 +222,10 @@ class Pools:
             # It may be an earlier pool of that name. A warm sandbox has its variables already.
             stock = pool.stock if pool and pool.record.template == template else None
             if stock and stock.ready and not request.env:
-                return await stock.take()
+                managed.started = box = await stock.take()  # So it is closed if a join fails.
+                for network, names in request.join.items():
+                    await box.join(network, names)
+                return box
             return await self._node.launch(managed.record, stock.template.root() if stock else None)
 
         own = {

@@ -19,6 +19,7 @@ from pinfold.service.records.model import Bucket, CreateRequest, SandboxRecord, 
 from pinfold.service.records.states import ENDED, Status
 from pinfold.service.resources.admission import Admission
 from pinfold.service.resources.lifecycle import Lifecycle, Start
+from pinfold.service.resources.networks import Networks
 from pinfold.service.resources.pools import Pools
 from pinfold.service.routing import Router, declinable
 from pinfold.service.tasks import PATIENCE
@@ -27,15 +28,23 @@ from pinfold.service.tenants.capacity import Use
 from pinfold.service.tenants.keys import Keys
 from pinfold.service.tenants.tokens import Signer
 from pinfold.spec.errors import InvalidError, StateError
+from pinfold.spec.joins import parse_join
 
 _HOLD = 600  # How long a call into a sandbox waits for it to start.
 
 
 class Sandboxes:
     def __init__(
-        self, lifecycle: Lifecycle, pools: Pools, router: Router, keys: Keys, signer: Signer
+        self,
+        lifecycle: Lifecycle,
+        pools: Pools,
+        networks: Networks,
+        router: Router,
+        keys: Keys,
+        signer: Signer,
     ) -> None:
         self._life, self._pools, self._router = lifecycle, pools, router
+        self._networks = networks
         self._node, self._keys, self._signer = lifecycle.node, keys, signer
         self._settings, self._rows = self._node.settings, self._node.store.sandboxes
         self._admission = Admission(self._settings, self._node.store)
@@ -89,8 +98,9 @@ class Sandboxes:
         await self._router.place(tenant, request, pool)
         if pool and not request.template:
             request, start, pool_most = self._pools.fill(pool, request)
-        with declinable():
-            return await self._admit(tenant, request, start, pool_most, **more)
+        async with self._networks.at_hand(tenant, request.join.keys()):
+            with declinable():
+                return await self._admit(tenant, request, start, pool_most, **more)
 
     async def _from_template(self, tenant: str, request: CreateRequest) -> CreateRequest:
         record = await self._node.store.templates.get(tenant, request.template or "")
@@ -253,6 +263,18 @@ class Sandboxes:
         await managed.update(metadata=merged)
         return managed.record
 
+    async def join(self, tenant: str, id: str, network: str, names: list[str]) -> str:
+        """Gives its address on that network."""
+        async with self.holding(tenant, id, Status.RUNNING, Status.PAUSED) as managed:
+            await self._node.store.networks.get(tenant, network)
+            parse_join(network, names)
+            async with self._networks.at_hand(tenant, [network]):
+                return await managed.box.join(network, names)
+
+    async def leave(self, tenant: str, id: str, network: str) -> None:
+        async with self.holding(tenant, id, Status.RUNNING, Status.PAUSED) as managed:
+            await managed.box.leave(network)
+
     async def logs(self, tenant: str, id: str) -> bytes:
         """The end of what its entrypoint and hooks wrote."""
         if managed := self._find(tenant, id):
@@ -278,6 +300,7 @@ class Sandboxes:
                 timeout=timeout or parent.record.request.timeout,
                 metadata=dict(parent.record.metadata if metadata is None else metadata),
                 pool=None,
+                join={},  # It joins those that its parent is on by now.
             )
             checks.check_lifetime(self._settings, request.timeout)
             checks.check_metadata(request.metadata)
