@@ -102,18 +102,18 @@ class Docker:
             if error := json.loads(line).get("error"):
                 raise DockerError(error)
 
-    def start(self, image, command=("sleep", "2147483647")):
-        """Create and start a container with no network, and our limits. Returns its id."""
+    def start(self, image, command=("sleep", "2147483647"), **host):
+        """Create and start a container, by default with no network and our limits. Gives its id."""
         limits = {"Memory": LIMITS["memory"], "NanoCpus": LIMITS["cpus"] * 10**9}
-        host = {"NetworkMode": "none", "PidsLimit": LIMITS["pids"], **limits}
+        host = {"NetworkMode": "none", "PidsLimit": LIMITS["pids"], **limits, **host}
         config = {"Image": image, "Cmd": list(command), "HostConfig": host}
         container = self._json("POST", "/containers/create", config)["Id"]
         self._json("POST", f"/containers/{container}/start")
         return container
 
-    def exec(self, container, command):
+    def exec(self, container, command, user=""):
         """Run a command to its end. Returns its exit code, and stdout and stderr as they came."""
-        config = {"Cmd": list(command), "AttachStdout": True, "AttachStderr": True}
+        config = {"Cmd": list(command), "AttachStdout": True, "AttachStderr": True, "User": user}
         run = self._json("POST", f"/containers/{container}/exec", config)["Id"]
         # The engine takes over the connection that carries the output, and closes it at the end.
         with closing(_Connection(self._path)) as connection:
@@ -154,8 +154,11 @@ def _request(connection, method, path, body, **query):
 
 
 @contextmanager
-def docker_engine():
-    """Start an engine, give its `Docker` client, and afterwards remove every trace of it."""
+def docker_engine(bridge=False):
+    """Start an engine, give its `Docker` client, and afterwards remove every trace of it.
+
+    With `bridge`, containers can have the default network. It has no route out.
+    """
     if os.geteuid() != 0:
         raise DockerError("the Docker engine needs root")
     programs = _unpacked()
@@ -163,7 +166,7 @@ def docker_engine():
         # Not $TMPDIR, which may be too long for the engine's socket paths.
         temporary = tempfile.TemporaryDirectory(prefix="pinfold-docker-", dir="/var/tmp")
         folder = Path(stack.enter_context(temporary))
-        (folder / "daemon.json").write_text(json.dumps(_settings(folder)))
+        (folder / "daemon.json").write_text(json.dumps(_settings(folder, bridge)))
         group, hierarchies = _make_cgroup(stack, folder.name)
         env = {
             "PATH": f"{programs}/usr/sbin:{programs}/usr/bin:/usr/sbin:/usr/bin:/sbin:/bin",
@@ -186,14 +189,14 @@ def docker_engine():
         yield docker
 
 
-def _settings(folder):
+def _settings(folder, bridge):
     return {
         "hosts": [f"unix://{folder}/docker.sock"],
         "data-root": f"{folder}/data",
         "deprecated-key-path": f"{folder}/key.json",
         "storage-driver": "overlay2",
         "exec-opts": ["native.cgroupdriver=cgroupfs"],
-        "bridge": "none",
+        "bridge": "" if bridge else "none",
         "iptables": False,
         "ip-forward": False,
         "ip-masq": False,
