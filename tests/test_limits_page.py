@@ -35,6 +35,8 @@ WHERE = {
     "rootfs.reviews": "DAYS The age of a kept review",
     "backends.named.log": "LOG_FILE A named sandbox's log",
     "cli.reporting": "BLOCKED_SHOWN -",
+    "rootfs.held": "FOLDERS Directories searched by; BYTES Directories searched by",
+    "network.approvals": "OPEN Open questions; WAIT_SECONDS Open questions; TARGET Open questions",
     "network.answers": "ANSWERS Real addresses; CANDIDATES Real addresses",
     "network.authority": "LEAVES -",
     "network.enforcer": "ADDRESSES Lookups at once",

@@ -598,6 +598,10 @@ class Sandbox:
         runtime: What runs it. The default is `$PINFOLD_RUNTIME`, or else Linux namespaces.
         no_new_privileges: In an image, let no setuid program, such as sudo, gain privileges.
         volumes: Bind mounts and named volumes, each as "SOURCE:TARGET[:ro]" or as those parts.
+        hide: Files or directories of the workspace that are empty and read-only inside.
+        hold_config: At the end, put back the workspace's files that tools on the host obey, such
+            as `.envrc` and `.claude/`, and keep the changes for `pinfold review`.
+        ask: While `pinfold approve` runs, put to it the connections that no rule matches.
         join: Networks to join, each with the name or the names by which its members find this one.
 
     Raises:
@@ -649,6 +653,9 @@ class Sandbox:
         runtime: Literal["bubblewrap", "gvisor", "namespaces"] | None = None,
         no_new_privileges: bool = False,
         volumes: Iterable[str | Sequence[str | PathLike[str]]] = (),
+        hide: Iterable[str | PathLike[str]] = (),
+        hold_config: bool = False,
+        ask: bool = False,
         join: Mapping[Any, str | Iterable[str]] | None = None,
     ) -> None: ...
     def __enter__(self) -> Self: ...

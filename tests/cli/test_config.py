@@ -51,6 +51,7 @@ VALUES = {
     **dict.fromkeys(("pids", "timeout"), ("99999", "lots")),
     **dict.fromkeys(("cwd", "user"), ("a", "")),
     "name": ("dev", "my dev"),
+    "hide": (".env", "a" * 5000),
     "memory": ("1g", "lots"),
     "disk": ("1g", "lots"),
     "cpus": ("1", "lots"),
@@ -115,6 +116,8 @@ def test_every_key_needs_trust_unless_it_is_known_to_be_harmless(config):
         "cpus",
         "disk",
         "deny",
+        "hide",
+        "hold-config",
     }
 
 

@@ -9,6 +9,7 @@ import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from pinfold.host.state import state_dir, write_whole
@@ -23,7 +24,7 @@ MAX_BYTES = 1 << 20
 MAX_ENTRIES = 10_000
 # In case it is a FIFO or a terminal.
 _GENTLY = 0 if sys.platform == "win32" else os.O_NONBLOCK | os.O_NOCTTY
-_KEYS = [name for name in FLAGS if not name.endswith("config") and name != "detach"]
+_KEYS = [name for name in FLAGS if name not in ("config", "no-config") and name != "detach"]
 _PASTED = {
     "\u201c": "curly quotes, and TOML needs straight ones",
     "\xa0": "a no-break space, and TOML needs plain ones",
@@ -40,20 +41,32 @@ def _marker(path: str) -> str:
     return f"{state_dir()}/trust/{hashlib.sha256(os.fsencode(path)).hexdigest()}"
 
 
+def _markers(path: str) -> list[str]:
+    """Those of this file in each worktree of its repository."""
+    twins = [path]
+    if sys.platform == "linux":
+        from pinfold.rootfs.git.worktrees import same_file
+
+        twins += same_file(path)
+    return [marker for twin in dict.fromkeys(twins) if os.path.exists(marker := _marker(twin))]
+
+
 def distrust(path: str) -> bool:
     """Whatever the file holds now, and even if it is gone. False if it had no trust."""
-    try:
-        os.unlink(_marker(locate(path)))
-    except FileNotFoundError:
-        return False
-    return True
+    markers = _markers(locate(path))
+    for marker in markers:
+        os.unlink(marker)
+    return bool(markers)
 
 
 class ConfigFile:
-    """One file, read once, so that what is trusted is what is used."""
+    """One file, read once, so that what is trusted is what is used.
 
-    def __init__(self, path: str) -> None:
-        self.path = locate(path)
+    The user's own serves every `workspace`, so it hides its paths in whichever has them.
+    """
+
+    def __init__(self, path: str, workspace: str | None = None) -> None:
+        self.path, self._workspace = locate(path), workspace
         self._content = self._read()
         self.settings: dict[str, Any] = {}
         for key, value in self._parse().items():
@@ -64,6 +77,8 @@ class ConfigFile:
             if name in self.settings:
                 raise self._error(f"{name} is given twice")
             self.settings[name] = self._value(name, value)
+        if workspace and "hide" in self.settings:
+            self.settings["hide"] = [*filter(os.path.lexists, self.settings["hide"])]
 
     def _error(self, problem: str) -> InvalidError:
         return InvalidError(f"{printable(self.path)}: {problem}", "config_invalid")
@@ -121,12 +136,13 @@ class ConfigFile:
     def _text(self, name: str, value: object) -> str | Volume:
         if isinstance(value, bool) or not isinstance(value, str | int) or "\0" in str(value):
             raise self._error(f"{name} takes {FLAGS[name].metavar}, as a string or a number")
-        if FLAGS[name].kind in ("path", "paths"):
+        if FLAGS[name].kind in ("path", "paths", "hidden"):
             if value == "":
                 raise self._error(f"{name} has an empty path")
             with self.naming():
                 path = os.path.expanduser(check_path(name, str(value)))
-            path = os.path.join(os.path.dirname(self.path), path)
+            top = self._workspace if FLAGS[name].kind == "hidden" else None
+            path = os.path.join(top or os.path.dirname(self.path), path)
             # As it will be used. Judged with its dots, one through a link would seem elsewhere.
             return os.path.normpath(path)
         if FLAGS[name].kind == "volumes":
@@ -152,11 +168,7 @@ class ConfigFile:
         return b"sha256:" + hashlib.sha256(self._content).hexdigest().encode() + b"\n"
 
     def is_trusted(self) -> bool:
-        try:
-            with open(_marker(self.path), "rb") as file:
-                return file.read() == self._digest()
-        except FileNotFoundError:
-            return False
+        return any(Path(marker).read_bytes() == self._digest() for marker in _markers(self.path))
 
     def trust(self) -> None:
         os.makedirs(os.path.dirname(_marker(self.path)), 0o700, exist_ok=True)

@@ -22,6 +22,7 @@ _MODULES = {
     "setup": "setup",
     "doctor": "doctor",
     "gc": "gc",
+    "approve": "approve",
     "review": "review_command",
     "trust": "trust",
     "image": "image",

@@ -70,7 +70,7 @@ def mcp(server: bool, url: str | None, sandbox: str | None, **flags: Any) -> Non
     from pinfold.cli.mcp_sandbox import here, on_server
     from pinfold.cli.settings import with_config
 
-    settings = with_config(given(flags))
+    settings = with_config(given(flags), local=not remote)
     if "entrypoint" in settings:
         raise InvalidError("entrypoint has no use here, as the agent gives each command")
     opened = on_server(settings, url, sandbox) if remote else here(settings)

@@ -13,11 +13,13 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
-from pinfold.backends.local.pending import Pending
+from pinfold.backends.local.pending import KeptPending, Pending
 from pinfold.backends.local.review import AsyncReview, is_git_data
 from pinfold.cli.messages import say, write_all
 from pinfold.cli.review_summary import Item, Summary
 from pinfold.cli.settings import writable_folders
+from pinfold.host.state import state_dir
+from pinfold.rootfs import reviews
 from pinfold.rootfs.git.ignored import tracked
 from pinfold.rootfs.mount import follow_links, within
 from pinfold.spec.errors import FileError, InvalidError, PinfoldError, printable
@@ -61,6 +63,12 @@ def review(held: AsyncReview, settings: dict[str, Any]) -> None:
 def resume(pending: Pending, apply: bool) -> None:
     """For changes that are kept already."""
     _put_away(pending, _decide(pending, apply))
+
+
+def offer_held(workspace: str, since: float) -> None:
+    """Ask about what `hold_config` has set aside since then."""
+    for kept in reviews.made_since(state_dir(), workspace, since):
+        resume(KeptPending(kept), apply=False)
 
 
 @contextmanager

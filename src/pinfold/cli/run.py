@@ -51,6 +51,7 @@ def _run(flags: dict[str, Any], command: list[str]) -> int:
     from pinfold.backends.named.plain import Door
     from pinfold.cli import settings as read
     from pinfold.cli.foreground import Foreground
+    from pinfold.cli.tidings import Tidings
     from pinfold.concurrency.waiting import drive
 
     settings = read.with_config(flags)
@@ -80,7 +81,9 @@ def _run(flags: dict[str, Any], command: list[str]) -> int:
         if "entrypoint" in settings and handle.about.host_root:
             raise InvalidError("entrypoint needs an image")
         words = handle.about.command(command, settings.get("entrypoint"))
-        result = foreground.run(words, timeout=timeout)
+        spec = handle.spec
+        with Tidings(handle.id, spec.workspace, spec.ask, spec.hold_config, spec.review) as tidings:
+            result = foreground.run(words, timeout=timeout)
         offline = bool(result.exit_code) and _lacked_network(handle)
         if arguments["review"]:
             from pinfold.cli.review import review
@@ -93,6 +96,7 @@ def _run(flags: dict[str, Any], command: list[str]) -> int:
         drive(box.close())
         foreground.finish()
     report(handle, settings, result.cause)
+    tidings.conclude(stopped=True)
     if offline:
         say(OFFLINE)
     if result.signal == _signal.SIGINT:

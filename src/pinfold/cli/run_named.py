@@ -113,13 +113,17 @@ def place_inside(handle: NamedHandle) -> str | None:
 def foreground(handle: NamedHandle, settings: dict[str, Any], words: list[str], **how: Any) -> int:
     """Run a command in a sandbox that has been entered, leave that, and say what is worth it."""
     from pinfold.cli.foreground import Foreground
+    from pinfold.cli.tidings import Tidings
 
     own = handle.settings
     online = isinstance(own["network"], dict)
     earlier = handle.ask("verdicts")[0] if online else 0
     command = Foreground(handle.channel(), own["runtime"], own["env"], outlived=True)
     try:
-        result = command.run(words, **how)
+        asks, holds = own.get("ask", False), own.get("hold_config", False)
+        with Tidings(handle.id, own["workspace"], asks, holds, own["review"]) as tidings:
+            result = command.run(words, **how)
+        stops = holds and handle.name is not None and handle.ask("is_last")[0]
         offline = bool(result.exit_code) and not online and handle.ask("lacked_network")[0]
         log = handle.network_log(earlier) if online else None
         if "name" in settings and own["review"] and handle.ask("is_last")[0]:
@@ -137,6 +141,7 @@ def foreground(handle: NamedHandle, settings: dict[str, Any], words: list[str], 
     reporting.say_cause(result.cause, limits | settings)
     if log is not None:
         reporting.say_blocked(log)
+    tidings.conclude(stops)
     if offline:
         say(reporting.OFFLINE)
     if result.signal == _signal.SIGINT:

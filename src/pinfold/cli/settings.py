@@ -18,39 +18,77 @@ if TYPE_CHECKING:
 CONFIG_NAME = "pinfold.toml"
 
 
-def with_config(flags: dict[str, Any]) -> dict[str, Any]:
-    """The flags, over the file's settings. Lists are joined, with the flags last."""
+def config_home() -> str:
+    chosen = os.environ.get("XDG_CONFIG_HOME", "")
+    return f"{chosen if os.path.isabs(chosen) else os.path.expanduser('~/.config')}/pinfold"
+
+
+def with_config(
+    flags: dict[str, Any], defaults: dict[str, Any] | None = None, local: bool = True
+) -> dict[str, Any]:
+    """The flags, over pinfold.toml, the user's config.toml and `defaults`. Lists are joined.
+
+    The user's file is for sandboxes that are `local`, and not a server's.
+    """
+    merged = _layered(flags, defaults or {}, local)
+    if local and merged.get("allow-packages"):
+        from pinfold.cli.packages import with_indexes
+
+        merged = with_indexes(merged, writable_folders(merged))
+    return merged
+
+
+def _layered(flags: dict[str, Any], below: dict[str, Any], local: bool) -> dict[str, Any]:
     if flags.get("no-config"):
         if "config" in flags:
             raise InvalidError("--config and --no-config contradict each other")
-        return flags
+        return _over(below, flags)
     folder = _path(flags.get("workspace", "."))
     path = _absolute(flags["config"]) if "config" in flags else os.path.join(folder, CONFIG_NAME)
-    if "config" not in flags and not os.path.lexists(path):
-        return flags
+    own_path = f"{config_home()}/config.toml"
+    has_own = local and os.path.lexists(own_path)
+    if not (has_own or "config" in flags or os.path.lexists(path)):
+        return _over(below, flags)
     from pinfold.cli.config import ConfigFile
 
-    config = ConfigFile(path)
-    overruled = [key for name in flags for key in FLAGS[name].overrules]
-    overruled += [row.flag for row in having(NETWORK)] if flags.get("network") == "deny" else []
-    merged = {name: value for name, value in config.settings.items() if name not in overruled}
-    for name, value in flags.items():
-        merged[name] = merged.get(name, []) + value if isinstance(value, list) else value
-    places = (config.path, os.path.realpath(config.path))
+    own = ConfigFile(own_path, os.path.abspath(folder)) if has_own else None
+    project = ConfigFile(path) if "config" in flags or os.path.lexists(path) else None
+    if own:
+        check_values(own)
+        below = _over(below, own.settings)
+    merged = _over(_over(below, project.settings if project else {}), flags)
     tops = [os.path.realpath(folder), *writable_folders(merged)]
-    exposed = any(within(place, top) for top in tops for place in places)
-    shared = (
-        None if merged.get("no-workspace") or "snapshot" in merged else os.path.realpath(folder)
-    )
-    keys = config.widening(shared)
-    if keys and (exposed or "config" not in flags) and not config.is_trusted():
-        check_values(config)
-        raise InvalidError(
-            f"{printable(config.path)} widens the sandbox's access with {', '.join(keys)}, and you "
-            "have not trusted it as it is now. Read it and run `pinfold trust`, "
-            "or give --no-config.",
-            "config_untrusted",
-        )
+    alone = merged.get("no-workspace") or "snapshot" in merged
+    shared = None if alone else os.path.realpath(folder)
+    for config in filter(None, (own, project)):
+        places = (config.path, os.path.realpath(config.path))
+        exposed = any(within(place, top) for top in tops for place in places)
+        came_along = config is project and "config" not in flags
+        if not (exposed or came_along) or config.is_trusted():
+            continue
+        if keys := config.widening(shared):
+            check_values(config)
+            name = "" if config is project else f" {printable(config.path)}"
+            raise InvalidError(
+                f"{printable(config.path)} widens the sandbox's access with {', '.join(keys)}, and "
+                f"you have not trusted it as it is now. Read it and run `pinfold trust{name}`, "
+                "or give --no-config.",
+                "config_untrusted",
+            )
+        if config is project:  # It adds to what the user has set, and changes none of it.
+            added = {
+                k: v for k, v in config.settings.items() if isinstance(v, list) or k not in below
+            }
+            merged = _over(_over(below, added), flags)
+    return merged
+
+
+def _over(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    overruled = [key for name in above if above[name] for key in FLAGS[name].overrules]
+    overruled += [row.flag for row in having(NETWORK)] if above.get("network") == "deny" else []
+    merged = {name: value for name, value in below.items() if name not in overruled}
+    for name, value in above.items():
+        merged[name] = merged.get(name, []) + value if isinstance(value, list) else value
     return merged
 
 
@@ -119,6 +157,7 @@ def as_arguments(settings: dict[str, Any]) -> dict[str, Any]:
     readers: dict[str, Callable[[Any], Any]] = {
         "path": _absolute,
         "paths": lambda paths: [*map(_absolute, paths)],
+        "hidden": lambda paths: [*map(_absolute, paths)],
         "aliases": lambda entries: dict(map(_alias, entries)),
         "env": variables,
     }

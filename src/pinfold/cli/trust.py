@@ -18,7 +18,8 @@ from pinfold.spec.errors import printable
 def trust(file: str, revoke: bool) -> None:
     """Let a pinfold.toml widen a sandbox's access.
 
-    Read the file first. The trust is for this content at this path, and any change ends it.
+    Read the file first. The trust is for this content at this path, in each of the
+    repository's worktrees. Any change ends it.
 
     \b
     Example:

@@ -86,6 +86,10 @@ class AsyncSandbox:
         runtime: What runs it. The default is `$PINFOLD_RUNTIME`, or else Linux namespaces.
         no_new_privileges: In an image, let no setuid program, such as sudo, gain privileges.
         volumes: Bind mounts and named volumes, each as "SOURCE:TARGET[:ro]" or as those parts.
+        hide: Files or directories of the workspace that are empty and read-only inside.
+        hold_config: At the end, put back the workspace's files that tools on the host obey, such
+            as `.envrc` and `.claude/`, and keep the changes for `pinfold review`.
+        ask: While `pinfold approve` runs, put to it the connections that no rule matches.
         join: Networks to join, each with the name or the names by which its members find this one.
 
     Raises:
@@ -134,6 +138,9 @@ class AsyncSandbox:
         runtime: RuntimeName | None = None,
         no_new_privileges: bool = False,
         volumes: Iterable[str | Sequence[StrPath]] = (),
+        hide: Iterable[StrPath] = (),
+        hold_config: bool = False,
+        ask: bool = False,
         join: Mapping[Any, str | Iterable[str]] | None = None,
     ) -> None:
         settings = {k: v for k, v in locals().items() if k != "self"}

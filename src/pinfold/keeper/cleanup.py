@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import stat
 
 from pinfold.host.cgroups.group import Cgroup
 from pinfold.host.ids import Ids, become_root
@@ -50,6 +51,10 @@ def remove(
             _remove_placeholder(path, run, scratch)
         for path, uid, gid in undo["reclaim"]:
             _reclaim(path, uid, gid, undo["since"], ids)
+        if undo.get("held"):
+            from pinfold.rootfs import held
+
+            notices += held.end(os.path.dirname(run), undo["held"])
     undone(notices := notices if ended else [*notices, _STUCK])
     if ended:  # Or else its record stays, as nothing else says which cgroup was its own.
         remove_tree(scratch)
@@ -167,7 +172,9 @@ def _remove_placeholder(path: str, run: str, scratch: str) -> None:
     if path not in placeholders_in_use(run, except_for=scratch):
         try:
             folder = openat2(AT_FDCWD, os.path.dirname(path), os.O_PATH, RESOLVE_NO_SYMLINKS)
-            os.rmdir(os.path.basename(path), dir_fd=folder)
+            info = os.lstat(name := os.path.basename(path), dir_fd=folder)
+            is_empty_file = stat.S_ISREG(info.st_mode) and not info.st_size
+            (os.unlink if is_empty_file else os.rmdir)(name, dir_fd=folder)
         except OSError:
             pass
 

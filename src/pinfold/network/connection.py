@@ -111,7 +111,7 @@ class GatewayConnection:
         addresses: list[Address | None] = [*self._addresses] or [None]
         if self.claimed and not self.enforcer.judge_claim(self.target, self.claimed).allowed:
             return False
-        return all(self.enforcer.judge(self.target, each).allowed for each in addresses)
+        return all(self.enforcer.judge(self.target, each, True).allowed for each in addresses)
 
     def upstream_proxy(self, *, plain_http: bool) -> Proxy | None:
         if self.is_local:
@@ -132,6 +132,7 @@ class GatewayConnection:
                 # that brings these here in spite of `no_proxy` is asking for the host's port.
                 if host not in ("127.0.0.1", "::1"):
                     raise
+        await self.enforcer.ask(self.target)
         proxy = self.upstream_proxy(plain_http=plain_http)
         try:
             async with asyncio.timeout(self.enforcer.limits.connect_seconds):

@@ -64,6 +64,10 @@ async def _records(enforcer: Enforcer, text: str, kind: RdataType, ipv6: bool) -
     if local := enforcer.local.addresses(name):
         return dns.rcode.NOERROR, _of_kind(local, kind)
     target = Target(name, None, "dns")
+    if (approvals := enforcer.may_ask(target)) and approvals.may_approve(name):
+        # Nothing is looked up. The question comes with the connection, which has a port.
+        known = kind == RdataType.A or ipv6
+        return dns.rcode.NOERROR, _of_kind(enforcer.synthetic.addresses(name) * known, kind)
     if not enforcer.record(target, enforcer.judge(target, None)):
         return dns.rcode.NXDOMAIN, []
     if kind in _FORWARDED:

@@ -39,6 +39,7 @@ from pinfold.spec.network import (
 from pinfold.spec.secrets import Vault
 
 if TYPE_CHECKING:
+    from pinfold.network.approvals import Approvals
     from pinfold.network.authority import Authority
 
 T = TypeVar("T")
@@ -87,6 +88,7 @@ class Enforcer:
         self.policy, self.vault, self.verdict_log, self.limits = policy, vault, verdict_log, limits
         self.read_host(environ)
         self.authority: Authority | None = None
+        self.approvals: Approvals | None = None
         self.held = self.buffered = 0  # Bytes: of bodies that are edited, and of HTTP/2.
         self.local = LocalNetwork()
         self.synthetic, self.answers = SyntheticAddresses(), Answers()
@@ -145,12 +147,29 @@ class Enforcer:
             message = f"Network target {where} denied by the Pinfold sandbox policy."
             raise GatewayError(403, "network_target_denied", message)
 
-    def judge(self, target: Target, address: Address | None) -> Verdict:
+    def may_ask(self, target: Target) -> Approvals | None:
+        """Who could yet allow a target that no rule matches. Nobody, for an inner address."""
+        address = as_address(target.host)
+        if not self.approvals or target.host.endswith(".localhost"):
+            return None
+        if address and not is_public(address):
+            return None
+        return self.approvals if self.judge(target, address) == Verdict(False, "default") else None
+
+    async def ask(self, target: Target) -> None:
+        if target.port and (approvals := self.may_ask(target)):
+            await approvals.wait(target.host, target.port)
+
+    def judge(self, target: Target, address: Address | None, lapsed: bool = False) -> Verdict:
+        """With `lapsed`, an approval for once still counts, as it does for an open connection."""
+        policy = self.policy
+        if self.approvals:
+            policy = self.approvals.policy(policy, target.host, lapsed)
         if address is None or target.port is None:
-            return judge_name(self.policy, target.host, target.port)
+            return judge_name(policy, target.host, target.port)
         own = _is_own(address)
         verdict = judge_address(
-            self.policy,
+            policy,
             target.host,
             target.port,
             address,

@@ -29,6 +29,7 @@ from pinfold.spec.network import (
 from pinfold.spec.secrets import Vault
 
 if TYPE_CHECKING:
+    from pinfold.network.approvals import Approvals
     from pinfold.network.authority import Authority
     from pinfold.network.local import Joined
     from pinfold.network.netns import Enter
@@ -244,6 +245,10 @@ class Gateway:
         with self._open():
             return self.replace_policy(patched(self.policy, rules, remove))
 
+    def ask_with(self, approvals: Approvals) -> None:
+        """Put to a person what no rule matches. `approvals` is closed with this."""
+        self._enforcer.approvals = approvals
+
     @property
     def vault(self) -> Vault:
         return self._enforcer.vault
@@ -284,4 +289,7 @@ class Gateway:
             with self._lock:
                 self._owner = None
                 self._detach()
+                if approvals := self._enforcer.approvals:
+                    self._enforcer.approvals = None
+                    loop.run_to_close(approvals.close())
                 self._enforcer.verdict_log.close()

@@ -59,6 +59,7 @@ async def open_target(connection: GatewayConnection) -> GatewayError | None:
             pass
         elif connection.target.port == 80 and connection.upstream_proxy(plain_http=True):
             # Only HTTP can pass: proxies seldom accept a CONNECT to port 80.
+            await connection.enforcer.ask(connection.target)
             await connection.enforcer.admit(connection.target, proxied=True)
         else:
             await connection.connect()

@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import os
 import time
+from contextlib import suppress
 from typing import NamedTuple
 
 from pinfold.host.state import write_whole
-from pinfold.spec.errors import InvalidError, StateError, printable
+from pinfold.spec.errors import InvalidError, PinfoldError, StateError, printable
 from pinfold.trees.apply import apply
 from pinfold.trees.remove import remove_tree
 
@@ -90,3 +91,13 @@ def ids(state: str) -> list[str]:
     top = f"{state}/reviews"
     names = os.listdir(top) if os.path.isdir(top) else []
     return [name for name in names if os.path.exists(f"{top}/{name}/review.json")]
+
+
+def made_since(state: str, source: str, moment: float) -> list[Kept]:
+    """Those for one workspace that can be read."""
+    found = []
+    for id in ids(state):
+        with suppress(PinfoldError, OSError):
+            if os.stat(f"{state}/reviews/{id}").st_mtime >= moment - 1:
+                found.append(load(state, id))
+    return [kept for kept in found if kept.source == source and kept.created >= moment]

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from pinfold.rootfs.git import config as git_config
 from pinfold.rootfs.git import user
 from pinfold.rootfs.git.repositories import Repositories
+from pinfold.rootfs.host_root import is_system
 from pinfold.rootfs.mount import (
     Anchor,
     Bind,
@@ -128,6 +129,7 @@ class Shares:
             self._share(Writable, "rw", path)
         if spec.home:
             self.home = self._share(Writable, "home", os.path.abspath(spec.home), folder=True)
+            self._share_in_home(self.home, state)
         # A read-only volume is one more view of its source, and does not protect it.
         self._read_only = [m.source for m in self.mounts if isinstance(m, ReadOnly)]
         if spec.volumes:
@@ -139,6 +141,11 @@ class Shares:
         shared = in_order(self.mounts)
         for path, target in spec.alias.items():
             self._alias(path, target, shared)
+        hidden = self._cover_hidden(f"{scratch}/blank") if spec.hide else []
+        if spec.hold_config and source and not spec.review:
+            from pinfold.rootfs import held
+
+            self.undo["held"] = held.begin(state, source, f"{scratch}/held", hidden)
 
     def _in_workspace(self, path: str) -> bool:
         return self._source is not None and within(path, self._source)
@@ -183,6 +190,73 @@ class Shares:
                 )
             self.mounts.append(kind(real, dest))
         return dest
+
+    def _share_in_home(self, home: str, state: str) -> None:
+        own, kept = os.path.expanduser("~"), os.path.realpath(self._spec.home or "")
+        if self._in_workspace(kept) and self._spec.review:
+            return
+        for path in sorted((*self._spec.ro, *self._spec.rw)):
+            real, rest = os.path.realpath(path), rebase(path, own, "")
+            if not within(path, own) or not rest or within(own, kept) or within(real, kept):
+                continue
+            if self._in_workspace(real) or within(kept, real):
+                continue
+            from pinfold.rootfs.home import mount_point
+
+            under = covering(in_order(self.mounts), dest := f"{home}/{rest}")
+            if under and within(under.dest, home) and under.dest != home:
+                found = "empty"  # It is within another of these.
+            else:
+                found = mount_point(kept, rest, os.path.isdir(real))
+            if found == "taken":
+                self.notices.append(
+                    f"{printable(path)} is only at that path, since home has its own "
+                    f"{printable(rest)}"
+                )
+                continue
+            if found == "made" or f"{kept}/{rest}" in placeholders_in_use(f"{state}/run"):
+                self.undo["placeholders"].append(f"{kept}/{rest}")
+            self.mounts.append((ReadOnly if path in self._spec.ro else Writable)(real, dest))
+
+    def _cover_hidden(self, blanks: str) -> list[str]:
+        """Gives their real paths."""
+        from pinfold.rootfs import hiding
+
+        hiding.make_blanks(blanks)
+        reviewed = self._source if self._spec.review else None
+        hidden = {}
+        for real in _outermost([*filter(None, map(self._check_hidden, self._spec.hide))]):
+            above = real
+            while (above := os.path.dirname(above)) != "/":  # Or a later sandbox would not find it.
+                if os.path.isdir(above) and not (reviewed and self._in_workspace(above)):
+                    self.mounts += [Anchor(above, view) for view in self._new_views(above)]
+            views = hiding.views(real, self.mounts, reviewed)
+            if exists := hiding.identity(real):
+                self.mounts[:] = [
+                    m for m in self.mounts if not any(within(m.dest, v) for v in views)
+                ]
+                blank = f"{blanks}/{'directory' if os.path.isdir(real) else 'file'}"
+                self.mounts += [ReadOnly(blank, view) for view in views]
+            if self._in_workspace(real):
+                self.protected.append(rebase(real, self._source or "", ""))
+                hidden[real] = exists, views
+        self.guarded = (self.guarded or self._guarded([])) | {"hidden": hidden, "blanks": blanks}
+        return [*hidden]
+
+    def _check_hidden(self, path: str) -> str:
+        real, links = follow_links(path)
+        links = [link for link in links if self._in_workspace(link.dest)]
+        if self._source:  # A fork has none, and its copy was made without these.
+            inside = self._in_workspace(os.path.dirname(real))
+            if not (inside or links) or real == self._source:
+                raise InvalidError(f"hide {printable(path)} is not in the workspace", "bad_mount")
+            if any(within(real, top) or within(top, real) for top in self.git_dirs):
+                raise InvalidError(f"hide {printable(path)} overlaps a git directory", "bad_mount")
+        elif is_system(real) or within(real, "/etc"):
+            raise InvalidError(f"hide {printable(path)} is not in a workspace", "bad_mount")
+        self.protected += [rebase(link.dest, self._source or "", "") for link in links]
+        self.undo["links"] += [(each.dest, each.target) for each in links if not self._spec.review]
+        return real
 
     def _mount_volumes(self, state: str, scratch: str) -> None:
         from pinfold.rootfs import volumes
@@ -363,16 +437,19 @@ class Shares:
         guards = [m for m in self.mounts if isinstance(m, ReadOnly) and ("ro", m.dest) not in views]
         paths = [m.source for m in guards if not self._is_private(m.source)]
         exposed = [p for p in paths if any(within(os.path.dirname(p), top) for top in tops)]
-        git = self.undo.get("git") or {"folder": "", "mirrors": []}
         if exposed or self.git_dirs:
-            self.guarded = {
-                "mounted": {path: os.lstat(path).st_ino for path in exposed},
-                "folder": git["folder"],
-                "mirrors": [[f"{folder}/private", host] for folder, host in git["mirrors"]],
-                "since": self._began,
-                "git_dirs": self.git_dirs,
-                "writable": self._writable,
-            }
+            self.guarded = self._guarded(exposed)
+
+    def _guarded(self, exposed: list[str]) -> dict[str, Any]:
+        git = self.undo.get("git") or {"folder": "", "mirrors": []}
+        return {
+            "mounted": {path: os.lstat(path).st_ino for path in exposed},
+            "folder": git["folder"],
+            "mirrors": [[f"{folder}/private", host] for folder, host in git["mirrors"]],
+            "since": self._began,
+            "git_dirs": self.git_dirs,
+            "writable": self._writable,
+        }
 
     def _reach(self, kind: type[Bind], path: str) -> None:
         """Show a git folder wherever an absolute or a relative pointer would look for it."""

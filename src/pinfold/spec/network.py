@@ -202,6 +202,11 @@ def patched(policy: Policy, rules: Iterable[Rule] = (), remove: Iterable[str] = 
     return replace(policy, rules=tuple(merged.values()))
 
 
+def appended(policy: Policy, rule: Rule) -> Policy:
+    """With `rule` last, so that every denial still holds."""
+    return replace(policy, rules=(*policy.rules, rule))
+
+
 def _entries(name: str, values: Iterable[str]) -> list[str]:
     entries: list[Any] = list(values) if isinstance(values, Iterable) else [None]
     if isinstance(values, str) or not all(isinstance(entry, str) for entry in entries):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -16,7 +17,7 @@ from pinfold.spec.checks import (
     check_user,
     shown,
 )
-from pinfold.spec.errors import HostError, InvalidError, printable
+from pinfold.spec.errors import HostError, InvalidError, PinfoldWarning, printable
 from pinfold.spec.limits import Gpus, Limits, parse_gpus, parse_limits
 from pinfold.spec.runtimes import DEFAULT, RUNTIMES, can
 from pinfold.spec.settings import ARGUMENTS, CONFINES, GATEWAY, having
@@ -56,6 +57,9 @@ class Spec(NamedTuple):
     allow_private: bool
     audit: str | None
     runtime: RuntimeName = DEFAULT
+    hide: tuple[str, ...] = ()
+    hold_config: bool = False
+    ask: bool = False
     join: tuple[Join, ...] = ()
     no_new_privileges: bool = False
 
@@ -85,10 +89,23 @@ def make_spec(**given: Any) -> Spec:
             values[name] = _CHECKS[row.kind](name, value)
     values["track_changes"] |= values["review"]
     values["audit"] = values["audit"] and os.path.abspath(values["audit"])
+    values["hide"] = _in_workspace(values["hide"], values["workspace"])
     values["vault"] = values.pop("secrets")
+    if values["ask"] and network["network"] in (None, "allowlist"):
+        from pinfold.spec.network import Policy
+
+        network["network"] = Policy()  # An allowlist, though it may start empty.
     spec = Spec(**values, limits=parse_limits(**limits), network=_network(network))
     _check_together(spec, values | limits)
     return spec
+
+
+def warn_of_slips(spec: Spec) -> None:
+    """For a new sandbox: what is honoured, but may not be what was meant."""
+    for path in spec.hide:
+        if not os.path.lexists(path):
+            message = f"hide {printable(path)}: the host has no such path yet"
+            warnings.warn(message, PinfoldWarning, stacklevel=2)
 
 
 def _filesystem(name: str, value: object) -> str:
@@ -175,10 +192,16 @@ def _absolute(name: str, value: object) -> str:
     return "/" + os.path.normpath(path).lstrip("/")
 
 
-def _absolute_paths(name: str, values: object) -> tuple[str, ...]:
+def _in_workspace(paths: tuple[str, ...], workspace: str | None) -> tuple[str, ...]:
+    if workspace is None and not all(map(os.path.isabs, paths)):
+        raise InvalidError("hide needs a workspace, which its paths are relative to")
+    return tuple(os.path.abspath(os.path.join(workspace or "", path)) for path in paths)
+
+
+def _paths(name: str, values: object, check: Callable[[str, object], str]) -> tuple[str, ...]:
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise InvalidError(f"{name} must be a list of paths, not a {type(values).__name__}")
-    paths = tuple(dict.fromkeys(_absolute(name, value) for value in values))
+    paths = tuple(dict.fromkeys(check(name, value) for value in values))
     if len(paths) > MAX_PATHS:
         raise InvalidError(f"{name} has {len(paths)} paths, and the limit is {MAX_PATHS}")
     return paths
@@ -198,7 +221,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "switch": check_flag,
     "path": lambda name, value: None if value is None else check_path(name, value),
     "inner path": lambda name, value: None if value is None else check_path(name, value),
-    "paths": _absolute_paths,
+    "paths": lambda name, values: _paths(name, values, _absolute),
+    "hidden": lambda name, values: _paths(name, values, check_path),
     "aliases": lambda _, value: _aliases(value),
     "volumes": lambda _, value: _volumes(value),
     "env": lambda _, value: check_env(value),

@@ -30,7 +30,7 @@ HARMLESS = 512  # Whatever its value, it gives no more access, and so needs no t
 
 _LIMIT = SERVER | BUILD | EVAL
 _ALLOW = SERVER | BUILD | EVAL | NETWORK | ALLOWS
-_LISTS = ("paths", "aliases", "volumes", "env", "rules", "secrets", "ports")
+_LISTS = ("paths", "hidden", "aliases", "volumes", "env", "rules", "secrets", "ports")
 
 
 class Setting:
@@ -95,6 +95,10 @@ SETTINGS = (
     Setting("cwd", "inner path", HARMLESS, "DIR", "Where the command starts, inside.", short="-w"),
     Setting("ro", "paths", CONFINES, "PATH", "Also show this path, read-only.", safe=_in_workspace),
     Setting("rw", "paths", CONFINES, "PATH", "Also show this path, writable."),
+    Setting("hide", "hidden", CONFINES | HARMLESS, "PATH",
+            "Show this file or directory of the workspace as empty, and keep it unchanged."),
+    Setting("hold_config", "switch", CONFINES | HARMLESS, "",
+            "At the end, hold back changes to what your tools obey, such as .envrc and .claude."),
     Setting("alias", "aliases", CONFINES, "PATH=TARGET",
             "Also show TARGET, which is in the workspace, at PATH."),
     Setting("volumes", "volumes", SERVER | CONFINES, "SOURCE:TARGET[:ro]",
@@ -147,6 +151,10 @@ SETTINGS = (
             "Let it reach every name below this domain."),
     Setting("deny", "rules", SERVER | BUILD | NETWORK | HARMLESS, "TARGET",
             "Keep it from this host, *.domain or range, whatever is allowed."),
+    Setting("ask", "switch", NETWORK | GATEWAY, "",
+            "Let you allow other hosts as it tries them, with `pinfold approve`."),
+    Setting("allow_packages", "switch", COMMAND | NETWORK, "",
+            "Let it reach the package indexes that your pip, npm, cargo and apt use."),
     Setting("trusted_urls", "rules", NETWORK | ALLOWS),
     Setting("allow_private", "switch", BUILD | NETWORK | GATEWAY, "",
             "Let wildcards and the open network lead to private addresses."),
@@ -162,7 +170,8 @@ SETTINGS = (
             overrules="network"),
     Setting("config", "path", COMMAND | ANYWHERE, "FILE",
             "Read settings from FILE. Default: the workspace's pinfold.toml."),
-    Setting("no_config", "switch", COMMAND | ANYWHERE, "", "Ignore pinfold.toml."),
+    Setting("no_config", "switch", COMMAND | ANYWHERE, "",
+            "Ignore pinfold.toml and your own config.toml."),
 )
 # fmt: on
 FLAGS = {row.flag: row for row in SETTINGS if row.help}

@@ -26,6 +26,7 @@ def capture(
     previous: tuple[str, str] | None = None,
     index_path: str | None = None,
     scaffold: Scaffold = (),
+    hidden: tuple[str, ...] = (),
     swap: Ids | None = None,
     owner: Ids | None = None,
     durable: bool = True,
@@ -34,7 +35,8 @@ def capture(
 
     `previous` is the layer and index of the last capture of `live`; what is unchanged since is
     linked from there. It only saves work, so it may have been removed. `swap` exchanges a uid and
-    a gid with 0, and `owner` gives everything one owner. Freeze the writers for a consistent copy.
+    a gid with 0, and `owner` gives everything one owner. `hidden` paths are left out. Freeze the
+    writers for a consistent copy.
 
     The stubs of an image's layer stay stubs, so its copy belongs beside it.
     """
@@ -43,6 +45,7 @@ def capture(
         with Forest() as forest:
             tree = forest.tree(live, overlay)
             hide_scaffold(tree, scaffold)
+            tree.hidden.update(hidden)
             with LayerWriter(layer, durable, swap, owner) as writer:
                 options = (overlay, swap and tuple(swap), owner and tuple(owner))
                 job = _Capture(tree, writer, Index(options), _WAITS if index_path else 0)

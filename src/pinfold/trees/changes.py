@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Collection
 
 from pinfold.spec.errors import FileError
 from pinfold.trees.content import same_content
 from pinfold.trees.failures import UNLESS_GONE, failure
 from pinfold.trees.index import Index, scan, stamp
 from pinfold.trees.scaffold import Scaffold, hide_scaffold
-from pinfold.trees.stack import Forest, StackEntry, names_in, resolve, survey
+from pinfold.trees.stack import Forest, StackEntry, lookup, names_in, resolve, survey
 from pinfold.trees.tree import DiskTree, join
 
 Changes = list[tuple[str, str]]
@@ -52,6 +53,19 @@ def changes(
     except OSError as error:
         raise failure(error, "compare", error.filename or folder or ".") from None
     return sorted(found)
+
+
+def differences(before: str, after: str, paths: Collection[str]) -> Changes:
+    """As `changes`, for only these paths of two plain folders."""
+    found, judge = [], _Judge(None, None)
+    with Forest() as forest:
+        old, new = (lookup([forest.tree(top, overlay=False)], paths) for top in (before, after))
+        for path in sorted(paths):
+            if (path in old) != (path in new):
+                found.append((path, "added" if path in new else "removed"))
+            elif path in old and not judge.same(path, old[path], new[path]):
+                found.append((path, "changed"))
+    return found
 
 
 def _pairs(

@@ -12,7 +12,7 @@ from pinfold.host import keeper_client, wire
 from pinfold.host.state import state_dir
 from pinfold.rootfs.plan import Extras
 from pinfold.spec.errors import StateError, printable
-from pinfold.spec.sandbox import Spec
+from pinfold.spec.sandbox import Spec, warn_of_slips
 
 if TYPE_CHECKING:
     from pinfold.backends.local.networks import LocalNetworkHandle
@@ -37,6 +37,7 @@ class LocalBackend:
         extras: Extras | None = None,
         intercept: bool = False,
     ) -> LocalHandle:
+        warn_of_slips(spec)
         return LocalHandle(spec, snapshot, extras or Extras(), intercept)
 
     def create_network(self, subnet: str | None) -> LocalNetworkHandle:

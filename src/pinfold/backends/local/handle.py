@@ -49,6 +49,8 @@ class LocalHandle:
         self.id = os.urandom(10).hex()
         self.spec = spec
         self.progress: Progress | None = None  # Told how its image's pull goes.
+        self.name: str | None = None  # What the user calls it.
+        self.keeps_rule: Callable[[Rule], None] | None = None  # Set if its policy is stored.
         self.note: bytes | None = None  # Set once it is kept.
         self.awaits_deletion = True  # Or `close` leaves Pinfold's own files to the keeper.
         self.origin, self._extras, self._intercept = snapshot, extras, intercept
@@ -251,7 +253,30 @@ class LocalHandle:
     def _new_networking(self, authority: bytes | None = None) -> Networking:
         from pinfold.backends.local.network import Networking
 
-        return Networking(self.spec, self._intercept, authority, self._extras.environ)
+        networking = Networking(self.spec, self._intercept, authority, self._extras.environ)
+        if self.spec.ask:
+            from pinfold.host.state import state_dir
+            from pinfold.network.approvals import Approvals
+
+            approved = weakref.WeakMethod(self._approved)
+
+            def allow(rule: Rule) -> None:
+                if method := approved():
+                    method(rule)
+
+            place = f" in {os.path.abspath(self.spec.workspace)}" if self.spec.workspace else ""
+            label = f"sandbox {self.name or self.id[:8]}{place}"
+            networking.gateway.ask_with(Approvals(state_dir(), self.id, label, allow))
+        return networking
+
+    def _approved(self, rule: Rule) -> None:
+        from pinfold.spec.network import appended
+
+        if self.keeps_rule:
+            self.keeps_rule(rule)
+            return
+        with self._guarded():
+            self.replace_network_policy(appended(self.network_policy(), rule))
 
     def _network(self) -> Networking:
         with self._guarded():

@@ -43,6 +43,8 @@ class _Tree:
         inherits = own and not own["review"]
         self.inherited = instance.rootfs.base.layers.get(name, []) if inherits else []
         self.last: str | None = None  # The layer of the last capture.
+        hidden = layout.guarded.get("hidden", ()) if name == "workspace" else ()
+        self.hidden = tuple(rebase(path, str(layout.source), "") for path in hidden)
         self.view: dict[str, Any] = {"overlay": bool(self.lowers)}
         if own:
             made = {p for path in instance.machine.scaffold[name] for p in _with_parents(path)}
@@ -103,7 +105,7 @@ class History:
                 for tree in self._trees:
                     layer = fresh[tree.name]
                     options = {"index_path": instance.index(layer), "durable": False}
-                    options |= tree.view | tree.ids | self._previous(tree)
+                    options |= tree.view | tree.ids | self._previous(tree) | {"hidden": tree.hidden}
                     owner(capture, tree.live, layers.draft(drafts, layer), **options)
             stacks = {tree.name: self._keep(tree, fresh[tree.name], drafts) for tree in self._trees}
             record: Record = {
@@ -197,6 +199,10 @@ class History:
         return rebase(path, workspace, "") if within(path, workspace) else path
 
     def _compare(self, tree: _Tree, since: Record | None) -> list[tuple[str, str]]:
+        found = self._compare_all(tree, since)
+        return [each for each in found if not any(within(each[0], top) for top in tree.hidden)]
+
+    def _compare_all(self, tree: _Tree, since: Record | None) -> list[tuple[str, str]]:
         instance = self._instance
         if since is None and not tree.lowers:
             if not os.path.exists(tree.index):

@@ -38,6 +38,7 @@ from pinfold.trees.index import extend_index, write_index
 
 if TYPE_CHECKING:
     from pinfold.backends.local.disk import DiskLimit
+    from pinfold.backends.local.hidden import Hidden
     from pinfold.backends.local.manifest import Hosting
     from pinfold.images.model import Progress
 
@@ -56,6 +57,8 @@ def warn(notices: Sequence[str]) -> None:
 
 class Instance:
     """Takes over `scratch`, which may already pin the layers of `record`."""
+
+    _hidden: Hidden | None
 
     def __init__(
         self,
@@ -78,6 +81,10 @@ class Instance:
             except OSError as error:
                 raise HostError(f"cannot start a sandbox: {error}", "launch_failed") from None
             failing.callback(self.close)
+            if self.layout.guarded.get("hidden"):
+                from pinfold.backends.local.hidden import Hidden
+
+                self._hidden = Hidden(spec, self.layout, self.machine, self.stop)
             warn(notices + [ONE_ID] * (self.layout.image and ids().count == 1))
             failing.pop_all()
 
@@ -88,6 +95,7 @@ class Instance:
         self.paused = False
         self.disk: DiskLimit | None = None
         self.guards: Guards | None = None
+        self._hidden = None
         self.lock = threading.RLock()  # For stopping, pausing and capturing.
         self._resumed_at = 0.0
         self.process = os.getpid()
@@ -314,7 +322,8 @@ class Instance:
     def close(self, awaits_deletion: bool = True) -> None:
         """Return once every process and temporary file is gone."""
         if os.getpid() == self.process:
-            notices = self._end(awaits_deletion)
+            notices = self._hidden.close() if self._hidden else []
+            notices += self._end(awaits_deletion)
             self.rootfs.close()
             warn((self.guards.close() if self.guards else []) + notices)
 
@@ -326,5 +335,7 @@ class Instance:
 
     def __del__(self) -> None:
         if hasattr(self, "machine") and os.getpid() == self.process:
+            if self._hidden:
+                self._hidden.close()
             self.machine.release()
             self.rootfs.close()

@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from pinfold.host.keeper_client import owner
 from pinfold.host.state import state_dir
-from pinfold.rootfs import reviews
+from pinfold.rootfs import held, reviews
 from pinfold.rootfs.git.ignored import ignored
 from pinfold.trees.apply import apply
 from pinfold.trees.changes import Changes
@@ -66,7 +66,9 @@ class Pending:
     def apply(self, paths: Collection[str], overwrite: bool = False) -> list[str]:
         """Gives the paths that were left alone."""
         options = {"protected": self._protected, "expected_index": not overwrite and self._index}
-        return owner(apply, self._stack, self.source, self._of(paths), **options)
+        left = owner(apply, self._stack, self.source, self._of(paths), **options)
+        held.accept(state_dir(), self.source, sorted(set(paths) - set(left)))
+        return left
 
     def keep(self, paths: Collection[str]) -> str:
         """Store these for later, and give the id."""

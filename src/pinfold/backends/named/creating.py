@@ -11,7 +11,7 @@ from pinfold.backends.named import settings, store
 from pinfold.backends.named.store import Definition
 from pinfold.spec.checks import check_name
 from pinfold.spec.errors import InvalidError
-from pinfold.spec.sandbox import Spec
+from pinfold.spec.sandbox import Spec, warn_of_slips
 
 if TYPE_CHECKING:
     from pinfold.images.model import Progress
@@ -39,6 +39,7 @@ def create(
             raise InvalidError("a snapshot brings its own root, so it takes no image or filesystem")
         base = record_of(snapshot)
     check_name(name)
+    warn_of_slips(spec)
     with ExitStack() as held:
         if ref := spec.image or base["image"]:
             lease = held.enter_context(origin.image_store(state).acquire(ref, progress))

@@ -61,7 +61,7 @@ def spec_to_run(stored: Stored, environ: Mapping[str, str], secrets: Mapping[str
 def spec_for_files(stored: Stored) -> Spec:
     """Enough to reach its files, with no secret and no network."""
     without = {"network": None, "secrets": None, "allow_private": False, "audit": None}
-    return settings.to_spec(stored["settings"] | without | {"gpus": None})
+    return settings.to_spec(stored["settings"] | without | {"gpus": None, "ask": False})
 
 
 def new_handle(stored: Stored, spec: Spec, extras: Extras) -> StoredHandle:

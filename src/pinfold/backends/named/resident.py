@@ -30,7 +30,7 @@ from pinfold.spec.states import State
 if TYPE_CHECKING:
     from pinfold.backends.local.origin import Record
     from pinfold.backends.named.detached import Detached
-    from pinfold.spec.network import Policy
+    from pinfold.spec.network import Policy, Rule
     from pinfold.spec.sandbox import Spec
 
 STOP_SECONDS = 10
@@ -50,6 +50,10 @@ class Extension:
 
     def prepare(self, spec: Spec, extras: Extras) -> tuple[Spec, Extras]:
         return spec, extras
+
+    def for_files(self, spec: Spec) -> Spec:
+        """In place of all the others, when a stopped sandbox is borrowed."""
+        return spec
 
     def started(self, handle: LocalHandle) -> None: ...
 
@@ -152,11 +156,15 @@ class Resident(Served):
         extras = Extras(programs=self.stored["programs"], environ=environ)
         self._borrowed, self._overrides = borrowed, {}
         try:
-            for name, data in {} if borrowed else self.stored["extensions"].items():
+            for name, data in self.stored["extensions"].items():
+                if borrowed:
+                    spec = load(name)(self, data).for_files(spec)
+                    continue
                 self.extensions[name] = extension = load(name)(self, data)
                 spec, extras = extension.prepare(spec, extras)
             handle = launching.new_handle(self.stored, spec, extras)
             handle.launching = self._launching
+            handle.name, handle.keeps_rule = self.name, self._keep_rule
             handle.start()
             self._handle = handle
             ports = [] if borrowed else self.stored["ports"]
@@ -506,6 +514,12 @@ class Resident(Served):
             settings.policy_of(self.settings())  # The host's network has none to replace.
             self.set_policy(plain_data.policy_from(policy))
             return self.do_policy()
+
+    def _keep_rule(self, rule: Rule) -> None:
+        from pinfold.spec.network import appended
+
+        with self.lock:
+            self.set_policy(appended(settings.policy_of(self.settings()), rule))
 
     def set_policy(self, policy: Policy) -> None:
         """Put it in force and store it, or do neither."""

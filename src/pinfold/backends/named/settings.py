@@ -80,6 +80,7 @@ def merge(
         moved = make_spec(**{kind: given.get(kind, ())})._asdict()[kind]
         own[other] = [path for path in own[other] if path not in moved or other in given]
     if network:
+        own["ask"] = given.get("ask", spec.ask and network.get("network") not in ("deny", "host"))
         own["network"] = _network(own["network"], network)
     if "workspace" not in given:
         own["workspace"], own["review"] = None, False  # It need not exist in order to be kept.
