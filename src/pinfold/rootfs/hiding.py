@@ -157,7 +157,7 @@ def cover(pidfd: int, blanks: str, places: list[str]) -> tuple[bool, list[int]]:
                 continue
             raise
         blank = pair[stat.S_ISDIR(os.fstat(point).st_mode)]
-        kernel.restrict(blank, read_only=True)
+        kernel.restrict(blank, kernel.RDONLY | kernel.NOSUID | kernel.NODEV)
         kernel.move_mount_onto(blank, point)
         covered = True
     return covered, []
