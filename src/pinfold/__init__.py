@@ -16,6 +16,7 @@ _MODULES = {
     "client.blocking": "Files Process Review Sandbox Watch",
     "client.sandbox": "AsyncSandbox",
     "client.files": "AsyncFiles AsyncWatch",
+    "client.images": "AsyncImages Images",
     "client.network": "AsyncNetwork Network",
     "client.notebook.values": "CellError CellText CodeContext Display Execution",
     "client.pool": "AsyncPool Pool",
@@ -25,6 +26,7 @@ _MODULES = {
     "spec.values": "Change FileInfo Listing Output ProcessInfo Result SandboxInfo Usage",
     "spec.errors": """FileError HostError ImageError InvalidError PatchError PinfoldError
         PinfoldWarning StateError""",
+    "spec.images": "ImageEvent ImageInfo",
     "spec.joins": "Member",
     "spec.network": "NetworkEvent NetworkLog Policy Rule",
     "spec.secrets": "Auth Binding Credential Substitution Vault",

@@ -10,6 +10,7 @@ from pinfold.backends.local.snapshots import Snapshot as Snapshot
 from pinfold.backends.remote.handle import RemoteSnapshot as RemoteSnapshot
 from pinfold.client.files import AsyncFiles as AsyncFiles
 from pinfold.client.files import AsyncWatch as AsyncWatch
+from pinfold.client.images import AsyncImages as AsyncImages
 from pinfold.client.network import AsyncNetwork as AsyncNetwork
 from pinfold.client.notebook.values import CellError as CellError
 from pinfold.client.notebook.values import CellText as CellText
@@ -29,6 +30,8 @@ from pinfold.spec.errors import PatchError as PatchError
 from pinfold.spec.errors import PinfoldError as PinfoldError
 from pinfold.spec.errors import PinfoldWarning as PinfoldWarning
 from pinfold.spec.errors import StateError as StateError
+from pinfold.spec.images import ImageEvent as ImageEvent
+from pinfold.spec.images import ImageInfo as ImageInfo
 from pinfold.spec.joins import Member as Member
 from pinfold.spec.network import NetworkEvent as NetworkEvent
 from pinfold.spec.network import NetworkLog as NetworkLog
@@ -50,6 +53,7 @@ from pinfold.spec.values import Usage as Usage
 
 __all__ = [
     "AsyncFiles",
+    "AsyncImages",
     "AsyncNetwork",
     "AsyncPool",
     "AsyncProcess",
@@ -72,6 +76,9 @@ __all__ = [
     "Files",
     "HostError",
     "ImageError",
+    "ImageEvent",
+    "ImageInfo",
+    "Images",
     "InvalidError",
     "Listing",
     "Member",
@@ -334,6 +341,201 @@ class Files:
             FileError: The path does not exist, leads out of the top directory, or may not be used.
             InvalidError: An argument is wrong.
             StateError: The sandbox is paused, closed or lost.
+        """
+
+class Images:
+    """This user's images. A server's are `Server.images`.
+
+    Any number of threads and processes may use them at once. A `ref` is a name by Docker's rules,
+    an id, or the first 12 or more digits of one. `progress` is called on another thread.
+
+    Raises:
+        HostError: This machine is not Linux.
+    """
+    def __init__(self) -> None: ...
+    def build(
+        self,
+        context: str | PathLike[str],
+        *,
+        tags: str | Iterable[str] = (),
+        dockerfile: str | PathLike[str] | None = None,
+        args: Mapping[str, str] | None = None,
+        target: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        cache: bool = True,
+        pull: bool = False,
+        logins: Mapping[str, tuple[str, str]] | None = None,
+        build_secrets: Mapping[str, str | bytes] | None = None,
+        ssh: Mapping[str, str | PathLike[str]] | None = None,
+        progress: Callable[[ImageEvent], object] | None = None,
+        memory: int | float | str | None = None,
+        cpus: int | float | str | None = None,
+        pids: int | float | str | None = None,
+        disk: int | float | str | None = None,
+        network: Literal["deny", "allowlist", "open", "host"] | Policy | None = None,
+        allow: Iterable[str] = (),
+        allow_subdomains: Iterable[str] = (),
+        deny: Iterable[str] = (),
+        allow_private: bool = False,
+        secrets: Sequence[str] | Vault = (),
+        audit: str | PathLike[str] | None = None,
+    ) -> ImageInfo:
+        """Build a Dockerfile. Of equal builds at one time, in any process, one runs each step.
+
+        Args:
+            context: The directory that COPY and ADD read.
+            tags: A name for the image, or several.
+            dockerfile: Its path. The default is the context's Dockerfile or Containerfile.
+            args: Values for its ARGs.
+            target: The stage to build. The default is the last.
+            labels: Labels to add to the image.
+            cache: Whether steps that have run before are reused.
+            pull: Whether to ask the registry for base images that are stored already.
+            logins: A user's name and password for each registry, such as "ghcr.io".
+            build_secrets: Values for `RUN --mount=type=secret`, by id.
+            ssh: An SSH agent's socket for `RUN --mount=type=ssh`, by id. The usual id is "default".
+            progress: It is told of each step, each line of output and each layer that is pulled.
+            memory: The memory limit of each RUN, such as "2Gi".
+            cpus: The CPU limit of each RUN.
+            pids: The most processes and threads of each RUN.
+            disk: The most that each RUN may write.
+            network: As for `Sandbox`, but the default is "open", or an allowlist with `allow`.
+            allow: Hosts that the build may reach, as `host`, `host:port` or an address range.
+            allow_subdomains: Domains whose subdomains it may reach.
+            deny: Hosts that it may not reach, whatever else allows them.
+            allow_private: Whether wildcards and the open network may lead to private addresses.
+            secrets: Entries like "TOKEN@example.com", or a `Vault`, which the build never sees.
+            audit: A file to which each network verdict is appended.
+
+        Returns:
+            The image.
+
+        Raises:
+            InvalidError: An argument is wrong.
+            ImageError: The Dockerfile is wrong, a base image cannot be had, or a step failed.
+        """
+    def pull(
+        self,
+        name: str,
+        *,
+        platform: str | None = None,
+        login: tuple[str, str] | None = None,
+        progress: Callable[[ImageEvent], object] | None = None,
+    ) -> ImageInfo:
+        """Ask a registry what a name is now, and fetch what is missing of it.
+
+        Args:
+            name: Such as "python:3.12-slim".
+            platform: Such as "linux/arm64". The default is the machine's own.
+            login: A user's name and password. The default comes from Docker's config.json, and
+                `("", "")` is no login at all.
+            progress: It is told of each layer.
+
+        Returns:
+            The image.
+
+        Raises:
+            ImageError: The registry lacks it, refuses or cannot be reached.
+        """
+    def push(
+        self,
+        name: str,
+        *,
+        login: tuple[str, str] | None = None,
+        progress: Callable[[ImageEvent], object] | None = None,
+    ) -> str:
+        """Send an image to the registry in its name, less the layers that are there already.
+
+        Args:
+            name: A name that the image has, such as "ghcr.io/team/app:1". `tag` gives it one.
+            login: As for `pull`.
+            progress: It is told of each layer.
+
+        Returns:
+            The digest of its manifest in the registry.
+
+        Raises:
+            ImageError: There is no such image, or the registry refuses or cannot be reached.
+        """
+    def load(
+        self,
+        source: str | PathLike[str] | BinaryIO,
+        name: str | None = None,
+        *,
+        select: str | None = None,
+        platform: str | None = None,
+        progress: Callable[[ImageEvent], object] | None = None,
+    ) -> builtins.list[ImageInfo]:
+        """Import the output of `docker save`, an OCI layout or a root filesystem.
+
+        Args:
+            source: A directory, or a tar that may be compressed, by its path or as an open file.
+            name: What to call the one image that is taken. Without it, every image is taken under
+                the names that it has there.
+            select: The name there of the image to take, if there are several.
+            platform: As for `pull`.
+            progress: It is told of each layer.
+
+        Returns:
+            The images.
+
+        Raises:
+            ImageError: It is no image, or it is not clear which one is meant.
+        """
+    def save(self, ref: str, target: str | PathLike[str] | BinaryIO) -> None:
+        """Export an image as a tar, which is an OCI layout that `docker load` also reads.
+
+        Args:
+            ref: The image.
+            target: A path or an open file.
+
+        Raises:
+            ImageError: There is no such image, or the tar cannot be written.
+        """
+    def tag(self, ref: str, name: str) -> None:
+        """Give an image one more name. Any other image loses that name.
+
+        Args:
+            ref: The image.
+            name: Such as "app:2".
+
+        Raises:
+            InvalidError: The name is malformed.
+            ImageError: There is no such image.
+        """
+    def get(self, ref: str) -> ImageInfo:
+        """Look a stored image up. Nothing is pulled.
+
+        Args:
+            ref: The image.
+
+        Returns:
+            The image.
+
+        Raises:
+            ImageError: There is no such image. The code is "image_not_found".
+        """
+    def list(self) -> builtins.list[ImageInfo]:
+        """List the stored images, less the unnamed ones of the build cache.
+
+        Returns:
+            The images, newest first.
+
+        Raises:
+            ImageError: The store cannot be read.
+        """
+    def remove(self, ref: str, *, force: bool = False) -> builtins.list[str]:
+        """Remove a name, or all of an id's names, and then the image if nothing else keeps it.
+
+        Args:
+            ref: The image.
+            force: Whether to remove the last name of an image in use, whose files then stay.
+
+        Returns:
+            The names that were removed, and then the id if the image went too.
+
+        Raises:
+            ImageError: There is no such image, or it is in use.
         """
 
 class Network:

@@ -7,9 +7,10 @@ import pytest
 
 from pinfold import PinfoldError, PinfoldWarning, Sandbox
 from pinfold.backends.local.origin import image_store
-from pinfold.build.builder import Request, build
+from pinfold.build.builder import build
 from pinfold.host.keeper_client import ids
 from pinfold.host.state import state_dir
+from pinfold.spec.images import BuildRequest
 from tests.sandbox.rig import refused
 from tests.support import need
 
@@ -28,7 +29,8 @@ def make(tmp_path, busybox):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
         make.said = []
-        return build(Request(str(make.context), **{"sandbox": {}, **request}, say=make.said.append))
+        request = BuildRequest(str(make.context), **{"sandbox": {}, **request})
+        return build(request, lambda event: event.kind == "output" and make.said.append(event.text))
 
     make.context = tmp_path / "context"
     return make
@@ -86,7 +88,7 @@ def test_only_steps_from_a_change_onwards_run_again(make):
     text = "FROM BASE\nARG N\nRUN echo ran 1\nCOPY a /\nRUN echo ran 2\nCMD x"
 
     def ran(**request):
-        return make(text, **request).id, [line[-1] for line in make.said if line[:5] == "  ran"]
+        return make(text, **request).id, [line[-1] for line in make.said if line[:3] == "ran"]
 
     first, steps = ran(files={"a": "1"})
     assert steps == ["1", "2"]
@@ -189,7 +191,7 @@ def test_no_link_leads_out_of_the_context_or_the_image(make, tmp_path):
     (make.context / "Dockerfile").unlink()
     (make.context / "Dockerfile").symlink_to(tmp_path / "canary")
     with refused("invalid_argument", PinfoldError, match="link out"):
-        build(Request(str(make.context), sandbox={}))
+        build(BuildRequest(str(make.context), sandbox={}))
 
 
 @pytest.mark.parametrize(

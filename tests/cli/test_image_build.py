@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import threading
@@ -5,7 +6,8 @@ from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 from pinfold import Sandbox
-from pinfold.backends.local.origin import ONE_ID
+from pinfold.backends.local.origin import ONE_ID, image_store
+from pinfold.host.state import state_dir
 
 
 def build(*arguments, text):
@@ -26,7 +28,9 @@ def test_a_build_reaches_what_is_allowed_and_prints_only_the_id(busybox, tmp_pat
     assert done.returncode == 0
     assert done.stderr in ("", f"pinfold: warning: {ONE_ID}\n")
     with Sandbox(image=done.stdout.strip()) as box:
-        assert box.run("cat /got; env | grep -i proxy; cat /etc/resolv.conf").stdout == "served"
+        assert box.run("cat /got; env | grep -i proxy").stdout == "served"
+    with image_store(state_dir()).acquire(done.stdout.strip()) as lease:
+        assert os.listdir(lease.layers[-1]) == ["got"]  # And nothing of the gateway's, in /etc.
 
 
 def test_a_failed_step_gives_its_line_and_its_last_output(busybox, tmp_path):

@@ -18,7 +18,7 @@ STUB = Path(pinfold.__file__).with_suffix(".pyi")
 HEADER = "# Generated from the code. To rewrite it:  .venv/bin/python -m tests.rigs.stubs\n"
 BLOCKING = [name for name in pinfold.__all__ if f"Async{name}" in pinfold.__all__]
 _SPECIAL = ("__init__", "__enter__", "__exit__", "__iter__")
-_CONSTRUCTED = ("Network", "Pool", "Sandbox")  # Only Pinfold makes the others.
+_CONSTRUCTED = ("Images", "Network", "Pool", "Sandbox")  # Only Pinfold makes the others.
 
 
 class Writer:

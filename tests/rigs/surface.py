@@ -34,8 +34,8 @@ HEADER = """\
 # To rewrite this file:  .venv/bin/python -m tests.rigs.surface
 """
 # Callers make these, and errors. Only Pinfold makes the others, so their constructors are private.
-CONSTRUCTED = """AsyncNetwork AsyncPool AsyncSandbox Binding Credential Network Policy Pool Rule
-    Sandbox Snapshot Substitution Vault""".split()  # noqa: SIM905
+CONSTRUCTED = """AsyncImages AsyncNetwork AsyncPool AsyncSandbox Binding Credential Images
+    Network Policy Pool Rule Sandbox Snapshot Substitution Vault""".split()  # noqa: SIM905
 _PROTOCOLS = ("__enter__", "__aenter__", "__iter__", "__aiter__", "__await__")
 _CODE = re.compile(r"[a-z]+(_[a-z0-9]+)*|[A-Z]+(_[A-Z0-9]+)*")
 

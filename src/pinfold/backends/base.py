@@ -5,8 +5,9 @@ The methods block, and are called on a thread of their own, with arguments that 
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol, runtime_checkable
 
 from pinfold.spec.errors import InvalidError
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from socket import socket
 
     from pinfold.backends.channel import Channel
+    from pinfold.spec.images import BuildRequest, ImageInfo, Listener, Login
     from pinfold.spec.joins import Join, Member
     from pinfold.spec.network import NetworkLog, Policy, Rule
     from pinfold.spec.sandbox import Spec
@@ -129,3 +131,26 @@ class Backend(Protocol):
 
     def list(self) -> Sequence[Listed]:
         """Those that `open` can give."""
+
+
+class ImageBackend(Protocol):
+    """Where images live. `AsyncImages` describes the methods."""
+
+    def build(self, request: BuildRequest, listener: Listener | None) -> ImageInfo: ...
+    def pull(
+        self, name: str, platform: str | None, login: Login | None, listener: Listener | None
+    ) -> ImageInfo: ...
+    def push(self, name: str, login: Login | None, listener: Listener | None) -> str: ...
+    def load(
+        self,
+        source: str | BinaryIO,
+        name: str | None,
+        select: str | None,
+        platform: str | None,
+        listener: Listener | None,
+    ) -> builtins.list[ImageInfo]: ...
+    def save(self, ref: str, target: str | BinaryIO) -> None: ...
+    def tag(self, ref: str, name: str) -> None: ...
+    def get(self, ref: str) -> ImageInfo: ...
+    def list(self) -> builtins.list[ImageInfo]: ...
+    def remove(self, ref: str, force: bool) -> builtins.list[str]: ...

@@ -12,15 +12,17 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, nullcontext
+from typing import Any
 
 from pinfold.backends.local import origin
 from pinfold.build import copying, dockerfile, running
 from pinfold.build.dockerfile import Stage, Step, at, invalid, unsupported
 from pinfold.build.settings import StageConfig, absolute
+from pinfold.build.site import Site, stored, turn
 from pinfold.build.stages import BuildPlan, declare
+from pinfold.concurrency import cancellation
 from pinfold.host.keeper_client import owner
 from pinfold.host.state import state_dir
 from pinfold.images import limits, reference
@@ -29,6 +31,7 @@ from pinfold.images.unpack import unpack_layers
 from pinfold.keeper import scratch
 from pinfold.spec.checks import check_env
 from pinfold.spec.errors import ImageError, InvalidError, PinfoldWarning, printable
+from pinfold.spec.images import BuildRequest, ImageEvent, Listener, layer_progress
 from pinfold.spec.sandbox import make_spec
 
 _CACHE_FORMAT = 1
@@ -36,21 +39,9 @@ _CACHE_FORMAT = 1
 _PROXIES = re.compile(r"(HTTP|HTTPS|FTP|NO|ALL)_PROXY", re.IGNORECASE)
 
 
-class Request(NamedTuple):
-    """`sandbox` has settings of `Sandbox` for each RUN. `say` gets steps and output, by lines."""
-
-    context: str
-    names: Sequence[str] = ()
-    file: str | None = None
-    arguments: Mapping[str, str] = {}
-    target: str | None = None
-    cache: bool = True
-    sandbox: Mapping[str, Any] = {"network": "open"}
-    say: Callable[[str], None] | None = None
-    pulling: Callable[[str], Any] | None = None  # Gives a context manager of a `Progress`.
-
-
-def build(request: Request) -> Image:
+def build(
+    request: BuildRequest, listener: Listener | None = None, site: Site | None = None
+) -> Image:
     for name in request.names:
         reference.parse_tag(name)
     make_spec(**request.sandbox)
@@ -64,14 +55,15 @@ def build(request: Request) -> Image:
             message = f"the Dockerfile has no ARG {printable(name, 80)}"
             warnings.warn(message, PinfoldWarning, stacklevel=2)
     with ExitStack() as leases:
-        return _Build(request._replace(context=context), plan, ignore, leases).run()
+        request = request._replace(context=context)
+        return _Build(request, plan, ignore, leases, listener, site or Site()).run()
 
 
 def _read_files(context: str, file: str | None) -> tuple[bytes, str]:
     """The Dockerfile, and the text of the .dockerignore that goes with it."""
     usual = [f"{context}/{name}" for name in ("Dockerfile", "dockerfile", "Containerfile")]
     path = file or next(filter(os.path.lexists, usual), usual[0])
-    text = _read("/dev/stdin" if file == "-" else path, None if file else context)
+    text = _read(path, None if file else context)
     rules = filter(os.path.lexists, (f"{path}.dockerignore", f"{context}/.dockerignore"))
     found = next(rules, None)
     ignore = (
@@ -104,7 +96,18 @@ class _Work:
 
 
 class _Build:
-    def __init__(self, request: Request, plan: BuildPlan, ignore: str, leases: ExitStack) -> None:
+    def __init__(
+        self,
+        request: BuildRequest,
+        plan: BuildPlan,
+        ignore: str,
+        leases: ExitStack,
+        listener: Listener | None,
+        site: Site,
+    ) -> None:
+        self._listener = listener
+        self._site = site
+        self._bases: dict[str, str] = {}
         self._request = request
         self._plan = plan
         self._ignore = ignore
@@ -123,13 +126,15 @@ class _Build:
             self._store.tag(image.id, name)
         return image
 
-    def _say(self, text: str) -> None:
-        if self._request.say:
-            self._request.say(text)
+    def _tell(self, kind: str, text: str = "") -> None:
+        if self._listener:
+            done, total = self._count, self._plan.length
+            self._listener(ImageEvent(kind=kind, text=text, layer="", done=done, total=total))
 
     def _announce(self, step: Step) -> None:
+        cancellation.check()
         self._count += 1
-        self._say(f"[{self._count}/{self._plan.length}] {printable(step.text, 200)}")
+        self._tell("step", printable(step.text, 200))
 
     def _stage(self, stage: Stage) -> _Work:
         self._announce(stage.start)
@@ -143,21 +148,26 @@ class _Build:
             self._announce(step)
             with at(step.line):
                 self._step(work, step)
+        if stage is self._plan.stages[self._plan.order[-1]] and self._request.labels:
+            work.settings.label(self._request.labels)
+            work.history.append({"created_by": "LABEL", "empty_layer": True})
         if work.history:
-            self._commit(work, self._key(work), [])
+            self._once(work, self._key(work), list)
         return work
 
     def _lease(self, source: int | str) -> Lease:
         if isinstance(source, int):
             source = self._built[source].lease.image.id
         elif source == "scratch":
-            key = _digest("scratch")
-            found = self._store.recall(key) or self._store.commit(None, [], {}, cache_key=key)
+            with turn(key := _digest("scratch")):
+                found = self._store.recall(key) or self._store.commit(None, [], {}, cache_key=key)
             source = found.id
-        with ExitStack() as stack:
-            pulling = self._request.pulling
-            progress = stack.enter_context(pulling(source)) if pulling else None
-            return self._leases.enter_context(self._store.acquire(source, progress))
+        else:
+            if source not in self._bases:
+                resolve = self._site.resolve or stored
+                self._bases[source] = resolve(source, self._request, layer_progress(self._listener))
+            source = self._bases[source]
+        return self._leases.enter_context(self._store.acquire(source))
 
     def _step(self, work: _Work, step: Step) -> None:
         settings = work.settings
@@ -179,13 +189,15 @@ class _Build:
     def _run(self, work: _Work, step: Step) -> None:
         work.history.append({"created_by": step.text})
         key = self._key(work, step.heredocs, work.settings.arguments)
-        if self._recall(work, key):
-            return
-        say = self._request.say and (lambda line: self._say(f"  {line}"))
+        image = work.lease.image.id
         with scratch.temporary() as holder:
-            image = work.lease.image.id
-            layers = running.run(step, image, work.settings, self._options, holder, say)
-            self._commit(work, key, layers)
+
+            def run() -> list[str]:
+                say = (lambda line: self._tell("output", line)) if self._listener else None
+                return running.run(step, image, work.settings, self._options, holder, say)
+
+            if self._once(work, key, run):
+                self._tell("cached")
 
     def _blank_copy(self, work: _Work, destination: str) -> copying.Copy:
         return copying.Copy(
@@ -229,34 +241,38 @@ class _Build:
             digests = owner(copying.write_tar, copy, tar)
             empty = {} if digests else {"empty_layer": True}
             work.history.append({"created_by": step.text, **empty})
-            if digests is None or self._recall(work, key := self._key(work, digests[1])):
+            if digests is None:
                 return
-            try:
-                jobs = [[tar, digests[0], layer]]
-                owner(unpack_layers, copy["onto"], jobs, owner.ids, copy["limit"])
-            except OSError as error:
-                code = "disk_full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "image_io"
-                raise ImageError(f"cannot write the layer: {error.strerror}", code) from None
-            self._commit(work, key, [layer])
+
+            def unpack() -> list[str]:
+                try:
+                    jobs = [[tar, digests[0], layer]]
+                    owner(unpack_layers, copy["onto"], jobs, owner.ids, copy["limit"])
+                except OSError as error:
+                    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+                    why = f"cannot write the layer: {error.strerror}"
+                    raise ImageError(why, "disk_full" if full else "image_io") from None
+                return [layer]
+
+            if self._once(work, self._key(work, digests[1]), unpack):
+                self._tell("cached")
 
     def _key(self, work: _Work, *more: object) -> str:
         # With fewer ids, the same steps give files other owners.
-        return _digest(owner.ids, work.lease.image.id, work.settings.document, work.history, more)
+        key = _digest(owner.ids, work.lease.image.id, work.settings.document, work.history, more)
+        return _digest(self._site.scope, key) if self._site.scope else key
 
-    def _recall(self, work: _Work, key: str) -> bool:
-        found = self._store.recall(key) if self._request.cache else None
-        if found:
-            self._say("  cached")
-            self._advance(work, found)
+    def _once(self, work: _Work, key: str, make: Callable[[], list[str]]) -> bool:
+        """Add the layers that `make` gives. True if the cache had them, or another build did."""
+        with turn(key) if self._request.cache else nullcontext():
+            found = self._store.recall(key) if self._request.cache else None
+            base, document = work.lease.image.id, work.settings.document
+            self._advance(
+                work,
+                found
+                or self._store.commit(base, make(), document, None, work.history, cache_key=key),
+            )
         return found is not None
-
-    def _commit(self, work: _Work, key: str, layers: list[str]) -> None:
-        base, document = work.lease.image.id, work.settings.document
-        found = self._store.recall(key) if self._request.cache and not layers else None
-        self._advance(
-            work,
-            found or self._store.commit(base, layers, document, None, work.history, cache_key=key),
-        )
 
     def _advance(self, work: _Work, image: Image) -> None:
         before, work.lease = work.lease, self._leases.enter_context(self._store.acquire(image.id))

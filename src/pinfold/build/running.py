@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from pinfold.build.dockerfile import Step
 from pinfold.build.settings import StageConfig
 from pinfold.client.blocking import Process, Sandbox, wrap_sandbox
 from pinfold.client.sandbox import sandbox_over
+from pinfold.concurrency.cancellation import Cancellable
 from pinfold.concurrency.waiting import drive
 from pinfold.host.state import state_dir
 from pinfold.spec.errors import ImageError, printable
@@ -34,6 +36,13 @@ def run(
     say: Callable[[str], None] | None,
 ) -> list[str]:
     """Gives the new layer's folder, which lasts as long as `holder`."""
+    tail: deque[str] = deque(maxlen=_TAIL)
+
+    def hear(line: str) -> None:
+        tail.append(line)
+        if say:
+            say(line)
+
     if step.flags.get("network") == "none":
         online = [row.name for row in having(NETWORK)]
         options = {name: value for name, value in options.items() if name not in online}
@@ -43,9 +52,10 @@ def run(
     handle = LocalBackend().create(spec, Unstored(origin.bare(image, workspace="/")))
     with wrap_sandbox(drive(sandbox_over(handle).__aenter__())) as box:
         process = box.start(_command(step, settings, box), cwd=settings.workdir)
-        tail: deque[str] = deque(maxlen=_TAIL)
-        _relay(process, say or tail.append)
-        result = process.wait()
+        # Closing waits, which whoever cancels must not.
+        with Cancellable(lambda: threading.Thread(target=handle.close).start()):
+            _relay(process, hear)
+            result = process.wait()
         if not result.ok:
             cause = "" if result.cause == "exited" else f" ({result.cause})"
             message = f"{printable(step.text, 200)} ended with exit code {result.exit_code}{cause}"

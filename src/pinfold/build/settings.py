@@ -81,6 +81,9 @@ class StageConfig:
             case _:
                 raise AssertionError(f"{step.name} is no setting")
 
+    def label(self, labels: Mapping[str, str]) -> None:
+        self._merge("Labels", dict(labels))
+
     def _words(self, step: Step) -> list[str]:
         variables = self.variables
         return [step.expand(word, variables) for word in step.args]

@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from pinfold.cli.flags import PATH, file_option, given, json_flag, run_option
 from pinfold.cli.listing import show_json, show_table, when
-from pinfold.cli.progress import pull_progress, working
+from pinfold.cli.progress import build_progress, pull_progress, working
 from pinfold.spec.errors import InvalidError, PinfoldError, printable
 from pinfold.spec.settings import BUILD, has_allowlist, having
 
@@ -120,6 +119,7 @@ def build(
     """
     from pinfold.build import builder
     from pinfold.cli.settings import as_arguments
+    from pinfold.spec.images import BuildRequest
 
     sandbox = as_arguments(given(flags))
     if not has_allowlist(sandbox):
@@ -128,13 +128,18 @@ def build(
     for name, sign, value in (item.partition("=") for item in build_arg):
         if sign or name in os.environ:
             arguments[name] = value if sign else os.environ[name]
-    shown = sys.stderr.isatty() if verbose is None else verbose
-    say = partial(click.echo, err=True) if shown else None
-    pulling = None if verbose is False else pull_progress
-    request = builder.Request(
-        context, names, file, arguments, target, not no_cache, sandbox, say, pulling
+    request = BuildRequest(
+        context,
+        tuple(names),
+        "/dev/stdin" if file == "-" else file,
+        arguments,
+        target,
+        cache=not no_cache,
+        sandbox=sandbox,
     )
-    click.echo(builder.build(request).id)
+    shown = sys.stderr.isatty() if verbose is None else verbose
+    with build_progress() as listener:
+        click.echo(builder.build(request, listener if shown else None).id)
 
 
 _HELP = {"network": "Default: open, or allowlist with --allow."}

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import rich.progress
 
     from pinfold.images.model import Progress
+    from pinfold.spec.images import ImageEvent, Listener
 
 
 def _display(*columns: rich.progress.ProgressColumn) -> rich.progress.Progress:
@@ -81,6 +82,31 @@ def pull_progress(title: str) -> Iterator[Progress | None]:
         bars.close()
 
 
+@contextmanager
+def build_progress() -> Iterator[Listener]:
+    """Steps and their output stay on the screen. The bars of a pull go when it ends."""
+    bars: list[_Bars] = []
+    making = threading.Lock()
+
+    def show(event: ImageEvent) -> None:
+        if event.kind == "layer":
+            with making:
+                bars[:] = bars or [_Bars("Pulling")]
+            if sys.stderr.isatty():
+                bars[0].update(event.layer, event.text, event.done, event.total)
+            return
+        if bars:
+            bars.pop().close()
+        lines = {"step": f"[{event.done}/{event.total}] {event.text}", "cached": "  cached"}
+        print(lines.get(event.kind, f"  {event.text}"), file=sys.stderr, flush=True)
+
+    try:
+        yield show
+    finally:
+        for each in bars:
+            each.close()
+
+
 class _Bars:
     """One line for the image, and one for each layer at work: 500 would not fit on a screen."""
 
@@ -101,7 +127,7 @@ class _Bars:
             self._layers[layer] = done, total
             if stage == "done":
                 self._finished.add(layer)
-            active = stage == "unpacking" or (stage == "downloading" and done < total)
+            active = stage == "unpacking" or (stage.endswith("loading") and done < total)
             if active and layer not in self._rows and len(self._rows) < 8:
                 self._rows[layer] = display.add_task(f"  {layer[7:19]}", stage=stage)
             if active and layer in self._rows:

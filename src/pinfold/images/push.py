@@ -11,10 +11,13 @@ from typing import TYPE_CHECKING
 
 import httpx2
 
+from pinfold.concurrency import cancellation
 from pinfold.images import manifest, reference
+from pinfold.images.credentials import Login
 from pinfold.images.endpoints import endpoints
 from pinfold.images.intake import Intake
 from pinfold.images.layout import StoreLayout, explained
+from pinfold.images.model import Progress
 from pinfold.images.registry import Repository
 from pinfold.images.streams import chunks_of
 from pinfold.images.sweep import oci_manifest
@@ -27,16 +30,30 @@ if TYPE_CHECKING:
 Body = Callable[[], bytes | Iterable[bytes]]  # Called anew for each attempt.
 
 
-def push_image(root: str, owner: Owner, image_id: str, name: str) -> str:
+def push_image(
+    root: str,
+    owner: Owner,
+    image_id: str,
+    name: str,
+    login: tuple[str, str] | None = None,
+    progress: Progress | None = None,
+) -> str:
     """Send an image of the store at `root`, less what the registry has. Gives its digest there."""
     wanted, layout = reference.parse_tag(name), StoreLayout(root)
-    with explained(f"push {wanted}", root), Intake(layout, owner, None) as intake:
+    with explained(f"push {wanted}", root), Intake(layout, owner, progress) as intake:
         if (plan := intake.keep(image_id)) is None:
             raise ImageError("the image has been removed", "image_not_found")
         document = oci_manifest(layout, plan.config, plan.layers)
-        with closing(_Target(wanted)) as target:
-            for digest in dict.fromkeys([*(layer.digest for layer in plan.layers), image_id]):
-                target.retrying(partial(target.put_blob, digest, layout.blob(digest)))
+        with closing(_Target(wanted, Login("the caller", *login) if login else None)) as target:
+            for layer in plan.layers:
+                intake.report(layer, "waiting")
+            for layer in dict.fromkeys(plan.layers):
+                sent = partial(intake.report, layer, "uploading")
+                target.retrying(
+                    partial(target.put_blob, layer.digest, layout.blob(layer.digest), sent)
+                )
+                intake.report(layer, "done", layer.size)
+            target.retrying(partial(target.put_blob, image_id, layout.blob(image_id), int))
             target.retrying(partial(target.put_manifest, document))
     return manifest.digest_of(document)
 
@@ -47,14 +64,17 @@ def delete_manifest(name: str) -> None:
         target.delete_manifest()
 
 
-def _chunks(path: str) -> Iterator[bytes]:
+def _chunks(path: str, sent: Callable[[int], object]) -> Iterator[bytes]:
     with open(path, "rb") as file:
-        yield from chunks_of(file)
+        for chunk in chunks_of(file):
+            cancellation.check()
+            yield chunk
+            sent(file.tell())
 
 
 class _Target(Repository):
-    def __init__(self, wanted: reference.Reference) -> None:
-        super().__init__(endpoints(wanted.registry)[-1], wanted, None, threading.Event())
+    def __init__(self, wanted: reference.Reference, login: Login | None = None) -> None:
+        super().__init__(endpoints(wanted.registry)[-1], wanted, login, threading.Event())
         self._base: httpx2.URL | None = None
 
     def _url(self, path: str) -> httpx2.URL:
@@ -89,7 +109,7 @@ class _Target(Repository):
             raise ImageError(f"{self.endpoint.host} does not allow {method}", "registry_refused")
         raise self._refusal(response, "")
 
-    def put_blob(self, digest: str, path: str) -> None:
+    def put_blob(self, digest: str, path: str, sent: Callable[[int], object]) -> None:
         if self._ask("HEAD", self._url(f"blobs/{digest}"), (200, 302, 307, 404)).status_code != 404:
             return
         begun = self._ask("POST", self._url("blobs/uploads/"), (202,))
@@ -97,7 +117,11 @@ class _Target(Repository):
         size = str(os.path.getsize(path))
         headers = {"Content-Type": "application/octet-stream", "Content-Length": size}
         self._ask(
-            "PUT", url.copy_add_param("digest", digest), (201,), headers, lambda: _chunks(path)
+            "PUT",
+            url.copy_add_param("digest", digest),
+            (201,),
+            headers,
+            lambda: _chunks(path, sent),
         )
 
     def put_manifest(self, document: bytes) -> None:

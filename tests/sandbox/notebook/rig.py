@@ -38,6 +38,7 @@ def _main(target):
     from pinfold.backends.local.origin import image_store
     from pinfold.build import builder
     from pinfold.host.state import state_dir
+    from pinfold.spec.images import BuildRequest
 
     store = image_store(state_dir())
     store.import_image(str(debian_rootfs()), "base")
@@ -50,15 +51,14 @@ def _main(target):
         arguments["PIP_CERT"] = shutil.copy(trusted, folder)
     if index := os.environ.get("PIP_INDEX_URL"):
         arguments["PIP_INDEX_URL"] = index
-    request = builder.Request(
+    request = BuildRequest(
         str(REPOSITORY),
         ["code-interpreter"],
         str(DOCKERFILE),
         arguments,
         sandbox={"network": "host", "ro": [folder]},
-        say=lambda line: print(line, file=sys.stderr),
     )
-    builder.build(request)
+    builder.build(request, lambda event: print(event.text, file=sys.stderr))
     store.export("code-interpreter", target)
 
 
