@@ -1,6 +1,7 @@
 """What the contract is run on: each backend and runtime, through the blocking API and asyncio's."""
 
-from contextlib import contextmanager
+import os
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import pytest
@@ -8,13 +9,15 @@ import pytest
 import pinfold
 from tests.contract.awaited import Loop
 from tests.rigs.images import busybox_rootfs
+from tests.rigs.named import remove_all
 from tests.rigs.server import serving
 from tests.support import need_program
 
 # The only reasons for which a test of the contract may be skipped.
 LACKS = {
     "local": (),
-    "remote": ("host directories", "the host's network"),
+    "named": ("networks",),
+    "remote": ("names", "host directories", "the host's network"),
     "gvisor": ("Ctrl-D and /dev/tty on a terminal", "GPUs"),
 }
 TARGETS = [name + style for name in LACKS for style in ("", "-async")]
@@ -67,9 +70,17 @@ def opened(spelling, get_server):
         fixed = {"runtime": "gvisor" if name == "gvisor" else "namespaces"}
     if name == "gvisor":
         need_program("runsc")
-    if not style:
-        yield Target(name, lambda **settings: blocking(**fixed, **settings), networks[0])
-        return
-    with Loop() as loop:
+    with ExitStack() as stack:
+        if name == "named":
+            stack.callback(remove_all)
+            blocking, asynchronous = map(_each_named, (blocking, asynchronous))
+        if not style:
+            yield Target(name, lambda **settings: blocking(**fixed, **settings), networks[0])
+            return
+        loop = stack.enter_context(Loop())
         sandbox = partial(loop.call, asynchronous, **fixed)
         yield Target(name, sandbox, partial(loop.call, networks[1]))
+
+
+def _each_named(kind):
+    return lambda **settings: kind(**{"name": os.urandom(8).hex()} | settings)

@@ -59,6 +59,34 @@ def limited(target, **settings):
         need(False, f"this machine lacks a capability, cgroups: {error}")
 
 
+def test_a_named_sandbox_runs_on_once_detached_and_keeps_its_files_once_stopped(target):
+    target.needs("names")
+    box = target.sandbox(name=(name := os.urandom(8).hex()))
+    try:
+        box.files.write("kept", "yes")
+        sleeper = box.start("sleep 600").id
+        box.detach()
+        again = target.sandbox(name=name)
+        assert (again.id, again.name) == (box.id, name)
+        assert [each.id for each in again.processes()] == [sleeper]
+        again.stop()
+        with pinfold.Sandbox.open(name) as later:
+            assert (later.files.read("kept"), later.processes()) == (b"yes", [])
+    finally:
+        box.remove()
+    with refused("sandbox_not_found", StateError):
+        pinfold.Sandbox.open(name)
+
+
+def test_a_sandbox_without_a_name_cannot_be_stopped(target):
+    target.needs("names")
+    with pinfold.Sandbox() as box:
+        for call in (box.stop, box.detach, box.remove):
+            with refused("sandbox_unnamed", InvalidError):
+                call()
+        assert box.name is None and box.run("true").ok
+
+
 def test_the_contract_uses_every_public_member():
     trees = (ast.parse(path.read_text()) for path in Path(__file__).parent.glob("test_*.py"))
     used = {node.attr for tree in trees for node in ast.walk(tree) if type(node) is ast.Attribute}

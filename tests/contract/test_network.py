@@ -133,7 +133,7 @@ def test_a_port_is_reached_by_a_socket_and_by_port_forwarding(target, busybox):
         port = box.publish(8000, 0)
         assert httpx2.get(f"http://127.0.0.1:{port}/", trust_env=False).text == "page\n"
         with refused("port_unavailable", HostError):
-            box.publish(8000, port)
+            box.publish(7000, port)
     with socket.socket() as late:
         assert late.connect_ex(("127.0.0.1", port)) != 0
 

@@ -116,7 +116,7 @@ import os, select, socket, sys, httpx2, websockets.sync.client, random, asyncio,
 for name in "fcntl termios tty pwd grp resource ctypes _ctypes pinfold.kernel.libc".split():
     sys.modules[name] = None
 del select.epoll, os.register_at_fork, os.geteuid, os.O_PATH, os.sched_getaffinity
-import pinfold, pinfold.cli.remote, pinfold.cli.remote_streams, pinfold.client.copying
+import pinfold, pinfold.cli.sandboxes, pinfold.cli.remote_streams, pinfold.client.copying
 with pinfold.connect(*sys.argv[1:]).sandbox() as box:
     box.files.write("f", "portable")
     print(box.run("cat f").stdout)

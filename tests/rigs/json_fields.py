@@ -26,7 +26,8 @@ _PLACES = {
     "command line": (
         "cli/doctor.py",
         "cli/image.py",
-        "cli/remote.py",
+        "cli/lifecycle.py",
+        "cli/sandboxes.py",
         "cli/snapshot.py",
         "cli/volume.py",
     ),

@@ -19,8 +19,8 @@ def gc(as_json: bool) -> None:
     """Remove what a crash or a kill left behind.
 
     That is dead sandboxes with their processes and cgroups, layers that no snapshot has, and
-    unfinished pulls. Running sandboxes, snapshots, images and volumes stay, so it is safe at any
-    time.
+    unfinished pulls. Running and named sandboxes, snapshots, images and volumes stay, so it is safe
+    at any time.
 
     \b
     Example:

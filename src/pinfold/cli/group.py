@@ -32,10 +32,13 @@ _MODULES = {
     "serve": "serve",
     "volume": "volume",
     "mcp": "mcp",
-    **dict.fromkeys(("ps", "exec", "shell", "cp", "logs", "kill"), "remote"),
+    **dict.fromkeys(("ps", "exec", "shell", "cp", "logs"), "sandboxes"),
+    **dict.fromkeys(("stop", "start", "kill", "rm", "inspect", "fork", "rollback"), "lifecycle"),
+    **dict.fromkeys(("diff", "apply"), "changes"),
+    **dict.fromkeys(("allow", "deny", "publish"), "network"),
     "completion": "completion",
 }
-_PORTABLE = ("trust", "eval", "mcp", "remote", "completion")
+_PORTABLE = ("trust", "eval", "mcp", "sandboxes", "lifecycle", "changes", "network", "completion")
 
 
 class _Commands(Mapping[str, click.Command]):

@@ -143,7 +143,8 @@ def foreground(handle: NamedHandle, settings: dict[str, Any], words: list[str], 
         reporting.say_blocked(log)
     tidings.conclude(stops)
     if offline:
-        say(reporting.OFFLINE)
+        way = f"`pinfold allow {handle.name or handle.id} HOST` gives it one host"
+        say(f"the command tried to use the network, and the sandbox has none; {way}")
     if result.signal == _signal.SIGINT:
         command.pass_on_interrupt()
     return result.exit_code or int(command.lost_output or not result.ok)

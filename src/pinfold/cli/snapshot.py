@@ -1,25 +1,43 @@
-"""`pinfold snapshot`: the snapshots that the library has stored."""
+"""`pinfold snapshot`: the snapshots that are stored on this machine."""
 
 from __future__ import annotations
 
 import click
 
 import pinfold
-from pinfold.cli.flags import json_flag
+from pinfold.cli.flags import json_flag, sandbox_argument
 from pinfold.cli.listing import show_json, show_table, when
 from pinfold.cli.progress import working
+from pinfold.cli.targets import Targets, with_targets
+from pinfold.spec.checks import check_snapshot_ref
 from pinfold.spec.errors import printable
 
 
 @click.group()
 def snapshot() -> None:
-    """List and remove snapshots, and make images of them.
+    """Take, list and remove snapshots; make images of them.
 
     \b
     Example:
       pinfold snapshot ls
       pinfold run --snapshot ready -- pytest -q
     """
+
+
+@snapshot.command()
+@sandbox_argument
+@click.argument("name", required=False)
+@with_targets
+def create(targets: Targets, sandbox: str, name: str | None) -> None:
+    """Store a sandbox's files as they are now.
+
+    \b
+    Example:
+      pinfold snapshot create dev ready
+    """
+    with targets.handle(sandbox) as handle, working("Storing"):
+        id = handle.snapshot(None if name is None else check_snapshot_ref(name)).id
+    click.echo(id)
 
 
 @snapshot.command()

@@ -52,7 +52,11 @@ class Pty:
     def _lead(self) -> None:
         if os.getsid(0) != os.getpid():
             os.setsid()
-        syscall("ioctl", self.slave, _TIOCSCTTY, 0)
+        try:
+            syscall("ioctl", self.slave, _TIOCSCTTY, 0)
+        except PermissionError:  # A session has one terminal, and an earlier command's is open.
+            self.job_control = False
+            return
         # A child that only lends its id to a process group, which can thus be in the foreground
         # before the command's first instruction.
         if (pid := os.fork()) == 0:

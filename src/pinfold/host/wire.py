@@ -91,12 +91,12 @@ def send_failure(sock: _socket.socket, error: BaseException) -> None:
         pass  # The caller has gone, and nobody is left to tell.
 
 
-def result(sock: _socket.socket) -> tuple[Any, list[int]]:
+def result(sock: _socket.socket, sender: str = "the keeper process") -> tuple[Any, list[int]]:
     """The value that the keeper sent, or its failure, raised here."""
     try:
         (kind, *rest), fds = receive(sock)
     except EOFError:
-        raise errors.StateError("the keeper process ended unexpectedly", "sandbox_lost") from None
+        raise errors.StateError(f"{sender} ended unexpectedly", "sandbox_lost") from None
     if kind == "error":
         raise getattr(errors, rest[0])(rest[1], rest[2])
     if kind == "oserror":

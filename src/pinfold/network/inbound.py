@@ -90,6 +90,13 @@ class Inbound:
             self._published.append(PortForward(lambda: self.connect(port), host, host_port))
             return self._published[-1].port
 
+    def unpublish(self, host_port: int, host: str = "127.0.0.1") -> None:
+        with self._lock:
+            gone = [each for each in self._published if (each.port, each.host) == (host_port, host)]
+            self._published = [each for each in self._published if each not in gone]
+        for each in gone:
+            each.close()
+
     def close(self) -> None:
         if self._owner != os.getpid():
             return

@@ -25,7 +25,7 @@ class PortForward:
                 "port_unavailable",
             ) from None
         self.port: int = sock.getsockname()[1]
-        self._connect = connect
+        self.host, self._connect = host, connect
         self._limits = GatewayLimits()
         self._tasks: set[asyncio.Task[None]] = set()
         self._listener = loop.run(self._listen(sock))

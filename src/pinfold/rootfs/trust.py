@@ -27,6 +27,7 @@ _KEYSTORES = (
 _JAVA_PARENTS = ("/usr/lib/jvm", "/usr/lib64/jvm", "/usr/java", "/opt/java", "/opt", "/usr/local")
 
 _merged = functools.lru_cache(8)(truststores.certificates)
+_without_ca = functools.lru_cache(8)(truststores.without_sandbox_ca)
 
 
 class TrustPlan:
@@ -42,7 +43,10 @@ class TrustPlan:
         # On the host's root, the gateway's bundle already says what the host trusts.
         system = self._read(BUNDLES) if image or trust.certificate else {}
         hosts = trust.bundle.removeprefix(trust.certificate)  # So that the merge is remembered.
-        bundles = [hosts, *(found.content for found in system.values() if image)]
+        bundles = [
+            hosts,
+            *(self._without_earlier(found.content) for found in system.values() if image),
+        ]
         for name in trust.variables:
             if env.get(name) and env[name] != trust.path:
                 bundles.append(self._keep(name, os.path.join(cwd, env[name])))
@@ -50,6 +54,10 @@ class TrustPlan:
         if trust.certificate:
             self._extend_system(system)
             self._extend_java()
+
+    def _without_earlier(self, store: bytes) -> bytes:
+        """The stores of a named sandbox's image still have the CA of its last run."""
+        return _without_ca(store) if self._image else store
 
     def _add(self, path: str, content: bytes) -> None:
         self.mounts.append(File(os.fsdecode(content), path))
@@ -85,8 +93,9 @@ class TrustPlan:
     def _extend_system(self, system: dict[str, Found]) -> None:
         preview, certificate = self._preview, self._trust.certificate
         for path, found in system.items():
-            gap = b"\n" if found.content[-1:] not in (b"", b"\n") else b""
-            self._add(path, found.content + gap + certificate)
+            content = self._without_earlier(found.content)
+            gap = b"\n" if content[-1:] not in (b"", b"\n") else b""
+            self._add(path, content + gap + certificate)
         hashed = f"{preview.real(_HASHED)}/{self._trust.subject_hash}.0"
         if not self._image:
             # On the whole of the host's file system, nothing new can be mounted.
@@ -121,7 +130,12 @@ class TrustPlan:
         own = (f"{folder}/{name}" for folder in folders for name in ("cacerts", "jssecacerts"))
         for path, found in self._read((*_KEYSTORES, *own)).items():
             try:
-                self._add(path, truststores.keystore_with(found.content, self._trust.certificate))
+                self._add(
+                    path,
+                    truststores.keystore_with(
+                        self._without_earlier(found.content), self._trust.certificate
+                    ),
+                )
             except ValueError as error:
                 self.notices.append(
                     f"Java will not trust a host with a secret, as its store {printable(path)} "

@@ -74,12 +74,15 @@ class Index:
             raise FileError(f"the index {path} is damaged or of another version") from None
         return index
 
-    def save(self, path: str) -> None:
+    def save(self, path: str, durable: bool = False) -> None:
         staged = f"{path}.{os.urandom(6).hex()}"
         fields = (_FORMAT, self.folders, self.witnesses, self.view, self.options)
         try:
             with open(staged, "xb") as file:
                 file.write(marshal.dumps(fields))
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
             os.rename(staged, path)
         except BaseException:
             if os.path.exists(staged):
@@ -134,14 +137,14 @@ def scan(tree: DiskTree, baseline: Index | None = None) -> dict[str, dict[str, S
     return folders
 
 
-def write_index(live: str, index_path: str) -> None:
+def write_index(live: str, index_path: str, durable: bool = False) -> None:
     """Record a live tree. Any change made after this returns will show against the index."""
     try:
         with DiskTree(live, overlay=False) as tree:
             index = Index()
             index.folders = scan(tree)
             _secure_recent(tree, index)
-        index.save(index_path)
+        index.save(index_path, durable)
     except OSError as error:
         raise failure(error, "index", str(live)) from None
 

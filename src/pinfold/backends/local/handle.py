@@ -124,7 +124,7 @@ class LocalHandle:
             if self.state is State.GONE:
                 raise StateError(CLOSED)
             if self.state is State.CREATED:
-                self._launch(_record(self.origin), scratch.new())
+                self._launch(record_or_none(self.origin), scratch.new())
 
     def _launch(self, record: Record | None, folder: str) -> None:
         restarting = self._instance is not None
@@ -195,11 +195,11 @@ class LocalHandle:
         return self._part(History)
 
     def changes(self, since: object) -> list[Change]:
-        return self.history().changes(_record(since))
+        return self.history().changes(record_or_none(since))
 
     def diff(self, path: str, since: object) -> bytes:
         """In git's format, for one path as `changes` names it."""
-        return self.history().diff(path, _record(since))
+        return self.history().diff(path, record_or_none(since))
 
     def review(self) -> AsyncReview:
         from pinfold.backends.local.review import AsyncReview
@@ -302,6 +302,9 @@ class LocalHandle:
     def publish(self, port: int, host_port: int, host: str = "127.0.0.1") -> int:
         return self._network().inbound.publish(port, host_port, host)
 
+    def unpublish(self, host_port: int, host: str = "127.0.0.1") -> None:
+        self._network().inbound.unpublish(host_port, host)
+
     def network_policy(self) -> Policy:
         return self._network().policy
 
@@ -389,7 +392,7 @@ class LocalHandle:
         return self
 
 
-def _record(snapshot: object) -> Record | None:
+def record_or_none(snapshot: object) -> Record | None:
     if snapshot is None:
         return None
     from pinfold.backends.local.snapshots import record_of

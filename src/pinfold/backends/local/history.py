@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,6 +23,8 @@ from pinfold.trees.capture import capture
 from pinfold.trees.changes import changes, changes_since_index
 from pinfold.trees.index import Index
 from pinfold.trees.merge import merge
+
+Untracked = Callable[[str], object]
 
 # A chain of forks adds a layer at each step. Past this many they are merged into one.
 _MAX_DEPTH = 16
@@ -167,10 +169,14 @@ class History:
                 origin.pin(since, instance.state, holder)
             yield holder
 
-    def changes(self, since: Record | None) -> list[Change]:
+    def changes(self, since: Record | None, untracked: Untracked | None = None) -> list[Change]:
+        """With `untracked`, a host workspace that has no index is left out, and that is told."""
         found = []
         with self._comparing(since):
             for tree in self._trees:
+                if untracked and not (since or tree.lowers or os.path.exists(tree.index)):
+                    untracked(tree.live)
+                    continue
                 for path, kind in self._compare(tree, since):
                     if seen := tree.as_seen(path, kind):
                         name = self._name(os.path.join(tree.place, path))
@@ -192,6 +198,26 @@ class History:
                         )
             with open(out, "rb") as file:
                 return file.read()
+
+    def patch(self, since: Record | None, untracked: Untracked) -> int:
+        """A descriptor of the whole diff. A host workspace has no earlier content to show."""
+        from shutil import copyfileobj
+
+        from pinfold.trees.diff import render_diff
+
+        with self._comparing(since) as holder, open(f"{holder}/whole", "w+b") as whole:
+            os.mknod(out := f"{holder}/diff")  # Ours, whoever writes it.
+            for tree in self._trees:
+                if not since and tree.live == self._instance.layout.source:
+                    untracked(tree.live)
+                    continue
+                found = [each for each in self._compare(tree, since) if tree.as_seen(*each)]
+                stacks = self._before(tree, since), [*tree.lowers, tree.live]
+                owner(render_diff, *stacks, found, out, overlay=tree.view["overlay"])
+                with open(out, "rb") as part:
+                    copyfileobj(part, whole)
+            whole.seek(0)
+            return os.dup(whole.fileno())
 
     def _name(self, path: str) -> str:
         """As `files` would take it, if it is in the workspace, and else as `rootfs` would."""

@@ -166,7 +166,7 @@ class Instance:
         index = self.index("source")
         known = stored and os.path.exists(index) and os.path.getsize(index)
         if self.spec.track_changes and self.layout.source and not known:
-            write_index(self.layout.source, index)
+            write_index(self.layout.source, index, durable=stored)
         self._limit_disk(None)
 
     def _extend(self, live: str, index: str, made: list[str]) -> list[str]:

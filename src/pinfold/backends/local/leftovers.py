@@ -13,7 +13,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -23,6 +23,7 @@ from pinfold.host.state import state_dir
 from pinfold.images.layout import listdir
 from pinfold.images.store import ImageStore
 from pinfold.keeper import cleanup
+from pinfold.kernel.atfork import FileLock
 from pinfold.rootfs import layers
 from pinfold.spec.errors import PinfoldError, printable
 from pinfold.trees.remove import remove_tree
@@ -106,6 +107,40 @@ class _Sweeper:
                 remove_tree(folder)
                 self.cleared.folders += 1
 
+    def named(self) -> None:
+        """A named sandbox also arrives with its record. A rollback may have left its old files."""
+        top = f"{self._state}/sandboxes"
+        for name in listdir(top):
+            if re.fullmatch("[0-9a-f]{1,64}", name):
+                with (
+                    self.trying(),
+                    suppress(BlockingIOError, FileNotFoundError),
+                    ExitStack() as held,
+                ):
+                    with FileLock(top, fcntl.LOCK_EX):  # A new one is locked within this.
+                        held.enter_context(FileLock(f"{top}/{name}", fcntl.LOCK_EX | fcntl.LOCK_NB))
+                    self._named(f"{top}/{name}")
+        if os.path.isdir(names := f"{top}/names"):
+            with FileLock(names, fcntl.LOCK_EX):
+                for name in listdir(names):
+                    if not os.path.exists(f"{names}/{name}/sandbox.json"):
+                        os.unlink(f"{names}/{name}")
+
+    def _named(self, folder: str) -> None:
+        unused = [folder]
+        if os.path.lexists(record := f"{folder}/sandbox.json"):
+            try:
+                with open(record, "rb") as file:
+                    stored = json.load(file)
+                used = stored["format"] == 1 and stored["files"]
+            except (ValueError, LookupError, TypeError):
+                return
+            others = [name for name in listdir(folder) if name.startswith("files-")]
+            unused = [f"{folder}/{name}" for name in others if used in others and name != used]
+        for path in unused:
+            self(remove_tree, path)
+            self.cleared.folders += 1
+
     def layers(self) -> None:
         if before := listdir(f"{self._state}/layers"):
             self(layers.collect, self._state, before)
@@ -120,6 +155,10 @@ class _Sweeper:
         wanted = {*self._drafted(), *listdir(f"{self._state}/snapshots")}
         for name in holds:
             if name.removeprefix("snapshot:") not in wanted:
+                store.release(name)
+                self.cleared.holds += 1
+        for name in [name for name in store.holds() if name.startswith("sandbox:")]:
+            if not os.path.exists(f"{self._state}/sandboxes/{name.removeprefix('sandbox:')}"):
                 store.release(name)
                 self.cleared.holds += 1
         for name in [name for image in store.list() for name in image.names]:
@@ -155,8 +194,8 @@ class _Sweeper:
 def clear() -> Cleared:
     sweeper = _Sweeper(state_dir())
     # Each releases things that the next may then remove.
-    steps = sweeper.sandboxes, sweeper.snapshots, sweeper.layers, sweeper.images, sweeper.runtimes
-    for step in steps:
+    first = sweeper.sandboxes, sweeper.named, sweeper.snapshots
+    for step in (*first, sweeper.layers, sweeper.images, sweeper.runtimes):
         with sweeper.trying():
             step()
     return sweeper.cleared

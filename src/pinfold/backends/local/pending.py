@@ -13,6 +13,7 @@ from pinfold.rootfs.git.ignored import ignored
 from pinfold.trees.apply import apply
 from pinfold.trees.changes import Changes
 from pinfold.trees.diff import describe, render_diff
+from pinfold.trees.index import Index, stamp
 from pinfold.trees.remove import remove_tree
 
 
@@ -52,14 +53,16 @@ class Pending:
 
     def conflicts(self) -> set[str]:
         """The files that the host has changed since the sandbox saw them."""
-        found = set()
+        found, index = set(), Index.load(self._index) if self._index else None
         for path, kind in self.changes:
             try:
                 info = os.lstat(f"{self.source}/{path}")
             except OSError:
                 found.update([path] * (kind == "changed"))
                 continue
-            if not stat.S_ISDIR(info.st_mode) and info.st_ctime_ns > self._since:
+            seen = (index.get(path) or ())[:5] == stamp(info)[:5] if index else None
+            newer = info.st_ctime_ns > self._since if seen is None else not seen
+            if newer and not stat.S_ISDIR(info.st_mode):
                 found.add(path)
         return found
 

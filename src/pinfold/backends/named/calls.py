@@ -44,6 +44,11 @@ def _environment(names: Sequence[str]) -> dict[str, str]:
     return {name: os.environ[name] for name in (*names, *files) if name in os.environ}
 
 
+def build() -> str:
+    """It changes when Pinfold or Python is installed anew."""
+    return staged_python.stamp([f"{staged_python.SOURCE}/__init__.py"])
+
+
 def daemon_address(state: str) -> str:
     """Callers share a daemon only if it would give their sandboxes what they have themselves.
 
@@ -55,8 +60,7 @@ def daemon_address(state: str) -> str:
     with open("/proc/self/status", "rb") as file:
         kept = (b"Umask", b"Gid", b"Groups", b"NoNewPrivs", b"Seccomp", b"Cpus_allowed:")
         process = [line for line in file if line.startswith(kept)]
-    build = staged_python.stamp([f"{staged_python.SOURCE}/__init__.py"])
-    facts = repr([VERSION, build, sys.executable, spaces, process, _environment(_DECIDING)])
+    facts = repr([VERSION, build(), sys.executable, spaces, process, _environment(_DECIDING)])
     return f"{state}/daemons/{blake2s(facts.encode(), digest_size=8).hexdigest()}"
 
 
@@ -130,7 +134,7 @@ def send(
 
 def answer(sock: _socket.socket) -> tuple[Any, list[int]]:
     with Cancellable(lambda: sock.shutdown(_socket.SHUT_RDWR)):
-        (value, notices), fds = wire.result(sock)
+        (value, notices), fds = wire.result(sock, "the process that held the sandbox")
     for notice in notices:
         warnings.warn(notice, PinfoldWarning, stacklevel=2)
     return value, fds

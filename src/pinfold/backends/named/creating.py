@@ -30,6 +30,7 @@ def create(
     from pinfold.backends.local import origin
     from pinfold.rootfs.host_root import home_path
 
+    settings.require_reachable(spec, spec.vault)
     own, secrets = settings.to_store(spec, definition.get("passed", ()))
     base: origin.Record = {**origin.bare(None, ""), "home": home_path()}
     if snapshot is not None:
@@ -50,6 +51,7 @@ def create(
             if base["trees"]:
                 origin.pin(base, state, files)
                 store.sync(f"{files}/pins")
+        store.claim_volumes(state, folder, own)
         store.publish(state, store.new(id, name, own, base, definition))
     return secrets
 

@@ -15,7 +15,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from pinfold.backends.named import calls, notices, places
+from pinfold.backends.named import calls, notices, places, upgrades
 from pinfold.backends.named.resident import STOP_SECONDS, Resident
 from pinfold.backends.named.served import serve
 from pinfold.host.state import state_dir
@@ -119,4 +119,5 @@ def _stop(resident: Resident) -> None:
 
 def run(listener: int, address: str) -> None:
     notices.divert_warnings()
+    upgrades.watch()
     Daemon(_socket.socket(fileno=listener), address).run()

@@ -61,5 +61,6 @@ def fork_stored(
         origin.pin(record, state, files)
         with store.storing():
             store.sync(f"{files}/pins")
+        store.claim_volumes(state, folder, own)
         store.publish(state, store.new(id, name, own, record, definition))
     return folder

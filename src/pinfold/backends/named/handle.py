@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from pinfold.backends.base import CLOSED, NO_JOIN, NOT_STARTED, About, Handle
 from pinfold.backends.local.connection import FORKED
@@ -90,7 +90,7 @@ class NamedHandle:
         return found
 
     def ask(self, verb: str, wake: bool = True, /, **arguments: Any) -> tuple[Any, list[int]]:
-        if not (self.folder and verb in ("network_log", "stop", "remove", "wait")):
+        if not (self.folder and verb in ("policy", "network_log", "stop", "remove", "wait")):
             self._require_open()
         sock, value, fds = calls.begin(self.state, self.folder, verb, arguments, wake)
         wire.hang_up(sock)
@@ -205,6 +205,10 @@ class NamedHandle:
     def diff(self, path: str, since: object) -> bytes:
         return bytes(self.ask("diff", path=path, since=_id_of(since))[0])
 
+    def patch(self, since: object) -> BinaryIO:
+        """All of `changes`, in git's format."""
+        return open(self.ask("patch", since=_id_of(since))[1][0], "rb")
+
     def review(self) -> NamedReview:
         from pinfold.backends.named.review import NamedReview
 
@@ -258,6 +262,9 @@ class NamedHandle:
 
     def publish(self, port: int, host_port: int, host: str = "127.0.0.1") -> int:
         return int(self.ask("publish", port=port, host_port=host_port, host=host)[0])
+
+    def unpublish(self, port: int, host_port: int | None = None) -> None:
+        self.ask("unpublish", port=port, host_port=host_port)
 
     def _policy(self, verb: str, **arguments: Any) -> Policy:
         from pinfold.spec.stored import policy_from

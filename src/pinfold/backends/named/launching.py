@@ -14,11 +14,13 @@ from pinfold.backends.local.origin import Record
 from pinfold.backends.local.snapshots import Unstored
 from pinfold.backends.named import settings, store
 from pinfold.backends.named.store import Stored
+from pinfold.host.keeper_client import owner
 from pinfold.keeper import scratch
 from pinfold.kernel.atfork import FileLock
 from pinfold.rootfs.plan import Extras
 from pinfold.spec.errors import InvalidError, StateError, printable
 from pinfold.spec.sandbox import Spec
+from pinfold.spec.settings import NETWORK, having
 
 _CLEAN_UP_PATIENCE = 60
 
@@ -59,9 +61,17 @@ def spec_to_run(stored: Stored, environ: Mapping[str, str], secrets: Mapping[str
 
 
 def spec_for_files(stored: Stored) -> Spec:
-    """Enough to reach its files, with no secret and no network."""
-    without = {"network": None, "secrets": None, "allow_private": False, "audit": None}
-    return settings.to_spec(stored["settings"] | without | {"gpus": None, "ask": False})
+    """Enough to reach its files: no secret, no network, and no path that the host has lost."""
+    own, there = dict(stored["settings"]), os.path.exists
+    for row in having(NETWORK):
+        if row.name in own:
+            own[row.name] = False if row.arity == "switch" else None
+    own |= {kind: [*filter(there, own[kind])] for kind in ("ro", "rw")}
+    own |= {"gpus": None, "home": own["home"] if there(own["home"] or "") else None}
+    if own["workspace"] and not there(own["workspace"]):
+        own |= {"workspace": None, "review": False, "alias": None, "cwd": None}
+        own |= {"hide": (), "hold_config": False}
+    return settings.to_spec(own)
 
 
 def new_handle(stored: Stored, spec: Spec, extras: Extras) -> StoredHandle:
@@ -72,7 +82,8 @@ def new_handle(stored: Stored, spec: Spec, extras: Extras) -> StoredHandle:
     origin.require_ids(base, "sandbox")
     fresh = not base["trees"] and (base["image"] or spec.filesystem == "host")
     spec = spec._replace(image=base["image"] if fresh else None)
-    handle = StoredHandle(spec, None if fresh else Unstored(base), extras, False)
+    intercept = bool(spec.vault and spec.vault.bindings)  # Their hosts may be denied by now.
+    handle = StoredHandle(spec, None if fresh else Unstored(base), extras, intercept)
     handle.id = stored["id"]
     return handle
 
@@ -119,14 +130,34 @@ def check_change(state: str, old: Stored, new: Stored) -> None:
         changed = settings.differences(old["settings"], new["settings"])
         setting = next(name for name in changed if name in ("rw", "home", "volumes"))
         why = "its files' owners depend on whether it can write any path of the host"
-        raise settings.refusal(old["name"], setting, f"{why}. Fork it, and give that to the fork.")
+        fix = "Take a snapshot, and start a new sandbox from that."
+        raise settings.refusal(old["name"], setting, f"{why}. {fix}")
 
 
-def settle(files: str, own: settings.Settings, undecided: list[str]) -> None:
+def rebase(folder: str, stored: Stored) -> None:
+    """Under review, what the host has changed since the last run is no conflict in itself."""
+    files, own = f"{folder}/{stored['files']}", stored["settings"]
+    if (
+        own["review"]
+        and os.path.exists(index := f"{files}/source.index")
+        and os.path.isdir(f"{files}/workspace")
+    ):
+        from pinfold.trees.rebase import rebase_index
+
+        owner(rebase_index, own["workspace"], f"{files}/workspace", index)
+
+
+def settle(folder: str, stored: Stored, undecided: list[str]) -> None:
     """With nothing undecided, a reviewed workspace starts afresh from the host's."""
-    if not undecided:
-        for name in ("workspace", "workspace.work"):
-            store.discard_files(f"{files}/{name}")
-        for name in ("workspace.index", "source.index"):
-            with suppress(FileNotFoundError):
-                os.unlink(f"{files}/{name}")
+    from pinfold.trees.rebase import drop_unchanged
+
+    files = f"{folder}/{stored['files']}"
+    if undecided:
+        owner(drop_unchanged, stored["settings"]["workspace"], f"{files}/workspace")
+        return rebase(folder, stored)
+    for name in ("workspace", "workspace.work"):
+        store.discard_files(f"{files}/{name}")
+    for name in ("workspace.index", "source.index"):
+        with suppress(FileNotFoundError):
+            os.unlink(f"{files}/{name}")
+    return None

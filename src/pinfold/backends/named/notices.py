@@ -13,10 +13,10 @@ _sink: ContextVar[Callable[[str], object]] = ContextVar("notices")
 def divert_warnings() -> None:
     warnings.simplefilter("ignore")
     warnings.simplefilter("always", UserWarning)
-    warnings.showwarning = _show
+    warnings.showwarning = notice
 
 
-def _show(message: object, *_: object, **__: object) -> None:
+def notice(message: object, *_: object, **__: object) -> None:
     _sink.get(len)(str(message))
 
 

@@ -55,6 +55,8 @@ def plain(state: str) -> list[str]:
 
 
 def named(state: str, name: str) -> str | None:
+    if not is_name(name):
+        return None
     try:
         found = folder(state, os.path.basename(os.readlink(f"{names(state)}/{name}")))
     except (FileNotFoundError, NotADirectoryError):
@@ -69,7 +71,7 @@ def not_found(ref: str) -> StateError:
 
 def matching(state: str, ref: str) -> list[str]:
     """The sandbox of that name, or else each one whose id starts with `ref`."""
-    if found := is_name(ref) and named(state, ref):
+    if found := named(state, ref):
         return [found]
     if not is_id(ref := ref.lower()):
         return []

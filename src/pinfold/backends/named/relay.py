@@ -11,12 +11,12 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from contextlib import AbstractContextManager, suppress
+from typing import Any, Protocol
 
 from pinfold.backends.channel import Stream
 from pinfold.backends.local.channel import LocalChannel
-from pinfold.backends.named.calls import TOLD
+from pinfold.backends.named.calls import ELSEWHERE, TOLD
 from pinfold.backends.named.notices import collecting
 from pinfold.concurrency.waiting import drive
 from pinfold.protocol import frames, ops
@@ -68,16 +68,18 @@ class _Request:
         return result
 
 
+class _Sandbox(Protocol):
+    def channel(self) -> LocalChannel: ...
+    def command_defaults(self, fields: Any) -> Any: ...
+
+
 class Relay:
-    """`channel` gives the sandbox's present channel. `defaults` completes a command's fields."""
+    """`sandbox` is asked anew for each request, as a client may outlast a run."""
 
     def __init__(
-        self,
-        sock: _socket.socket,
-        channel: Callable[[], LocalChannel],
-        defaults: Callable[[Any], Any] = lambda fields: fields,
+        self, sock: _socket.socket, sandbox: Callable[[], AbstractContextManager[_Sandbox]]
     ) -> None:
-        self._socket, self._channel, self._defaults = sock, channel, defaults
+        self._socket, self._sandbox = sock, sandbox
         self._requests: dict[int, _Request] = {}
         self._parts: dict[int, list[bytes]] = {}
         self._commands: dict[int, tuple[LocalChannel, int]] = {}  # Those that end with the client.
@@ -115,6 +117,7 @@ class Relay:
                 self._open(number, b"".join([*self._parts.pop(number, ()), body]), fds)
             except PinfoldError as error:
                 self._refuse(number, error)
+                return error.code != ELSEWHERE  # The client then looks for its new holder.
             finally:
                 for fd in fds:
                     os.close(fd)
@@ -124,7 +127,9 @@ class Relay:
 
     def _open(self, number: int, body: bytes, fds: list[int]) -> None:
         name, action, encoded = frames.split_request(body)
-        channel, fields = self._channel(), frames.decode(encoded)
+        with self._sandbox() as sandbox:
+            channel, fields = sandbox.channel(), frames.decode(encoded)
+            fields = sandbox.command_defaults(fields) if name == ops.EXEC.name else fields
         if name == ops.TIME_FROZEN.name:
             seconds: float = drive(channel.time_frozen()())  # type: ignore[arg-type]
             return self._finish(number, {"nanoseconds": int(seconds * 1e9)})
@@ -134,9 +139,7 @@ class Relay:
             stream = channel.tell(op(fields))
             stream.unread = False
         else:
-            stream = channel.open(
-                op(self._defaults(fields) if op is ops.EXEC else fields), action, fds
-            )
+            stream = channel.open(op(fields), action, fds)
         if op is ops.EXEC and not fields.get("keep"):
             self._commands[number] = channel, action
         self._requests[number] = _Request(stream, lambda *frame: self._send(number, *frame))

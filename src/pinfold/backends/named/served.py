@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
-from pinfold.backends.local.handle import LocalHandle
-from pinfold.backends.named import calls
-from pinfold.backends.named.notices import collecting
+from pinfold.backends.local.channel import LocalChannel
+from pinfold.backends.local.handle import LocalHandle, record_or_none
+from pinfold.backends.named import calls, upgrades
+from pinfold.backends.named.notices import collecting, notice
 from pinfold.backends.named.relay import Relay
 from pinfold.host import wire
 from pinfold.spec import stored
@@ -27,6 +28,8 @@ class WithFds(NamedTuple):
 class Served:
     """Each `do_VERB` answers a request, with plain data. `enter` and `review` last."""
 
+    is_plain = True
+
     def __init__(self, handle: LocalHandle | None) -> None:
         self._handle = handle
 
@@ -40,6 +43,9 @@ class Served:
         """For work that needs only the sandbox's files."""
         return nullcontext(self.handle)
 
+    def channel(self) -> LocalChannel:
+        return self.handle.channel()
+
     def command_defaults(self, fields: Any) -> Any:
         return fields
 
@@ -50,7 +56,7 @@ class Served:
     def settings(self) -> dict[str, Any]:
         from pinfold.backends.named.settings import to_store
 
-        return to_store(self.handle._spec_now())[0]
+        return to_store(self.handle._spec_now(), resolve=False)[0]
 
     @contextmanager
     def enter(self, **_: Any) -> Iterator[dict[str, Any]]:
@@ -80,7 +86,14 @@ class Served:
 
     def do_changes(self, since: str | None) -> list[tuple[str, str]]:
         with self.files() as handle:
-            return [(each.path, each.kind) for each in handle.changes(since)]
+            found = handle.history().changes(
+                record_or_none(since), notice_untracked if self.is_plain else None
+            )
+        return [(each.path, each.kind) for each in found]
+
+    def do_patch(self, since: str | None) -> WithFds:
+        with self.files() as handle:
+            return WithFds(None, [handle.history().patch(record_or_none(since), notice_untracked)])
 
     def do_diff(self, path: str, since: str | None) -> bytes:
         with self.files() as handle:
@@ -110,6 +123,12 @@ class Served:
 
     def do_publish(self, port: int, host_port: int, host: str) -> int:
         return self.handle.publish(port, host_port, host)
+
+    def do_unpublish(self, port: int, host_port: int | None) -> None:
+        self.handle.unpublish(host_port or port)
+
+    def do_settings(self) -> dict[str, Any]:
+        return self.settings()
 
     def do_policy(self) -> dict[str, Any]:
         return stored.data_of(self.handle.network_policy())
@@ -143,6 +162,10 @@ class Served:
         return load(function)(self, **arguments)
 
 
+def notice_untracked(workspace: str) -> None:
+    notice(f"{printable(workspace)} is left out, as no copy of its earlier state is kept")
+
+
 def load(function: str) -> Any:
     from importlib import import_module
 
@@ -173,7 +196,7 @@ def serve(sock: _socket.socket, using: Callable[[str], AbstractContextManager[Se
             raise StateError(message, "keeper_outdated")
         id, verb, arguments = request
         if verb == "channel":
-            return _relay(_socket.socket(fileno=fds[0]), using(id))
+            return Relay(_socket.socket(fileno=fds[0]), lambda: using(id)).serve()
         with using(id) as served:
             wire.send(sock, ("ok", (True, [])))
             _answer(sock, served, verb, arguments)
@@ -186,17 +209,8 @@ def serve(sock: _socket.socket, using: Callable[[str], AbstractContextManager[Se
     return None
 
 
-def _relay(sock: _socket.socket, using: AbstractContextManager[Served]) -> None:
-    try:
-        with using as served:
-            relay = Relay(sock, lambda: served.handle.channel(), served.command_defaults)
-    except BaseException:
-        sock.close()
-        raise
-    relay.serve()
-
-
 def _answer(sock: _socket.socket, served: Served, verb: str, arguments: dict[str, Any]) -> None:
+    upgrades.check(verb)
     with collecting() as notices:
         if verb in ("enter", "review"):
             with getattr(served, verb)(**arguments) as about, suppress(EOFError, ConnectionError):

@@ -24,10 +24,12 @@ LIVE = ("network", "env", "cwd")  # These can change while it runs.
 _UNKNOWN = "unknown"  # Stands for the value of a secret.
 
 
-def to_store(spec: Spec, passed: Iterable[str] = ()) -> tuple[Settings, dict[str, str]]:
+def to_store(
+    spec: Spec, passed: Iterable[str] = (), resolve: bool = True
+) -> tuple[Settings, dict[str, str]]:
     """The settings, and apart from them the secrets' values, which must reach no disk."""
     env = {name: value for name, value in spec.env.items() if name not in passed}
-    if spec.workspace:
+    if spec.workspace and resolve:
         from pinfold.rootfs.shares import real_workspace
 
         spec = spec._replace(workspace=real_workspace(spec.workspace))
@@ -82,18 +84,21 @@ def merge(
     if network:
         own["ask"] = given.get("ask", spec.ask and network.get("network") not in ("deny", "host"))
         own["network"] = _network(own["network"], network)
-    if "workspace" not in given:
-        own["workspace"], own["review"] = None, False  # It need not exist in order to be kept.
-    after, _ = to_store(make_spec(**own), passed)
-    if "workspace" not in given:
-        after |= {"workspace": before["workspace"], "review": given.get("review", spec.review)}
+    after, _ = to_store(make_spec(**own), passed, resolve="workspace" in given)
     for key in differences(before, after):
         if key in FIXED:
             was = "none" if before[key] is None else printable(str(before[key]), 300)
             why = f"it was created with {was}, and that cannot change. Use another name"
             raise refusal(name, key, f"{why}, or `pinfold rm {name}` first.")
-    fresh = make_spec(secrets=given.get("secrets")).vault
+    require_reachable(to_spec(after), fresh := make_spec(secrets=given.get("secrets")).vault)
     return after, {each.name: each.value for each in fresh.credentials} if fresh else {}
+
+
+def require_reachable(spec: Spec, vault: Vault | None) -> None:
+    if vault and vault.bindings:
+        from pinfold.network.gateway import require_allowed
+
+        require_allowed(spec.network.policy if spec.network else None, vault)
 
 
 def _combined(key: str, old: Any, new: Any) -> Any:

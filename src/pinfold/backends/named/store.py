@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from pinfold.backends.local.origin import Record
 
 FORMAT = 1
+_STATES = {each.value: each for each in (State.RUNNING, State.PAUSED, State.STOPPED)}
 
 
 class Entrypoint(TypedDict):
@@ -154,7 +155,8 @@ def write_status(folder: str, status: Status) -> None:
 def describe(folder: str) -> Info:
     """It asks no process, so one that is suspended holds nobody up."""
     stored, status = load(folder), read_status(folder)
-    state = State(status.get("state", State.CREATED))
+    lost = not status and os.path.exists(f"{folder}/status.json")
+    state = _STATES.get(str(status.get("state")), State.STOPPED if lost else State.CREATED)
     if state in (State.RUNNING, State.PAUSED) and not places.is_served(folder):
         state = State.STOPPED
         status = {**status, "pid": 0, "ports": [], "error": "it was not stopped cleanly"}
@@ -181,7 +183,7 @@ def drafting(state: str, id: str) -> Iterator[str]:
         with storing():
             os.makedirs(places.names(state), 0o700, exist_ok=True)
             os.chmod(os.path.dirname(folder), 0o700)
-            with FileLock(os.path.dirname(folder), fcntl.LOCK_SH):  # See `abandoned`.
+            with FileLock(os.path.dirname(folder), fcntl.LOCK_SH):  # `gc` must not see it unlocked.
                 os.mkdir(folder, 0o700)
                 held.enter_context(FileLock(folder, fcntl.LOCK_EX))
         try:
@@ -263,3 +265,12 @@ def discard_files(files: str) -> None:
 
     with suppress(OSError, HostError), scratch.temporary() as trash:
         os.rename(files, trash)
+
+
+def claim_volumes(state: str, folder: str, own: dict[str, Any]) -> None:
+    """So that none is removed while the sandbox is stopped. Each claim ends with `folder`."""
+    for source, *_ in own["volumes"]:
+        if not source.startswith("/"):
+            from pinfold.rootfs.volumes import DEFAULT_TENANT, Volumes
+
+            Volumes(state).claim(DEFAULT_TENANT, source, folder)
