@@ -10,6 +10,8 @@ ROWS = [line for line in (TOP / "docs/limits.md").read_text().splitlines() if li
 # For each module: a constant, less its MAX_, and how its row begins. With a dash it has no row,
 # as it is a cache's size, is out of a caller's sight, or is on the page that the comment names.
 WHERE = {
+    "execd.archives": "ARCHIVE_DEPTH Depth of directories in an archive",
+    "rootfs.container": "FILL_DEPTH Depth of directories that fill",
     "api.e2b.code": "BODY One message",
     "api.e2b.files": "PARTS Files in one upload",
     "api.e2b.rpc": "MESSAGE One message",

@@ -34,9 +34,10 @@ class Context:
         self.emulates_users = "one_id" in setup["intercepts"]
         self.whole = Root("/", True, self._shows, platform.openat)
         workspace = os.path.realpath(setup["workspace"])
-        self.workspace = Root(workspace, False, self._shows, platform.openat)
+        self.workspace = Root(workspace, workspace == "/", self._shows, platform.openat)
         if not os.path.isdir(self.cwd):
             raise Refusal("invalid_argument", f"cwd {self.cwd} is not a folder in the sandbox")
+        self._groups: list[int] = []
         self.held: set[int] = set()  # Processes that were already stopped when all were.
         self.check_setuid: Callable[[int], None] | None = None  # The guard's, if there is one.
         if self.switches_users:
@@ -44,6 +45,13 @@ class Context:
                 os.setgroups([])
             except PermissionError:
                 raise Refusal("permission_denied", "the image's root has no capabilities") from None
+
+    def add_groups(self, groups: list[int]) -> None:
+        self._groups, self.account = groups, self._with_groups(self.account, groups)
+
+    @staticmethod
+    def _with_groups(account: Account, groups: list[int]) -> Account:
+        return account[0], account[1], sorted({*account[2], *groups}), account[3]
 
     def root(self, fields: ops.Scope) -> Root:
         return self.whole if fields.get("whole") else self.workspace
@@ -72,7 +80,7 @@ class Context:
         """Who a request acts as."""
         if (name := fields.get("user")) is None:
             return User(self.account, self.switches_users)
-        account = self.account_of(name)
+        account = self._with_groups(self.account_of(name), self._groups)
         if not self.switches_users and [*account[:2]] != [*self.account[:2]]:
             if self.emulates_users:
                 return User(account, False, emulated=True)

@@ -53,6 +53,8 @@ _OPS = {
     "move": ("edits", "move", True),
     "remove": ("edits", "remove", True),
     "patch": ("edits", "patch", True),
+    "pack": ("archives", "pack", False),
+    "unpack": ("archives", "Unpack", True),
     "watch": ("watch", "Watch", False),
 }
 # These say how a caller waits, so a repeat may differ in them and still be the same request.
@@ -98,6 +100,8 @@ class _Daemon:
         context = Context(self._loop, setup, create(self._loop, setup, stream.fds, self._oom_score))
         self._processes = processes.Processes(context)
         interception.serve(context, setup["intercepts"])
+        if (container := setup.get("container")) and any(container.values()):
+            _load("container", "set_up")(context, container)
         stream.finish({"version": VERSION})
 
     def _admit(

@@ -94,6 +94,8 @@ def _become_sandbox(launcher: _socket.socket) -> None:
         launcher.sendmsg([marshal.dumps([*views])], rights)
         if not order["host_network"]:
             _set_up_network(order, views["proc"])
+        for name, value in order["sysctls"].items():
+            _set_sysctl(views["proc"], name, value)
         filters = interception.read(order["seccomp"]), order["intercepts"]
         second = filters[1] and interception.read(filters[1])
         if not (ready := _receive(launcher)[1]):
@@ -166,6 +168,14 @@ def _set_up_network(order: Any, proc: int) -> None:
         except OSError:
             pass  # The kernel has no bridges.
     sock.close()
+
+
+def _set_sysctl(proc: int, name: str, value: str) -> None:
+    try:
+        with Fd(os.open("sys/" + name.replace(".", "/"), os.O_WRONLY, dir_fd=proc)) as fd:
+            os.write(fd, value.encode())
+    except OSError as error:
+        raise OSError(f"sysctl {name}: {error.strerror}") from None
 
 
 def _confine(order: Any, first: bytes, second: bytes) -> None:

@@ -53,10 +53,15 @@ class Box:
         self.key: str | None = None
         self.scratch: str = plan["scratch"]
         __import__(launcher := launch.order["launcher"])
+        outer, nest = parent, plan["nest"]
+        parent = outer.within(nest[0]) if nest else outer
         # Before the cgroup exists, or a keeper killed in between would leave it to nobody.
         undo.record(plan, parent.locate(plan["name"]).state())
         limits = launch.order["limits"]
-        self._cgroup = launch.cgroup = parent.create(plan["name"], *limits, fair=plan["hosted"])
+        if nest:
+            outer.nest(nest[0], *nest[1], limits[3])
+        fair = plan["hosted"] or bool(nest)
+        self._cgroup = launch.cgroup = parent.create(plan["name"], *limits, fair=fair)
         self._info, launch.info_fd = os.pipe()
         launch.fork = lambda work: loop.fork(work, lease, self._child_ended)
         try:

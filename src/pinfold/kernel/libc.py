@@ -46,6 +46,7 @@ _COMMON = {
 }
 _BY_MACHINE = {
     "x86_64": {
+        "capget": 125,
         "capset": 126,
         "chmod": 90,
         "fchmod": 91,
@@ -69,6 +70,7 @@ _BY_MACHINE = {
         "unshare": 272,
     },
     "aarch64": {
+        "capget": 90,
         "capset": 91,
         "fchmod": 52,
         "fchmodat": 53,

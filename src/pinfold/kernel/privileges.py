@@ -49,6 +49,19 @@ def keep_only(capabilities: list[str]) -> None:
     syscall("capset", words(4, _LINUX_CAPABILITY_VERSION_3, 0), words(4, kept, kept, 0, 0, 0, 0))
 
 
+def withhold(capabilities: list[str]) -> None:
+    """Keep these, but let no program that we start have them. It takes CAP_SETPCAP."""
+    header, sets = buffer(8), buffer(24)
+    memoryview(header).cast("B")[:] = words(4, _LINUX_CAPABILITY_VERSION_3, 0)
+    syscall("capget", header, sets)
+    effective, permitted, inheritable = memoryview(sets).cast("B").cast("I")[:3]
+    for number in map(CAPABILITIES.index, capabilities):
+        if permitted >> number & 1:  # Otherwise we have none at all, or gave it up for good.
+            prctl(_PR_CAPBSET_DROP, number)
+            inheritable &= ~(1 << number)
+    syscall("capset", header, words(4, effective, permitted, inheritable, 0, 0, 0))
+
+
 def forbid_new_privileges() -> None:
     prctl(_PR_SET_NO_NEW_PRIVS, 1)
 

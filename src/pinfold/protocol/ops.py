@@ -39,6 +39,12 @@ class Request(Generic["R"]):
 class Empty(TypedDict): ...
 
 
+class ContainerSetup(TypedDict):
+    rlimits: list[tuple[int, int, int]]  # The resource, and its soft and hard limits.
+    dropped: list[str]  # Capabilities that execd keeps, and no command gets.
+    groups: list[str]  # More groups for every user.
+
+
 class Setup(TypedDict):
     image: bool
     workspace: str
@@ -52,6 +58,7 @@ class Setup(TypedDict):
     largest_file: int | None
     expected: list[tuple[str, str]]  # The device and inode that each mount must have.
     counters: list[str]  # The cause that each descriptor of the request counts.
+    container: NotRequired[ContainerSetup | None]
     platform: NotRequired[str]  # A module of execd's, for a kernel other than Linux.
     options: NotRequired[dict[str, Any]]  # For that module.
 
@@ -152,6 +159,26 @@ class OfTree(OfPath):
     recursive: bool
 
 
+class Pack(OfPath):
+    one_filesystem: bool
+
+
+class Unpack(OfPath):
+    as_user: bool  # The sandbox's user owns every member.
+    replace_other_kinds: bool  # A file may take a directory's place, and the other way round.
+
+
+class Member(TypedDict):
+    name: str
+    kind: str  # file, directory, symlink, link or fifo.
+    size: int
+    mode: int
+    mtime: int
+    uid: int
+    gid: int
+    target: str
+
+
 class Failure(TypedDict):
     code: str
     message: str
@@ -231,6 +258,8 @@ CHMOD = Op("chmod", Chmod, Empty, action=True)
 CHOWN = Op("chown", Chown, Empty, action=True)
 MOVE = Op("move", Move, Empty, action=True)
 REMOVE = Op("remove", OfTree, Empty, action=True)
+PACK = Op("pack", Pack, Empty, action=False, private=True)
+UNPACK = Op("unpack", Unpack, Empty, action=True, private=True)
 PATCH = Op("patch", Scope, Patched, action=True)
 
 BY_NAME: dict[str, Op[Any, Any]] = {op.name: op for op in vars().values() if isinstance(op, Op)}

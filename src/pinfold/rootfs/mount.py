@@ -107,10 +107,25 @@ class Subtree(FromHost):
 
 
 class SharedMemory(FromHost):
-    """A tmpfs of `size` bytes that anyone may write. The launcher makes it, and sets `source`."""
+    """A tmpfs of `size` bytes. The launcher makes it, and sets `source`. `owner` is ids inside."""
 
-    def __init__(self, size: int, dest: str) -> None:
+    def __init__(
+        self,
+        size: int,
+        dest: str,
+        mode: int = 0o1777,
+        owner: tuple[int, int] = (0, 0),
+        flags: int = 0,
+    ) -> None:
         self.size, self.source, self.dest = size, "", dest
+        self.mode, self.owner, self.flags = mode, owner, flags
+
+
+class Lent(FromHost):
+    """A part of another sandbox's tree. `source` is a detached mount, in some /proc/PID/fd."""
+
+    def __init__(self, source: str, dest: str, writable: bool) -> None:
+        self.source, self.dest, self.writable = source, dest, writable
 
 
 def from_row(row: Row) -> Mount:

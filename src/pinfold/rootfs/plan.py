@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 if TYPE_CHECKING:
-    from pinfold.rootfs.mount import Row
+    from pinfold.protocol.ops import ContainerSetup
+    from pinfold.rootfs.mount import Mount, Row
 
 
 class Tree(TypedDict):
@@ -15,6 +16,18 @@ class Tree(TypedDict):
     layers: list[str]
     review: str | None
     owner: tuple[int, int]
+
+
+class ContainerPlan(TypedDict):
+    """The launcher's part of a `Container`."""
+
+    fills: list[str]  # The volumes that get the image's files, if they are empty.
+    read_only: bool
+    sysctls: dict[str, str]
+
+
+# A cgroup that several sandboxes are made in: its name, and its memory, CPUs and processes.
+Nest = tuple[str, tuple[int | None, float | None, int | None]]
 
 
 class Plan(TypedDict):
@@ -46,6 +59,8 @@ class Plan(TypedDict):
     limits: tuple[int | None, float | None, int | None]  # Memory, CPUs and processes.
     cpus: list[int]
     undo: dict[str, Any]
+    container: ContainerPlan | None
+    nest: Nest | None
 
 
 class Origin(NamedTuple):
@@ -71,6 +86,20 @@ class Trust(NamedTuple):
     subject_hash: str
 
 
+class Container(NamedTuple):
+    """What a Docker container has besides its settings. Its files keep their owners."""
+
+    hostname: str
+    workdir: str
+    hosts: Callable[[], str]  # For /etc/hosts, once it has its addresses.
+    mounts: "Sequence[Mount]"
+    shares: bool  # One of those is the user's own, and writable.
+    capabilities: Sequence[str]  # Beyond the usual ones.
+    plan: ContainerPlan
+    setup: "ContainerSetup"
+    held: object = None  # Whatever must live as long as `mounts`.
+
+
 class Extras(NamedTuple):
     """What an edge or the network adds."""
 
@@ -84,6 +113,8 @@ class Extras(NamedTuple):
     home: str | None = None  # On the host's root, one new folder as both home and workspace.
     storage: str | None = None  # A folder that keeps its trees from one run to the next.
     environ: Mapping[str, str] = os.environ  # The caller's, if that is another process.
+    container: Container | None = None
+    nest: Nest | None = None  # It shares its limits, and its folders, with containers.
 
 
 class Layout(NamedTuple):

@@ -19,6 +19,7 @@ from pinfold.rootfs.mount import (
     Dev,
     Empty,
     File,
+    Lent,
     Mount,
     Proc,
     ReadOnly,
@@ -67,6 +68,10 @@ class Planner:
         scratch: str,
         idmapped: bool,
     ) -> None:
+        self._container = container = extras.container
+        if container:
+            origin = origin._replace(workdir=container.workdir, workspace=container.workdir)
+        self._hostname = container.hostname if container else HOSTNAME
         self._spec, self._origin, self._ids, self._idmapped = spec, origin, ids, idmapped
         self._user = host_root.account() if can(spec.runtime, "any_account") else ("root", 0, 0)
         self._image = origin.account is not None
@@ -104,6 +109,8 @@ class Planner:
             mounts += self._trust(extras.trust, mounts + self._shares.mounts)
         if spec.gpus:
             mounts += self._gpus(spec.gpus)
+        if container:
+            mounts += [File(container.hosts(), "/etc/hosts"), *container.mounts]
         mounts += self._shares.mounts
         if self._etc:
             mounts = host_config.with_etc(mounts, self._etc)
@@ -155,14 +162,14 @@ class Planner:
         return (Writable if writable else ReadOnly)(source, place)
 
     def _image_root(self) -> list[Mount]:
-        self.env["HOSTNAME"] = HOSTNAME
+        self.env["HOSTNAME"] = self._hostname
         self._folders.append(("/tmp", 0o1777, (0, 0)))
         if self._origin.workdir:
             self._folders.append((self._origin.workdir, 0o755, self.owner))
         # A temporary workspace is a folder like any other there.
         shares = self._shares.mounts
         shares[:] = [m for m in shares if not in_root_tree(m) or m.dest != self.workspace]
-        own = [Subtree("root", "", "/"), File(HOSTNAME + "\n", "/etc/hostname")]
+        own = [Subtree("root", "", "/"), File(self._hostname + "\n", "/etc/hostname")]
         own += [File("", "/.dockerenv"), Symlink("/proc/mounts", "/etc/mtab")]
         if self._single_uid_map and any(
             os.path.isdir(p + _APT_SETTINGS) for p in self._origin.root
@@ -288,15 +295,18 @@ class Planner:
 
     def _plan(self, scratch: str, extras: Extras) -> Plan:
         spec, owners = self._spec, self._owners()
-        self._guard = self._ids.real_root and bool(self.host_folders())
+        container, lent = self._container, [m for m in self.mounts if isinstance(m, Lent)]
+        exposed = bool(self.host_folders()) or any(mount.writable for mount in lent)
+        self._guard = self._ids.real_root and exposed
         capabilities = _IMAGE_CAPABILITIES.split() + ([] if self._guard else ["SETFCAP"])
+        capabilities += container.capabilities if container else ()
         privileged = self._image and (not self._single_uid_map or self.account[0] == 0)
         overlays = any(tree["layers"] or tree["review"] for tree in self.trees.values())
         ids = ["one_id" if self._single_uid_map else "high_ids"] * self._image
         if ids == ["one_id"] and not spec.userns:
             ids.append("no_userns")
         # A volume keeps its owners, for the next sandbox that uses it.
-        keeps_owners = self._single_uid_map or extras.hosted
+        keeps_owners = (self._single_uid_map and not extras.nest) or extras.hosted or container
         theirs = [p for p in self.host_folders() if not within(p, f"{self._state}/volumes")]
         reclaim = [] if keeps_owners else [(path, *owners[path]) for path in theirs]
         return Plan(
@@ -309,7 +319,7 @@ class Planner:
             guard=self._guard,
             setuid=self._image and not spec.no_new_privileges,
             intercepts=["setuid_guard"] * self._guard + ["renames"] * overlays + ids,
-            hostname=HOSTNAME,
+            hostname=self._hostname,
             host_network=extras.host_network,
             hosted=extras.hosted,
             image=self._image,
@@ -326,6 +336,8 @@ class Planner:
             limits=(spec.limits.memory, spec.limits.cpus, spec.limits.pids),
             cpus=self._cpus,
             undo={**self._shares.undo, "reclaim": reclaim, "since": time.time_ns() - 2 * 10**9},
+            container=container.plan if container else None,
+            nest=extras.nest,
         )
 
     def _setup(self) -> ops.Setup:
@@ -345,6 +357,7 @@ class Planner:
             "largest_file": spec.limits.disk,
             "expected": [(dest, f"{info.st_dev}:{info.st_ino}") for dest, info in bound],
             "counters": [],  # The machine knows them.
+            "container": self._container.setup if self._container else None,
         }
 
 

@@ -14,12 +14,13 @@ import os
 from pinfold.host.ids import become_root
 from pinfold.kernel import mounts as kernel
 from pinfold.kernel import process
-from pinfold.rootfs import scaffold, sysfs
+from pinfold.rootfs import container, scaffold, sysfs
 from pinfold.rootfs.assembly import assemble, attach
 from pinfold.rootfs.mount import Bind, Mount, ReadOnly, SharedMemory, Writable, rebase, within
 from pinfold.rootfs.scaffold import open_source
 from pinfold.runtimes import bubblewrap
 from pinfold.spec.errors import HostError, printable
+from pinfold.spec.ids import ID_COUNT
 from pinfold.trees.stubs import object_folders
 
 TYPE_CHECKING = False
@@ -58,7 +59,8 @@ class Namespaces:
         if self.idmapped:
             user = (0, 0) if plan["single_uid_map"] else plan["user"]
             for path, owner in plan["owners"].items():
-                if not within(path, plan["scratch"]):  # What is there has the sandbox's ids.
+                shifted = plan["container"] and 0 <= owner[0] - self.root_on_host[0] < ID_COUNT
+                if not (shifted or within(path, plan["scratch"])):  # It has the sandbox's ids.
                     self.idmaps[path] = ids.for_mount(owner, user)
 
 
@@ -92,7 +94,12 @@ class Launcher:
         for path in plan["undo"]["placeholders"]:
             _make_placeholder(path)
         trees = _stage(plan, mounts, self.spaces) if plan["staged"] else _plain_trees(plan)
+        container.fill_volumes(mounts, trees["root"], plan)
         mounts, self.made = scaffold.build(mounts, trees, plan)
+        if plan["container"] and plan["container"]["read_only"]:
+            if not self._enter():
+                raise HostError("a read-only root needs Linux 5.12 or later", "bad_mount")
+            container.seal(trees["root"])
         if self.direct:
             self._enter()
         return assemble(mounts, trees, plan, f"{self._work}/{_BENCH}", self._enter)
@@ -157,6 +164,7 @@ def _plain_trees(plan: Plan) -> dict[str, str]:
 
 def _stage(plan: Plan, mounts: list[Mount], spaces: Namespaces) -> dict[str, str]:
     """Put every source under the stage and rewrite `mounts` to match. Gives each tree's path."""
+    lent = container.take_lent(mounts)
     try:
         if spaces.sandbox is not None and spaces.stages_inside:
             become_root(spaces.sandbox)
@@ -182,14 +190,14 @@ def _stage(plan: Plan, mounts: list[Mount], spaces: Namespaces) -> dict[str, str
         os.mkdir(f"{_STAGE}/{name}")
 
     places = {path: attach(tree, f"{_STAGE}/{n}") for n, (path, tree) in enumerate(copies.items())}
-    for mount in mounts:
+    for number, mount in enumerate(mounts):
         if isinstance(mount, Bind):
             top = tops[mount.source]
             mount.source = rebase(mount.source, top, places[top])
         elif isinstance(mount, SharedMemory):  # bubblewrap 0.6 cannot give a tmpfs a size.
-            options, mount.source = f"mode=1777,size={mount.size}", f"{_STAGE}/shm"
-            os.mkdir(mount.source)
-            kernel.mount("tmpfs", mount.source, kernel.MS_NOSUID | kernel.MS_NODEV, options)
+            mount.source = f"{_STAGE}/shm{number}"
+            _mount_tmpfs(mount, spaces, plan)
+    container.stage_lent(mounts, lent, _STAGE)
     trees = {}
     for name, tree in plan["trees"].items():
         if (copy := plain[name]) is not None:
@@ -200,6 +208,14 @@ def _stage(plan: Plan, mounts: list[Mount], spaces: Namespaces) -> dict[str, str
     if spaces.sandbox is not None and spaces.idmapped:
         become_root(spaces.sandbox)
     return trees
+
+
+def _mount_tmpfs(mount: SharedMemory, spaces: Namespaces, plan: Plan) -> None:
+    owner = (0, 0) if plan["single_uid_map"] else mount.owner
+    uid, gid = (base + id for base, id in zip(spaces.root_on_host, owner, strict=True))
+    options = f"mode={mount.mode:o},uid={uid},gid={gid}" + f",size={mount.size}" * bool(mount.size)
+    os.mkdir(mount.source)
+    kernel.mount("tmpfs", mount.source, kernel.MS_NOSUID | kernel.MS_NODEV | mount.flags, options)
 
 
 def _copy(path: str, spaces: Namespaces, writable: bool) -> int:

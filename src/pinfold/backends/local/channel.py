@@ -15,7 +15,9 @@ from pinfold.spec.errors import FileError, PinfoldError, PinfoldWarning, StateEr
 if TYPE_CHECKING:
     from pinfold.backends.local.instance import Instance
 
+_CHANGING: tuple[str, ...]
 _CHANGING = ("exec", "attach", "patch", "write", "mkdir", "move", "remove", "chmod", "chown")
+_CHANGING += ("unpack",)
 
 
 class LocalChannel:
@@ -70,7 +72,7 @@ class _Checked(Stream[R]):
         self._disk = disk = instance.disk
         self._guards = instance.guards
         self._trips = disk.trips if disk else 0
-        self._room = disk.room() if disk and request.op is ops.WRITE else MAX_ID
+        self._room = disk.room() if disk and request.op in (ops.WRITE, ops.UNPACK) else MAX_ID
         self._path = str(request.fields.get("path"))
 
     async def write(self, data: bytes | memoryview) -> None:

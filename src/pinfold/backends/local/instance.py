@@ -73,6 +73,7 @@ class Instance:
             failing.callback(scratches.discard, scratch)
             # A writable volume asks the same of an image's ids as any other writable folder.
             writes = (*spec.rw, *(source for source, _, writable in extras.binds if writable))
+            writes += ("/",) * bool(extras.container and extras.container.shares)
             asked = spec._replace(rw=writes)
             self.rootfs, origin = acquire(asked, record, self.state, scratch, progress)
             failing.callback(self.rootfs.close)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from pinfold.backends.base import ENTRYPOINT
-from pinfold.backends.channel import Stream
+from pinfold.backends.channel import Stream, expect
 from pinfold.backends.local.channel import LocalChannel
 from pinfold.backends.named import log
 from pinfold.backends.named.store import Entrypoint
@@ -24,9 +24,17 @@ _BURST = 1 << 20  # Past this much output a command waits a little, or it could 
 class Detached:
     """`exited` is called, on any thread, once the entrypoint has ended and its output is stored."""
 
-    def __init__(self, channel: LocalChannel, folder: str, exited: Callable[[], object]) -> None:
-        self._channel, self._exited = channel, exited
-        self._log = log.Writer(folder)
+    def __init__(
+        self,
+        channel: LocalChannel,
+        folder: str,
+        exited: Callable[[], object],
+        readers: Sequence[Callable[[int, bytes], object]] = (),
+        log_bytes: int | None = None,
+    ) -> None:
+        self._channel, self._exited, self._readers = channel, exited, readers
+        self._log = log.Writer(folder, log.MAX_LOG_FILE if log_bytes is None else log_bytes // 2)
+        self.pid = 0  # The entrypoint's, inside. It stays 0 if that could not be executed.
         self._followers: list[threading.Thread] = []
         self._over = threading.Event()
         self.entrypoint: Entrypoint | None = None
@@ -41,10 +49,10 @@ class Detached:
         if what.get("terminal"):
             fields |= {"stdio": ["terminal"] * 3, "terminal": {"cols": 80, "rows": 24}}
         stream = self._channel.open(ops.EXEC(fields), ENTRYPOINT if is_entrypoint else 0)
-        if drive(stream.next()) is None:
+        if (told := drive(stream.next())) is None:
             drive(stream.result())  # It says why.
         if is_entrypoint:
-            self.entrypoint = what
+            self.entrypoint, self.pid = what, expect(ops.Announcement, told)["pid"]
         follower = threading.Thread(target=self._follow, args=(stream, is_entrypoint), daemon=True)
         self._followers = [*filter(threading.Thread.is_alive, self._followers), follower]
         follower.start()
@@ -59,6 +67,8 @@ class Detached:
                     and item[0] in (frames.STDOUT, frames.STDERR)
                 ):
                     self._log.write(item[0], item[1:])
+                    for reader in self._readers if is_entrypoint else ():
+                        reader(item[0], item[1:])
                 if (unpaced := unpaced + len(item) + 1024) > _BURST:
                     unpaced = 0
                     time.sleep(0.01)

@@ -30,16 +30,18 @@ class Piece(NamedTuple):
 class Writer:
     """Output that cannot be stored is dropped, so a full disk holds no command up."""
 
-    def __init__(self, folder: str) -> None:
-        self._path = f"{folder}/log"
+    def __init__(self, folder: str, file_bytes: int = MAX_LOG_FILE) -> None:
+        self._path, self._file_bytes = f"{folder}/log", file_bytes
         self._lock = threading.Lock()
         self._size: int | None = None
 
     def write(self, stream: int, data: bytes) -> None:
+        if not self._file_bytes:
+            return
         with self._lock, suppress(OSError):
             size, self._size = self._size, None
             size = self._whole() if size is None else size
-            if size + _HEAD.size + len(data) > MAX_LOG_FILE:
+            if size + _HEAD.size + len(data) > self._file_bytes:
                 os.replace(self._path, self._path + ".1")
                 size = 0
             piece = _MAGIC * (not size) + _HEAD.pack(stream, time.time_ns(), len(data)) + data

@@ -45,13 +45,20 @@ class Extension:
     def prepare(self, spec: Spec, extras: Extras) -> tuple[Spec, Extras]:
         return spec, extras
 
-    def for_files(self, spec: Spec) -> Spec:
+    def for_files(self, spec: Spec, extras: Extras) -> tuple[Spec, Extras]:
         """In place of all the others, when a stopped sandbox is borrowed."""
-        return spec
+        return spec, extras
 
     def started(self, handle: LocalHandle) -> None: ...
 
-    def stopped(self) -> None: ...
+    def output(self, stream: int, data: bytes) -> None:
+        """The entrypoint has written this, which is in the log now. It waits for the return."""
+
+    def stopping(self) -> None:
+        """The sandbox's processes are about to be killed."""
+
+    def stopped(self) -> None:
+        """The status has how it ended by now, if it ran."""
 
 
 class Resident(Loaded):
@@ -77,6 +84,15 @@ class Resident(Loaded):
         self._commands: Detached | None = None
         super().__init__(state, id, address)
 
+    @property
+    def commands(self) -> Detached | None:
+        return self._commands
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether somebody has asked the present run to end."""
+        return self._stopping
+
     def _require_unreviewed(self) -> None:
         if self._reviewed:
             message = f"the changes of sandbox {self.name} are being reviewed; answer that first"
@@ -91,7 +107,7 @@ class Resident(Loaded):
         try:
             for name, data in self.stored["extensions"].items():
                 if borrowed:
-                    spec = load(name)(self, data).for_files(spec)
+                    spec, extras = load(name)(self, data).for_files(spec, extras)
                     continue
                 self.extensions[name] = extension = load(name)(self, data)
                 spec, extras = extension.prepare(spec, extras)
@@ -154,6 +170,9 @@ class Resident(Loaded):
         """End the run, if there is one, and keep the files."""
         handle, ran = self._handle, self.status.get("state") in ("running", "paused")
         try:
+            for extension in self.extensions.values():
+                with suppress(Exception):
+                    extension.stopping()
             if handle and handle.instance.is_open:
                 with suppress(PinfoldError):
                     handle.instance.stop(f"sandbox {self.name} was stopped", "sandbox_stopped")
@@ -167,13 +186,13 @@ class Resident(Loaded):
             self._clients.clear()
             ending = self._commands.finish() if self._commands else {}
             self._commands = None
-            while self.extensions:
-                with suppress(Exception):  # One that fails must not keep the sandbox running.
-                    self.extensions.popitem()[1].stopped()
             if ran:
                 self.note(
                     state="stopped", finished=time.time(), pid=0, ports=[], error=error, **ending
                 )
+            while self.extensions:
+                with suppress(Exception):  # One that fails must not keep the sandbox running.
+                    self.extensions.popitem()[1].stopped()
             self.lock.notify_all()
         if ran and self.stored["auto_remove"]:
             self.do_remove(force=False)
@@ -267,7 +286,11 @@ class Resident(Loaded):
                 from pinfold.backends.named.detached import Detached
 
                 self._commands = commands = self._commands or Detached(
-                    handle.channel(), self.folder, lambda: self.soon(lambda: self._exited(commands))
+                    handle.channel(),
+                    self.folder,
+                    lambda: self.soon(lambda: self._exited(commands)),
+                    [extension.output for extension in self.extensions.values()],
+                    (main or Entrypoint(command=[])).get("log_bytes"),
                 )
                 given = Entrypoint(command=command, cwd=cwd)
                 if command and self._detached:

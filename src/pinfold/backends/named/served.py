@@ -197,6 +197,9 @@ def serve(sock: _socket.socket, using: Callable[[str], AbstractContextManager[Se
         id, verb, arguments = request
         if verb == "channel":
             return Relay(_socket.socket(fileno=fds[0]), lambda: using(id)).serve()
+        if verb == "service":  # It is for no one sandbox, and has the connection to itself.
+            load(arguments.pop("function"))(sock, fds, using, **arguments)
+            return None
         with using(id) as served:
             wire.send(sock, ("ok", (True, [])))
             _answer(sock, served, verb, arguments)

@@ -38,6 +38,7 @@ class Entrypoint(TypedDict):
     terminal: NotRequired[bool]
     stdin: NotRequired[bool]
     stop_signal: NotRequired[int]
+    log_bytes: NotRequired[int]  # The most that its log keeps.
 
 
 class Definition(TypedDict, total=False):

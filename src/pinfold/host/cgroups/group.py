@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 
 PREFIX = "pinfold-"
+NEST = f"{PREFIX}nest-"  # One that holds the cgroups of several sandboxes.
 # The v2 leaf that holds Pinfold's own processes. No sandbox's cgroup can have this name.
 LEAF = "pinfold.callers"
 _SIGKILL = 9
@@ -139,6 +140,9 @@ class Cgroup:
             # The usual case, an empty cgroup, costs one rmdir for each hierarchy.
             busy = [folder for folder in self._distinct if not _rmdir(folder)]
             if not busy:
+                for above in map(os.path.dirname, self._distinct):
+                    if os.path.basename(above).startswith(NEST):
+                        _rmdir(above)  # Unless it has other members.
                 return True
             self._signal_all()
             for folder in busy:

@@ -6,8 +6,12 @@ import errno
 import os
 
 from pinfold.host.cgroups import files
-from pinfold.host.cgroups.group import PREFIX, Cgroup
+from pinfold.host.cgroups.group import NEST, PREFIX, Cgroup
 from pinfold.spec.errors import HostError, InvalidError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 # Their v1 names. On v2 the last two are part of every cgroup.
 CONTROLLERS = ("memory", "cpu", "pids", "freezer", "cpuacct")
@@ -45,6 +49,21 @@ class Parent(Diagnosis):
         leaf = PREFIX + name.removeprefix(PREFIX)
         folders = {controller: f"{folder}/{leaf}" for controller, folder in self.folders.items()}
         return Cgroup(self.version, folders, self.missing.get("freezer", ""))
+
+    def within(self, name: str) -> Parent:
+        """The place for the cgroups in a nest, which `nest` makes."""
+        return Parent(self.version, self.locate(NEST + name).folders, self.missing)
+
+    def nest(self, name: str, *limits: Any) -> None:
+        """Make a cgroup for several sandboxes, unless it is there. It goes with the last one."""
+        inner = self.within(name).folders
+        if all(map(os.path.isdir, inner.values())):
+            return
+        self.locate(NEST + name).remove()
+        self.create(NEST + name, *limits, fair=True)
+        for controller in ("memory", "cpu", "pids") if self.version == 2 else ():
+            if controller in inner:
+                files.write(f"{inner[controller]}/cgroup.subtree_control", f"+{controller}")
 
     def create(
         self,

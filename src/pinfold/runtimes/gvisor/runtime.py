@@ -145,6 +145,8 @@ RUNTIME = Gvisor
 
 
 def _check(plan: Plan) -> None:
+    if plan["container"] and plan["container"]["sysctls"]:
+        raise InvalidError("Sysctls cannot be set under the gvisor runtime")
     if plan["single_uid_map"] and plan["user"] != (0, 0):
         raise InvalidError(
             f"under the gvisor runtime, user {plan['user'][0]}:{plan['user'][1]} needs "
@@ -166,9 +168,12 @@ def _host_tasks(pids: int) -> int:
 
 def _config(plan: Plan, execd: list[str]) -> dict[str, Any]:
     """The OCI runtime configuration that starts execd."""
-    capabilities, memory = plan["capabilities"], plan["limits"][0]
+    capabilities = plan["capabilities"]
     soft, hard = process.getrlimit(process.RLIMIT_NOFILE)
-    shm = ["mode=1777", *([f"size={memory // 2}"] if memory else [])]
+    sizes = [
+        row["size"] for _, row in plan["mounts"] if row["dest"] == "/dev/shm" and "size" in row
+    ]
+    shm = ["mode=1777", *(f"size={size}" for size in sizes)]
     # Linux drops a signal that is sent to PID 1 from inside. gVisor may not.
     at_execd = {
         "names": ["kill", "tkill", "tgkill"],

@@ -33,6 +33,8 @@ def start(launch: Launch) -> int:
         if not launch.order["bwrap"]:
             reason = f"this machine does not let Pinfold mount by itself, so {MISSING_BUBBLEWRAP}"
             raise HostError(reason, "missing_program")
+        if launch.plan["container"] and launch.plan["container"]["sysctls"]:
+            raise HostError("Sysctls cannot be set where bubblewrap starts sandboxes")
         notices = [_LACKING] * launch.plan["setuid"]
         return launch.fork(lambda: launcher.confine(launcher.with_sysfs(build(), False), notices))
 

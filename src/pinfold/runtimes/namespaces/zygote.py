@@ -106,6 +106,7 @@ def _order(launch: Launch) -> dict[str, object]:
         "only_user": plan["user"] if own_ids else None,
         "ping_groups": launch.supervisor.ids.widest_groups(plan["id_swap"]),
         "seccomp": launch.order["seccomp"].split("-")[1:],
+        "sysctls": plan["container"]["sysctls"] if plan["container"] else {},
         "umask": launch.umask,
     }
 
