@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pinfold.execd.context import User
 
 # What an emulated root has. Its user namespace owns no other, so they only apply to files.
-_ROOTS = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETGID SETUID SETPCAP SYS_CHROOT"
+_ROOTS = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETGID SETUID SETPCAP SYS_CHROOT NET_BIND_SERVICE NET_RAW"
 
 
 def spawn_as(path: str, argv: list[str], env: dict[str, str], user: User, **options: Any) -> int:
@@ -52,7 +52,7 @@ def _become(
     setpgroup: int = 0,
 ) -> None:
     privileges.become_only_user(user.uid, user.gid)
-    privileges.keep_only([] if user.uid else _ROOTS.split())
+    privileges.keep_only(_ROOTS.split())  # Any other user loses them at exec.
     _signal.set_wakeup_fd(-1)
     for number in setsigdef:
         _signal.signal(number, _signal.SIG_DFL)

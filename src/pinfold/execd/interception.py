@@ -6,6 +6,7 @@
 | `renames`      | Refers each rename to `renames`                                               |
 | `high_ids`     | A chown to an id above 65535 succeeds, and does nothing                       |
 | `one_id`       | So does every change of an owner or of a process's ids. See `emulation`       |
+| `as_root`      | For `sudo`: a process is told that its ids are 0                               |
 | `no_userns`    | Refuses mounts and user namespaces, which the first filter then leaves to it  |
 
 execd is under the same filter. Its own calls carry a secret, the cookie, in an argument that they
@@ -107,7 +108,9 @@ def listen(loop: Loop, handle: Callable[[Call], bool]) -> None:
 
 def serve(context: Context, parts: list[str]) -> None:
     """Load the filter, unless that was done while execd still had the right to, and answer it."""
-    if not parts:
+    if not {*parts} & {"setuid_guard", "renames"}:  # Then there is nothing to answer.
+        if parts:
+            privileges.load_filter(read(parts), 0)
         return
     if not listener:
         load(read(parts))

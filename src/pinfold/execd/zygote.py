@@ -185,6 +185,6 @@ def _confine(order: Any, first: bytes, second: bytes) -> None:
     privileges.load_filter(first, 0)
     if second:
         interception.load(second)
-    privileges.keep_only(order["capabilities"])
+    privileges.keep_only(order["capabilities"], order["privileged"])
     if not order["setuid"]:
         privileges.forbid_new_privileges()

@@ -36,10 +36,11 @@ _CHANGE_IDS = """
     setuid setreuid setresuid setuid32 setreuid32 setresuid32
     setgid setregid setresgid setgid32 setregid32 setresgid32
 """
+_GET_IDS = "getuid geteuid getgid getegid getuid32 geteuid32 getgid32 getegid32"
 _ASK_EXECD = 0x7FC00000  # SECCOMP_RET_USER_NOTIF
 _ON_OVERLAY = ((), ("high_ids",), ("one_id",), ("one_id", "no_userns"))
-# Every set of parts that a plan may ask of execd's own filter.
-INTERCEPTIONS = [("setuid_guard",)] + [
+# Every set of parts that execd, or a program of its, may ask for.
+INTERCEPTIONS = [("setuid_guard",), ("one_id",), ("as_root",)] + [
     (*guard, "renames", *ids) for guard in ((), ("setuid_guard",)) for ids in _ON_OVERLAY
 ]
 _TERMINAL_INJECTION = (0x5412, 0x541C)  # TIOCSTI, TIOCLINUX
@@ -121,6 +122,8 @@ def compile_interception(parts: tuple[str, ...]) -> bytes:
         rules.add_rule(_ASK_EXECD, "renameat2", stranger)
     if "one_id" in parts:
         _add(seccomp, rules, seccomp.ERRNO(0), _CHANGE_IDS)
+    if "as_root" in parts:
+        _add(seccomp, rules, seccomp.ERRNO(0), _GET_IDS)
     if "no_userns" in parts:
         _deny_namespaces(seccomp, rules, stranger)
     return (_high_ids() if "high_ids" in parts else b"") + _export(rules)

@@ -11,7 +11,7 @@ import os
 import sys
 from _blake2 import blake2s
 
-from pinfold.protocol import STAGED_PATH
+from pinfold.protocol import SAVED, STAGED_PATH
 from pinfold.spec.errors import raise_if_exhausted
 
 TYPE_CHECKING = False
@@ -25,7 +25,13 @@ ENVIRONMENT = {
     "LC_ALL": "C",
 }
 PACKAGES = ("execd", "protocol", "kernel")
-_BUILDERS = ("host/seccomp.py", "host/staging.py", "host/boot.py", "host/statx_shim.py")
+_BUILDERS = (
+    "host/seccomp.py",
+    "host/staging.py",
+    "host/boot.py",
+    "host/staged_python.py",
+    "host/statx_shim.py",
+)
 SOURCE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 _ready: dict[str, str] = {}
@@ -63,7 +69,7 @@ def folder(state: str) -> str:
     if not os.path.isdir(path):
         from pinfold.host.staging import stage
 
-        stage(path, SOURCE, sources(), shared_files())
+        stage(path, SOURCE, sources(), shared_files(), _sudo)
     # The lock is never released. With the folder's date, it tells a later staging what is in use.
     fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_SH)
     os.utime(path)
@@ -80,3 +86,12 @@ def command(staged: str) -> list[str]:
     if not os.path.exists(f"{staged}/musl"):
         loader += ["--inhibit-rpath", ""]
     return loader + python
+
+
+def _sudo(staged: str) -> str:
+    """The shell script that starts `execd.sudo`, which puts the variables back."""
+    import shlex
+
+    names = [f'{SAVED}{n}="${{{n}+=${n}}}"' for n in ENVIRONMENT]
+    names += map("=".join, ENVIRONMENT.items())
+    return f'#!/bin/sh\nexec env {" ".join(names)} {shlex.join(command(staged))} sudo "$@"\n'

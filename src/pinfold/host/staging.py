@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from pinfold.host import seccomp, statx_shim
@@ -55,11 +55,14 @@ def new_folder(path: Path) -> Iterator[Path]:
                     raise
 
 
-def stage(path: str, package: str, sources: list[str], shared: list[str]) -> None:
-    """`sources` and `shared` are relative to the folder `package`."""
+def stage(
+    path: str, package: str, sources: list[str], shared: list[str], sudo: Callable[[str], str]
+) -> None:
+    """`sources` and `shared` are relative to `package`. `sudo` writes a script for a copy."""
     try:
         with new_folder(Path(path)) as staged:
             _fill(staged, package, sources, shared)
+            (staged / "sudo").write_text(sudo(str(staged)))
             for entry in [staged, *staged.rglob("*")]:
                 entry.chmod(0o755)  # The sandbox's ids are not ours, and the umask may be 077.
                 with Fd(os.open(entry, os.O_RDONLY)) as fd:

@@ -35,8 +35,11 @@ def become_only_user(uid: int, gid: int) -> None:
             os.write(fd, text.encode())
 
 
-def keep_only(capabilities: list[str]) -> None:
-    """Give up all other capabilities for good: no setuid program brings one back."""
+def keep_only(capabilities: list[str], hold: bool = True) -> None:
+    """Give up all other capabilities for good: no setuid program brings one back.
+
+    Without `hold`, these too are only for such programs to gain.
+    """
     kept = sum([1 << CAPABILITIES.index(name.removeprefix("CAP_")) for name in capabilities])
     for number in range(64):
         try:
@@ -46,7 +49,8 @@ def keep_only(capabilities: list[str]) -> None:
             if error.errno != errno.EINVAL:
                 raise
             break  # Past the last one that this kernel has.
-    syscall("capset", words(4, _LINUX_CAPABILITY_VERSION_3, 0), words(4, kept, kept, 0, 0, 0, 0))
+    held = kept * hold
+    syscall("capset", words(4, _LINUX_CAPABILITY_VERSION_3, 0), words(4, held, held, 0, 0, 0, 0))
 
 
 def withhold(capabilities: list[str]) -> None:

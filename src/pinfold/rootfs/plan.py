@@ -52,7 +52,8 @@ class Plan(TypedDict):
     idmapped: bool  # The caller is root, and the sandbox runs on unused ids.
     id_swap: tuple[int, int]  # The ids inside that are an ordinary caller's own.
     owners: dict[str, tuple[int, int]]  # Of the host paths to bind, less those within another.
-    capabilities: list[str]
+    capabilities: list[str]  # The most that any process can have.
+    privileged: bool  # execd has them, as root.
     mounts: "list[Row]"
     trees: dict[str, Tree]
     folders: list[tuple[str, int, tuple[int, int]]]  # To make in the root tree: path, mode, owner.

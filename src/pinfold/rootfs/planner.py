@@ -45,13 +45,13 @@ from pinfold.spec.limits import Gpus
 from pinfold.spec.runtimes import can
 from pinfold.spec.sandbox import Spec
 
-_HOSTS = f"127.0.0.1\tlocalhost {HOSTNAME}\n::1\tlocalhost ip6-localhost ip6-loopback\n"
+_HOSTS = f"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0.0.1\t{HOSTNAME}\n"
 # Docker's. In a user namespace, MKNOD and AUDIT_WRITE allow nothing, but programs look for them.
 _IMAGE_CAPABILITIES = """
     CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETGID SETUID SETPCAP NET_BIND_SERVICE NET_RAW SYS_CHROOT
     MKNOD AUDIT_WRITE
 """
-_APT_SETTINGS = "/etc/apt/apt.conf.d"
+_APT_SETTINGS, _SUDO = "/etc/apt/apt.conf.d", "/usr/local/bin/sudo"
 _turns = itertools.count(os.getpid())
 
 
@@ -171,12 +171,21 @@ class Planner:
         shares[:] = [m for m in shares if not in_root_tree(m) or m.dest != self.workspace]
         own = [Subtree("root", "", "/"), File(self._hostname + "\n", "/etc/hostname")]
         own += [File("", "/.dockerenv"), Symlink("/proc/mounts", "/etc/mtab")]
-        if self._single_uid_map and any(
-            os.path.isdir(p + _APT_SETTINGS) for p in self._origin.root
-        ):
-            # apt checks that it really became its own user.
-            own.append(File('APT::Sandbox::User "root";\n', f"{_APT_SETTINGS}/00pinfold"))
+        own += self._for_one_id() if self._single_uid_map else []
         return own + self._shares.git_mounts(self._origin.root)
+
+    def _for_one_id(self) -> list[Mount]:
+        """What makes emulated users pass for real ones. See `execd.emulation`."""
+
+        def has(path: str) -> bool:
+            return any(os.path.lexists(layer + path) for layer in self._origin.root)
+
+        mounts: list[Mount] = []
+        if has(_APT_SETTINGS):  # apt checks that it really became its own user.
+            mounts.append(File('APT::Sandbox::User "root";\n', f"{_APT_SETTINGS}/00pinfold"))
+        if has("/usr/bin/sudo") and not (has(_SUDO) or self._spec.no_new_privileges):
+            mounts.append(Symlink(f"{STAGED_PATH}/sudo", _SUDO))
+        return mounts
 
     def _host_root(self, extras: Extras, workspace: str | None, shared: list[Mount]) -> list[Mount]:
         self.env["LANG"] = "C.UTF-8"
@@ -329,7 +338,8 @@ class Planner:
             idmapped=self._idmapped,
             id_swap=self._origin.id_swap,
             owners=owners,
-            capabilities=[f"CAP_{name}" for name in capabilities] if privileged else [],
+            capabilities=[f"CAP_{name}" for name in capabilities] if self._image else [],
+            privileged=privileged,
             mounts=[mount.row() for mount in self.mounts],
             trees=self.trees,
             folders=self._folders,

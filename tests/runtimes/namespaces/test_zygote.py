@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from pinfold import InvalidError, Sandbox, StateError
+from pinfold.host.keeper_client import ids
 from pinfold.rootfs.sysfs import CPUS
 from tests.sandbox.rig import instance, output, refused, running
 from tests.support import eventually
@@ -77,7 +78,8 @@ def test_a_fork_is_confined_exactly_as_bubblewrap_confines(settings, busybox, tm
             assert bool(template_of(box)) == (runtime == "namespaces")
             seen.append([*map(comparable, output(box, CONFINEMENT, stdin="").splitlines())])
             sets = output(box, "grep -E 'CapPrm|CapBnd' /proc/1/status").split()[1::2]
-    assert sets[0] == sets[1]  # bubblewrap may leave the bounding set full. A fork does not.
+    # bubblewrap may leave the bounding set full. A fork does not.
+    assert sets[0] == sets[1] or ("user" in settings and ids().count == 1)
     if "image" in settings and "network" not in settings:
         seen[0] = [line for line in seen[0] if not line.startswith(("/sys ", f"{CPUS} "))]
         assert {*seen[1]} >= ONLY_OURS

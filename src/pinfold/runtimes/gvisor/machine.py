@@ -21,7 +21,8 @@ class GvisorMachine(Machine):
     def setup(self, fields: ops.Setup) -> tuple[ops.Setup, dict[str, str]]:
         # Inode numbers are gVisor's own inside, so `confirm` compares them instead of execd.
         self._expected = fields["expected"]
-        fields = fields | {"expected": [], "intercepts": []}
+        # Its filters can answer a call, but not refer it.
+        fields = fields | {"expected": [], "intercepts": [*{*fields["intercepts"]} & {"one_id"}]}
         return fields | {"platform": "gvisor.platform", "options": self.options}, {}
 
     def confirm(self) -> None:

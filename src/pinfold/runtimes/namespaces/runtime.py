@@ -43,7 +43,7 @@ class Namespaces(Runtime):
             "bwrap": find_bubblewrap() or "",
             "command": staged_python.command(plan["python"]),
             "environment": staged_python.ENVIRONMENT,
-            "capabilities": plan["capabilities"],
+            "capabilities": plan["capabilities"] * plan["privileged"],
             "seccomp": "seccomp-userns" if userns else "seccomp",
         }
         return Machine.launch(plan, {**order, "direct": self.name == DEFAULT}, {})

@@ -97,8 +97,8 @@ def _order(launch: Launch) -> dict[str, object]:
     # An image's one id is root already.
     own_ids = plan["single_uid_map"] and not (plan["image"] and plan["user"] == (0, 0))
     # start-stop-daemon needs it to recognise another user's daemon, and debuggers to attach.
-    more = ["CAP_SYS_PTRACE"] if plan["capabilities"] and not own_ids else []
-    shared = ("cpus", "host_network", "hostname", "image", "intercepts", "setuid")
+    more = ["CAP_SYS_PTRACE"] if plan["privileged"] else []
+    shared = ("cpus", "host_network", "hostname", "image", "intercepts", "privileged", "setuid")
     return {name: value for name, value in plan.items() if name in shared} | {
         "address": _socket.inet_aton(OWN_ADDRESS),
         "capabilities": plan["capabilities"] + more,
