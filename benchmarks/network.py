@@ -1,4 +1,7 @@
-"""The gateway beside a direct connection, against mock hosts in a private network namespace."""
+"""The gateway beside a direct connection, and networks between sandboxes beside loopback.
+
+The gateway's hosts are mocks in a private network namespace.
+"""
 
 import json
 import os
@@ -6,9 +9,10 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 
-from benchmarks.measure import figure, heading, verdict
-from pinfold import Sandbox
+from benchmarks.measure import LIMITS, figure, heading, interleaved, show, verdict
+from pinfold import Network, Sandbox
 from tests.rigs.network import TOKEN, Rig
 
 ROUNDS = 5
@@ -38,6 +42,52 @@ for name, site in (
     found[f"{name}, MB/s"] = float(subprocess.check_output(curl)) / 1e6
 print(json.dumps(found))
 """
+SINK = """
+import socket
+server, room = socket.create_server(("", 7000)), bytearray(1 << 20)
+print(flush=True)
+while True:
+    with server.accept()[0] as client:
+        while client.recv_into(room):
+            pass
+"""
+SOURCE = """
+import socket, sys, time
+block, started = bytes(10**6), time.perf_counter()
+with socket.create_connection((sys.argv[1], 7000)) as sock:
+    for _ in range(int(sys.argv[2])):
+        sock.sendall(block)
+    sock.shutdown(socket.SHUT_WR)
+    sock.recv(1)
+print(time.perf_counter() - started)
+"""
+
+
+def _create(**settings):
+    def contender():
+        started = time.perf_counter()
+        with Sandbox(**LIMITS, **settings):
+            return time.perf_counter() - started
+
+    return contender
+
+
+def between_sandboxes():
+    with Network() as net, Sandbox(join={net: "a"}) as a, Sandbox(join={net: "b"}) as b:
+        creates = {"alone": _create(), "joining a network": _create(join={net: "c"})}
+        alone, joining = show("A create", interleaved(creates, 100, rest=0.05)).values()
+        verdict("joining adds", (joining - alone) * 1000, at_most=10, unit=" ms")
+        for box in (a, b):
+            next(iter(box.start([sys.executable, "-c", SINK])))
+
+        def to(host):
+            return lambda: float(a.run([sys.executable, "-c", SOURCE, host, "2000"]).stdout)
+
+        sends = {"over loopback": to("127.0.0.1"), "to another member": to("b")}
+        own, other = show("2,000 MB over TCP", interleaved(sends, 2 * ROUNDS, warm_up=1)).values()
+        figure("over loopback", 2000 / own, " MB/s")
+        figure("to another member", 2000 / other, " MB/s")
+        verdict("of loopback's speed", own / other, at_least=0.5)
 
 
 def measure():
@@ -65,3 +115,4 @@ def main():
             verdict(what, through, at_most=round(direct + 2, 2), unit=unit)
         else:
             verdict(what, through, at_least=round(min(300, direct / 2)), unit=unit)
+    between_sandboxes()

@@ -17,6 +17,7 @@ _GUIDES = {
     "layers layer_stacks": "images.tar images.unpack images.merged",
     "manifests": "images.manifest images.reference",
     "requests tls_names policies": "network.sniff network.requests network.verdict spec.network",
+    "joins member_queries": "spec.joins spec.network network.dns network.local",
     "http2 grpc_messages": "network.http2 network.exchange network.mask",
     "syns trust_stores": "network.syn kernel.nftables trees.truststores",
 }

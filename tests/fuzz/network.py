@@ -1,17 +1,27 @@
 """What the gateway reads. Nothing here opens a socket: every verdict is a pure function's."""
 
+import asyncio
 import contextlib
 import ipaddress
+import json
 import socket
 import ssl
 from urllib.parse import urlsplit
 
+import dns.message
+import dns.name
 import h11
 
+from pinfold.api.opensandbox import convert
+from pinfold.backends.local.networks import SharedNetwork
 from pinfold.network import sniff, verdict
+from pinfold.network.dns import answer
+from pinfold.network.gateway import Gateway
+from pinfold.network.local import Place
 from pinfold.network.refusal import GatewayError
 from pinfold.network.requests import destination
 from pinfold.spec.errors import InvalidError
+from pinfold.spec.joins import Join, parse_joins, parse_subnet
 from pinfold.spec.network import Network, Policy, Rule, as_address, parse_host
 
 
@@ -127,4 +137,50 @@ policies.seeds = lambda: [
     b"0a.test:443\n1b.test\n2*.c.test\n3https://u:p@d.test:8443/x?y",
     b"010.0.0.0/8\n2[2001:db8::1]:80\n0::ffff:203.0.113.0/120\n0127.0.0.2:80",
     b"0http://localhost:5432/\n20x7f.1\n22001:db8::/32",
+]
+
+
+def joins(data):
+    """A join reads back as itself, no name is an address, and a member's is within its subnet."""
+    subnet, _, text = data.decode("utf-8", "surrogateescape").partition("\n")
+    try:
+        network = SharedNetwork("", ipaddress.IPv4Network(parse_subnet(subnet)))
+        wire = convert._join({"pinfold.join": text})
+        found = parse_joins(wire)
+        seats = [network.reserve("", join, None) for join in found[:1]]
+    except InvalidError as error:
+        assert str(error).isprintable()
+        return
+    assert {join.network: join.entries for join in found} == wire
+    for seat in seats:
+        assert network.subnet[0] < seat.address < network.subnet[-1]
+        assert not (seat.address.is_loopback or seat.address.is_multicast)
+        for name in seat.names:
+            assert name == parse_host(name) and dns.name.from_text(name)
+            with contextlib.suppress(OSError):
+                raise AssertionError(f"libc reads {name} as {socket.inet_aton(name)}")
+
+
+joins.seeds = lambda: [
+    f"{subnet}\n{json.dumps({'0' * 20: names, 'f' * 20: []})}".encode()
+    for subnet, names in (("172.20.0.0/24", ["DB", "a_b.c.", "172.20.0.9"]), ("10.0.0.0/8", "x"))
+]
+
+
+def member_queries(data):
+    """With no rule, the name server gives out only the sandbox's own and its networks' members."""
+    network = SharedNetwork("", ipaddress.IPv4Network("10.208.0.0/22"))
+    seat = network.reserve("", Join("", ("db", "db.internal")), None)
+    seat.port = "port"
+    with Gateway(Policy(), environ=None) as gateway:
+        gateway.share([Place(network, ipaddress.ip_address("10.208.0.3"))], running=False)
+        reply = asyncio.run(answer(gateway._enforcer, data, ipv6=True, udp=True))
+    records = dns.message.from_wire(reply).answer if reply else []
+    known = {"10.208.0.2", "10.208.0.3", "127.0.0.1", "::1", "db.", "pinfold."}
+    assert {record.to_text() for each in records for record in each} <= known
+
+
+member_queries.seeds = lambda: [
+    dns.message.make_query(*question, id=1).to_wire()
+    for question in (("db", "A"), ("DB.internal", "AAAA"), ("2.0.208.10.in-addr.arpa", "PTR"))
 ]

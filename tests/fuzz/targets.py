@@ -15,6 +15,8 @@ TARGETS = {
         network.requests,
         network.tls_names,
         network.policies,
+        network.joins,
+        network.member_queries,
         gateway.http2,
         gateway.grpc_messages,
         gateway.syns,

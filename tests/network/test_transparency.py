@@ -215,6 +215,8 @@ def test_the_sandboxs_own_traffic_never_meets_the_policy(rig, network):
         assert box.run("curl -s http://0.0.0.0:81/")[0] != 0, "a 502 would pass for an answer"
         assert addresses(box, "pinfold") == ["127.0.0.1"]
         assert list(box.gateway.log()) == []
+        closed = get(box.dial(*PROXY), "http://localhost:81/", "localhost:81")
+        assert refusal(closed) == DENIED and b"nothing listens on 81" in closed.body
     assert rig.seen("proxy") == rig.seen("dns") == []
 
 

@@ -278,8 +278,15 @@ def _firewall() -> Finding:
     return Finding("nftables", "warning", detail, fix)
 
 
+def _networks() -> Finding:
+    if not (complaint := _apart("network.bridge", "trial")):
+        return Finding("networks", "ok", "sandboxes can be connected")
+    fix = "" if "tried" in complaint else "sudo modprobe -a bridge veth nf_tables"
+    return Finding("networks", "warning", f"{complaint}, so sandboxes cannot join networks", fix)
+
+
 def examine() -> list[Finding]:
-    return [*judge(gather()), _subordinate_ids(), _cgroups(), _firewall()]
+    return [*judge(gather()), _subordinate_ids(), _cgroups(), _firewall(), _networks()]
 
 
 def explain_failure(complaint: str, what: str = "the sandbox did not start") -> HostError:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from pinfold.network.netns import Enter
 
 MTU = 1500
-_BRIDGE_INDEX = 2
+_BRIDGE_INDEX = 1000  # Tunnel modules put devices of their own into each new namespace.
 _CARRIER_SECONDS = 5
 _IPV4, _ARP = b"\x08\x00", b"\x08\x06"
 _ARP_FOR_IPV4 = b"\0\1" + _IPV4 + b"\6\4"
@@ -179,3 +179,19 @@ class Inside:
         self._links.close()
         for fd in (self.namespace, *self._ping):
             os.close(fd)
+
+
+def trial() -> str:
+    """What keeps a bridge from working, or nothing. It moves the process into new namespaces."""
+    try:
+        links, filters = (socket.socket(fileno=fd) for fd in netns.new_namespace()[1])
+    except OSError as error:
+        return f"cannot be tried ({error.strerror})"
+    own, here = IPv4Interface("192.0.2.2/24"), os.open("/proc/self/ns/net", os.O_RDONLY)
+    try:
+        netlink.add_bridge(links, "bridge", _BRIDGE_INDEX)
+        netlink.add_veth(links, "port", _BRIDGE_INDEX, "eth1", hardware_address(own.ip), here, MTU)
+        nftables.filter_device(filters, "port", port_rules(own))
+    except OSError as error:
+        return f"no bridge with a filtered port ({error.strerror})"
+    return ""

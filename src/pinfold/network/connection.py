@@ -148,6 +148,11 @@ class GatewayConnection:
                         await dial.tunnel(self.far, proxy, host, port)
         except OSError as error:
             raise unreachable(_describe(error)) from None
+        except GatewayError as refusal:
+            if not self.is_local:
+                raise
+            message = f"{refusal} That is the host's; in the sandbox, nothing listens on {port}."
+            raise GatewayError(refusal.status, refusal.code, message) from None
         return self.far
 
     async def secure(self, far: ByteStream, *, http2: bool = False) -> Tls:

@@ -47,7 +47,9 @@ def _reverse(enforcer: Enforcer, name: str, kind: RdataType) -> _Answer:
     """Only members of the sandbox's networks have a name."""
     address = as_address(".".join(reversed(name.split(".")[:-2])))
     network = enforcer.local.network_of(address) if address else None
-    if not (address and network and (names := network.names(address))):
+    names = [*network.names(address)] if address and network else []
+    names += [enforcer.local.hostname] * any(own == address for _, own in enforcer.local.joined)
+    if not names:
         return dns.rcode.NXDOMAIN, []
     return dns.rcode.NOERROR, [f"{names[0]}."] if kind == RdataType.PTR else []
 

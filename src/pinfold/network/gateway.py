@@ -31,7 +31,7 @@ from pinfold.spec.secrets import Vault
 if TYPE_CHECKING:
     from pinfold.network.approvals import Approvals
     from pinfold.network.authority import Authority
-    from pinfold.network.local import Joined
+    from pinfold.network.local import Place
     from pinfold.network.netns import Enter
 
 CA_BUNDLE = "/run/pinfold/ca-bundle.pem"
@@ -57,8 +57,8 @@ def _mirrored(policy: Policy) -> set[Endpoint]:
     return found
 
 
-def _subnets(networks: Sequence[Joined]) -> list[str]:
-    return [str(network.subnet) for network in networks]
+def _subnets(places: Sequence[Place]) -> list[str]:
+    return [str(place.network.subnet) for place in places]
 
 
 def require_allowed(policy: Policy | None, vault: Vault) -> None:
@@ -214,15 +214,15 @@ class Gateway:
             self._sandbox = None
             loop.run_to_close(self._listeners.close())
 
-    def share(self, networks: Sequence[Joined], running: bool, plug: Plug | None = None) -> None:
+    def share(self, places: Sequence[Place], running: bool, plug: Plug | None = None) -> None:
         """Answer for these networks' names, and let traffic to their members pass unjudged."""
         with self._open():
             if running and self._sandbox:
                 held = self._held_families
-                _, fds = self._sandbox(netns.exempt, _subnets(networks), held, bool(plug))
+                _, fds = self._sandbox(netns.exempt, _subnets(places), held, bool(plug))
                 if plug:
                     plug(fds)
-            self._enforcer.local.joined = networks
+            self._enforcer.local.joined = places
 
     @property
     def policy(self) -> Policy:

@@ -12,7 +12,7 @@ import random
 import socket
 from collections.abc import Callable, Sequence
 from ipaddress import IPv4Network, ip_address, ip_network
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from pinfold.network import netns
 from pinfold.network.loop import in_thread
@@ -35,17 +35,22 @@ class Joined(Protocol):
     def names(self, address: Address) -> Sequence[str]: ...
 
 
+class Place(NamedTuple):
+    network: Joined
+    address: Address  # The sandbox's own there.
+
+
 class LocalNetwork:
     """`joined` may be replaced at any time. The rest runs on the shared loop."""
 
     def __init__(self) -> None:
         self.names: dict[str, list[Address]] = {
-            "pinfold": [_IPV4],  # As in the sandbox's /etc/hosts.
             "ip6-localhost": [_IPV6],
             "ip6-loopback": [_IPV6],
         }
         self.ranges: list[AddressRange] = [*map(ip_network, _OWN)]
-        self.joined: Sequence[Joined] = ()
+        self.hostname = "pinfold"
+        self.joined: Sequence[Place] = ()
         self._make: MakeSockets | None = None
         self._spare: dict[int, list[socket.socket]] = {}
         self._refilling = asyncio.Lock()
@@ -57,13 +62,15 @@ class LocalNetwork:
             return [address] if is_own or self.network_of(address) else []
         if host.endswith(".localhost"):
             return [_IPV4]
-        for network in self.joined:
+        if host == self.hostname:  # A server that binds it can then be reached by the members.
+            return [place.address for place in self.joined] or [_IPV4]
+        for network, _ in self.joined:
             if found := network.addresses(host):
                 return random.sample(found, len(found))  # Members of one name share the load.
         return self.names.get(host, [])
 
     def network_of(self, address: Address) -> Joined | None:
-        return next((each for each in self.joined if address in each.subnet), None)
+        return next((each for each, _ in self.joined if address in each.subnet), None)
 
     def attach(self, make: MakeSockets | None) -> None:
         """`make` blocks, and gives some sockets of a family from the sandbox's namespace."""

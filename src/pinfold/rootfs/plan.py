@@ -109,6 +109,7 @@ class Extras(NamedTuple):
     files: Mapping[str, bytes] = {}
     trust: "Trust | None" = None
     host_network: bool = False
+    joined: bool = False  # Its name server answers for its host name, with its present address.
     binds: Sequence[tuple[str, str, bool]] = ()  # A real host path, its place, and if writable.
     hosted: bool = False  # It is a server's, and runs strangers' code.
     home: str | None = None  # On the host's root, one new folder as both home and workspace.

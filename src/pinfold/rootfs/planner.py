@@ -45,7 +45,7 @@ from pinfold.spec.limits import Gpus
 from pinfold.spec.runtimes import can
 from pinfold.spec.sandbox import Spec
 
-_HOSTS = f"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0.0.1\t{HOSTNAME}\n"
+_HOSTS = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
 # Docker's. In a user namespace, MKNOD and AUDIT_WRITE allow nothing, but programs look for them.
 _IMAGE_CAPABILITIES = """
     CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETGID SETUID SETPCAP NET_BIND_SERVICE NET_RAW SYS_CHROOT
@@ -259,16 +259,17 @@ class Planner:
 
     def _network_files(self, extras: Extras) -> list[Mount]:
         files = {path: os.fsdecode(content) for path, content in extras.files.items()}
+        hosts = _HOSTS + ("" if extras.joined else f"127.0.0.1\t{HOSTNAME}\n")
         if self._spec.filesystem == "host":
             # Nothing may be made on the host to mount on.
             files = {os.path.realpath(path): content for path, content in files.items()}
             files = {p: text for p, text in files.items() if within(p, "/run") or os.path.exists(p)}
         elif extras.host_network:
             files = {path: host_root.text_of(path) for path in ("/etc/hosts", "/etc/resolv.conf")}
-            files["/etc/hosts"] += "\n" + _HOSTS
+            files["/etc/hosts"] += "\n" + hosts
         else:
             resolver = {"/etc/resolv.conf": "nameserver 127.0.0.1\n"} if self._image else {}
-            files = {"/etc/hosts": _HOSTS} | resolver | files
+            files = {"/etc/hosts": hosts} | resolver | files
         return [File(content, path) for path, content in files.items()]
 
     def _trust(self, trust: Trust, mounts: list[Mount]) -> list[Mount]:

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 from pinfold.backends.local import networks
-from pinfold.backends.local.networks import Seat, SharedNetwork
+from pinfold.backends.local.networks import Seat
 from pinfold.network.bridge import Inside
+from pinfold.network.local import Place
 from pinfold.spec.errors import InvalidError, StateError
 from pinfold.spec.joins import Join, check_count
 
@@ -22,8 +23,8 @@ class Memberships:
         self.seats: dict[str, Seat] = {}
 
     @property
-    def networks(self) -> list[SharedNetwork]:
-        return [seat.network for seat in self.seats.values()]
+    def places(self) -> list[Place]:
+        return [Place(seat.network, seat.address) for seat in self.seats.values()]
 
     @property
     def joins(self) -> tuple[Join, ...]:
@@ -34,7 +35,7 @@ class Memberships:
         if network.id in self.seats:
             raise StateError("the sandbox is on that network already", "already_joined")
         check_count(len(self.seats) + 1)
-        for other in self.networks:
+        for other, _ in self.places:
             if other.subnet.overlaps(network.subnet):
                 message = f"a sandbox cannot join both {other.subnet} and {network.subnet}"
                 raise InvalidError(f"{message}, which overlap", "subnet_overlaps")

@@ -125,7 +125,7 @@ class Networking:
         seat = memberships.reserve(join)
         try:
             if self.gateway.attached:
-                self.gateway.share(memberships.networks, True, memberships.plug)
+                self.gateway.share(memberships.places, True, memberships.plug)
             else:
                 self.attach(instance)
         except BaseException:
@@ -137,7 +137,7 @@ class Networking:
     def leave(self, network: str, running: bool) -> None:
         if self.memberships and network in self.memberships.seats:
             self.memberships.release(network, running)
-            self.gateway.share(self.memberships.networks, running)
+            self.gateway.share(self.memberships.places, running)
 
     def add_to(self, extras: Extras) -> Extras:
         if self._gateway is None:
@@ -145,6 +145,7 @@ class Networking:
         from pinfold.network.environment import CA_VARIABLES
         from pinfold.network.gateway import CA_BUNDLE, RESOLVER
 
+        extras = extras._replace(joined=bool(self.memberships and self.memberships.seats))
         if self._names_only:
             return extras._replace(files=RESOLVER)
         files, ca, trust = self._gateway.files, self._gateway.authority, None
@@ -157,7 +158,7 @@ class Networking:
         self.inbound.attach(None if self._on_host else instance.machine.enter)
         if self._gateway:
             joined = self.memberships
-            self._gateway.share(joined.networks if joined else (), running=False)
+            self._gateway.share(joined.places if joined else (), running=False)
             plug = joined.plug if joined and joined.waiting else None
             self._gateway.attach(instance.machine.enter, plug)
             if problem := self._gateway.redirect_problem:
