@@ -36,6 +36,8 @@ WHERE = {
     "cli.config": "BYTES `pinfold.toml`; ENTRIES Entries of one key",
     "rootfs.reviews": "DAYS The age of a kept review",
     "backends.named.log": "LOG_FILE A named sandbox's log",
+    "cli.agent.home": "LINKS Links followed in a preset; COPIED Links followed in a preset",
+    "cli.agent.login": "LOGINS Web pages; URL Web pages; CALLBACK_SECONDS Web pages",
     "cli.reporting": "BLOCKED_SHOWN -",
     "rootfs.held": "FOLDERS Directories searched by; BYTES Directories searched by",
     "network.approvals": "OPEN Open questions; WAIT_SECONDS Open questions; TARGET Open questions",

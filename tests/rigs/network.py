@@ -33,6 +33,7 @@ import io
 import json
 import os
 import pwd
+import runpy
 import select
 import shutil
 import signal
@@ -65,6 +66,7 @@ SPECIAL_NAMES = {
     "hidden.test": [],
 }
 CERTIFIED = ["allowed.test", "*.allowed.test", "other.test", "six.test", "hidden.test", "both.test"]
+SCRIPTED = {"NAMES": []}
 TOKEN = "rig-token-5f1c9a7e3b20d846"
 PROXY_LOGIN = "rig:proxy-password"
 GREETING = b"SSH-2.0-rig\r\n"
@@ -106,7 +108,8 @@ PR_SET_PDEATHSIG = 1
 class Rig:
     """Owns the namespaces and the servers. They end with `close`, or with this process."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, script=None):
+        """`script` serves more hosts: it has their NAMES, and serve(site, path, body)."""
         from tests.support import need, need_program
 
         for program in ("ip", "git", "mount"):
@@ -114,7 +117,7 @@ class Rig:
         self.folder = Path(folder)
         self.ca = self.folder / "ca.pem"
         self._holder = subprocess.Popen(
-            [sys.executable, "-P", __file__, self.folder],
+            [sys.executable, "-P", __file__, self.folder, *filter(None, [script])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
@@ -297,7 +300,9 @@ class Site(BaseHTTPRequestHandler):
         record |= {"body": body.decode("latin-1"), "port": self.server.server_address[1]}
         _note("http", record)
         reflection = json.dumps(record).encode()
-        if path == "/reflect":
+        if self.headers["Host"] in SCRIPTED["NAMES"]:
+            SCRIPTED["serve"](self, path, body)
+        elif path == "/reflect":
             self.reply(reflection, X_Seen=self.headers.get("Authorization", "nothing"))
         elif path == "/reflect/gzip":
             self.reply(gzip.compress(reflection), Content_Encoding="gzip")
@@ -530,4 +535,8 @@ def _hold(folder):
 
 
 if __name__ == "__main__":
+    for script in sys.argv[2:]:
+        SCRIPTED |= runpy.run_path(script)
+        SPECIAL_NAMES |= {name: [MOCKS] for name in SCRIPTED["NAMES"]}
+        CERTIFIED += SCRIPTED["NAMES"]
     _hold(sys.argv[1])

@@ -7,7 +7,7 @@ import hashlib
 import os
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -62,17 +62,22 @@ def distrust(path: str) -> bool:
 class ConfigFile:
     """One file, read once, so that what is trusted is what is used.
 
-    The user's own serves every `workspace`, so it hides its paths in whichever has them.
+    The user's own serves every `workspace`, so it hides its paths in whichever has them. The keys
+    in `more` are no flags, and are kept apart as they are.
     """
 
-    def __init__(self, path: str, workspace: str | None = None) -> None:
+    def __init__(self, path: str, workspace: str | None = None, more: Sequence[str] = ()) -> None:
         self.path, self._workspace = locate(path), workspace
         self._content = self._read()
         self.settings: dict[str, Any] = {}
+        self.more: dict[str, Any] = {}
         for key, value in self._parse().items():
             name = key.lower().replace("_", "-")
+            if name in more:
+                self.more[name] = value
+                continue
             if name not in _KEYS:
-                nearest = difflib.get_close_matches(name[:100], _KEYS, 1, 0)[0]
+                nearest = difflib.get_close_matches(name[:100], [*_KEYS, *more], 1, 0)[0]
                 raise self._error(f"unknown key {shown(key)}; the nearest valid one is '{nearest}'")
             if name in self.settings:
                 raise self._error(f"{name} is given twice")

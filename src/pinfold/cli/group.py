@@ -19,6 +19,7 @@ from pinfold.cli.messages import report_failure
 # Each is the attribute of the same name in that module of this package.
 _MODULES = {
     "run": "run_command",
+    "agent": "agent.command",
     "setup": "setup",
     "doctor": "doctor",
     "gc": "gc",

@@ -11,7 +11,7 @@ from pinfold.cli.messages import OWN_FAILURE
 from pinfold.spec.settings import FLAGS
 
 
-class _Run(click.Command):
+class Run(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
             return super().parse_args(ctx, args)
@@ -21,7 +21,7 @@ class _Run(click.Command):
 
 
 @click.command(
-    cls=_Run,
+    cls=Run,
     params=[*map(run_option, FLAGS)],
     context_settings={"allow_interspersed_args": False},
 )

@@ -96,10 +96,10 @@ def check_values(config: ConfigFile) -> None:
     """Refuse a value that is wrong in itself. Nobody should be asked to trust one."""
     with config.naming():
         for name, value in config.settings.items():
-            _check_value(name, value)
+            check_value(name, value)
 
 
-def _check_value(name: str, value: Any) -> None:
+def check_value(name: str, value: Any) -> None:
     """Whatever the other settings and the environment are."""
     row, alone = FLAGS[name], {name: value}
     timeout(alone)

@@ -117,6 +117,18 @@ def _on_image(origin: Origin, spec: Spec, base: Base, lease: Lease, scratch: str
     )
 
 
+def home_of(base: Record, user: str | None, state: str) -> str:
+    """What HOME will be in a sandbox that starts from `base`, unless its settings say."""
+    if not base["image"]:
+        return str(base["home"])
+    with image_store(state).acquire(base["image"], pull=False) as lease:
+        config, root = lease.image.config, (*lease.layers, *stack(base, state, "root"))
+        try:
+            return config.env.get("HOME") or _account(user or base["user"] or config.user, root)[3]
+        except Refusal as error:
+            raise InvalidError(printable(error.message), error.code) from None
+
+
 def shares_files(spec: Spec) -> bool:
     """Whether an image's user must be the caller, as the owner of files that it can write."""
     writes = spec.workspace or spec.rw or spec.home or any(v.mode == "rw" for v in spec.volumes)

@@ -18,9 +18,10 @@ def tracked(folder: str) -> set[str]:
     return set(_git(folder, "ls-files", "-z", "--recurse-submodules"))
 
 
-def ignored_files(folder: str) -> list[str]:
-    """Those that exist, less what is inside an ignored directory."""
-    found = _git(folder, "ls-files", "-z", "-oi", "--exclude-standard", "--directory")
+def untracked(folder: str) -> list[str]:
+    """Ignored files too, but not what is inside an ignored directory."""
+    listing = "ls-files", "-z", "--others", "--exclude-standard"
+    found = _git(folder, *listing) + _git(folder, *listing, "--ignored", "--directory")
     return [path for path in found if not path.endswith("/")]
 
 
