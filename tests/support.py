@@ -1,5 +1,6 @@
 """What the tests need from the machine."""
 
+import fcntl
 import os
 import shutil
 import time
@@ -29,6 +30,20 @@ def cache_folder():
     path = Path(os.environ.get("PINFOLD_TEST_CACHE") or Path.home() / ".cache/pinfold-tests")
     path.mkdir(parents=True, exist_ok=True)
     return path
+
+
+def installed(name, install):
+    """A directory of the test cache, which `install(directory)` fills once, and never moves."""
+    folder = cache_folder() / name
+    if not (folder / "installed").exists():
+        need(os.access(folder.parent, os.W_OK), f"the test cache lacks {name}")
+        with open(f"{folder}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (folder / "installed").exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                install(folder)
+                (folder / "installed").touch()
+    return folder
 
 
 def eventually(check):
