@@ -41,7 +41,7 @@ BROAD = {
     "sys-read-only": "touch /sys/kernel/x 2>&1",
     "sys-cpus": "cat /sys/devices/system/cpu/online; nproc; lscpu | grep ^Architecture",
     "sys-huge-pages": "cat /sys/kernel/mm/transparent_hugepage/enabled",
-    "cgroup-memory": "cd /sys/fs/cgroup; cat memory.max memory/memory.limit_in_bytes 2>/dev/null; :",
+    "cgroup-memory": "cd /sys/fs/cgroup; cat memory.max memory/memory.limit_in_bytes 2>&-; :",
     "cgroup-pids": "cd /sys/fs/cgroup; cat pids.max pids/pids.max 2>/dev/null; :",
     "cgroup-cpu": "cd /sys/fs/cgroup; cat cpu.max cpu/cpu.cfs_quota_us 2>/dev/null; :",
     "cgroup-alone": "find /sys/fs/cgroup/ -mindepth 2 -type d; "
@@ -95,7 +95,7 @@ BROAD = {
     "links": "ln /usr/bin/env /tmp/env && stat -c %h /tmp/env",
     "attributes": f'{PYTHON} \'import os; os.setxattr("/tmp/f", "user.a", b"b")\'',
     "locks": "flock /etc/passwd flock -n /etc/passwd true",
-    "fifo-and-socket": f"mkfifo /tmp/p; {PYTHON} 'import socket; socket.socket(1).bind(\"/run/s\")'",
+    "fifo-and-socket": f"mkfifo /p; {PYTHON} 'import socket; socket.socket(1).bind(\"/run/s\")'",
     "usual-folders": "stat -c '%n %a %U' / /tmp /var/tmp /run /root /home",
     "fallocate": "fallocate -l 1M /tmp/big && stat -c %s /tmp/big",
     # Limits and scheduling.
@@ -162,7 +162,8 @@ SERVICES = {
     "postgresql": "service postgresql start >/dev/null 2>&1; su postgres -c 'cd; psql -Atc "
     '"select 1"\' 2>/dev/null; service postgresql stop >/dev/null 2>&1',
     "postgresql@postgres": "cd /tmp; PATH=$(echo /usr/lib/postgresql/*/bin):$PATH; initdb -ND db "
-    ">/dev/null 2>&1 && pg_ctl -D db -sl log -o '-k /tmp -p 5' start && psql -h /tmp -p 5 -Atc 'select 2'",
+    ">/dev/null 2>&1 && pg_ctl -D db -sl log -o '-k /tmp -p 5' start && "
+    "psql -h /tmp -p 5 -Atc 'select 2'",
     "tmux": "tmux new -d 'echo inside; sleep 99'; "
     + _until("tmux capture-pane -p | grep inside")
     + "tmux capture-pane -p | head -1",

@@ -194,6 +194,13 @@ def test_roots_sandbox_cannot_leave_a_setuid_file_in_a_shared_folder(guarded):
     assert modes == [0o2755, 0o2755, 0o700]
 
 
+def test_under_the_guard_a_process_that_dropped_root_can_share_a_folder(guarded, debian):
+    code = "import os; os.setgid(7); os.setuid(7); os.mkdir('/tmp/d'); os.chmod('/tmp/d', 0o2775)"
+    with Sandbox(guarded, image=debian) as box:
+        output(box, ["python3", "-c", code])
+        assert box.rootfs.stat("/tmp/d").mode == 0o2775
+
+
 def test_under_the_guard_an_images_own_files_can_still_be_setuid(guarded, busybox):
     with Sandbox(guarded, image=busybox) as box:
         assert output(box, "touch /own; chmod 4755 /own; stat -c %a /own") == "4755\n"

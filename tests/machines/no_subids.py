@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from pinfold import PinfoldError, Sandbox
+from pinfold import Sandbox
 from tests.cli.rig import User
 
 
@@ -17,11 +17,17 @@ def test_doctor_warns_and_gives_a_free_range(tmp_path):
 
 
 @pytest.mark.parametrize(("user", "other"), [("root", "app"), ("app", "root")])
-def test_an_image_runs_as_any_one_user_and_a_second_is_refused(busybox, user, other):
+def test_an_images_users_are_emulated(busybox, user, other):
     with Sandbox(image=busybox, user=user) as box:
         assert box.run("touch ~/own && id -un").stdout == f"{user}\n"
-        with pytest.raises(PinfoldError, match="subordinate ids"):
-            box.run("true", user=other)
+        assert box.run("id -un", user=other).stdout == f"{other}\n"
+        script = "touch /f; chown app: /f; adduser -D new; su app -c true; tar -cf- /f | tar -x"
+        assert box.run(["sh", "-ec", script], user="root").ok
+
+
+def test_the_warning_is_given_once(tmp_path, busybox):
+    done = User(tmp_path).run("true", "--image", busybox)
+    assert done.stderr.count("not kept apart") == 1
 
 
 def test_setup_shows_the_range_that_it_would_give_and_does_not_act_unasked(tmp_path):

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from pinfold.execd.context import User
 
 # What an emulated root has. Its user namespace owns no other, so they only apply to files.
-_ROOTS = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETGID SETUID SETPCAP SYS_CHROOT NET_BIND_SERVICE NET_RAW"
+_ROOTS = """
+    CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETGID SETUID SETPCAP SYS_CHROOT NET_BIND_SERVICE NET_RAW
+"""
 
 
 def spawn_as(path: str, argv: list[str], env: dict[str, str], user: User, **options: Any) -> int:

@@ -17,8 +17,8 @@ from pinfold.kernel.paths import AT_FDCWD, RENAME_EXCHANGE, Fd, rename, renameat
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from pinfold.execd.calls import Call
     from pinfold.execd.context import Context
-    from pinfold.execd.interception import Call
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 # By whether the caller is 64-bit. `renameat2` has those of x86-64, Arm64, x86 and Arm.
@@ -75,6 +75,7 @@ def _lift(context: Context, parent: int, name: str, destination: int) -> None:
         return
     before, spare = os.fstat(parent), f".pinfold-{os.urandom(6).hex()}"
     os.mkdir(spare, 0o700, dir_fd=parent)
+    emptied = False
     try:
         os.mkdir(inner := f"{spare}/new", 0o700, dir_fd=parent)
         try:
@@ -84,10 +85,11 @@ def _lift(context: Context, parent: int, name: str, destination: int) -> None:
         os.rmdir(inner, dir_fd=parent)
         if needed:
             _transfer(context, parent, name, parent, spare)
+            emptied = True
     finally:
-        try:
+        if emptied:
             rename(parent, spare, parent, name, 0)
-        except OSError:
+        else:
             os.rmdir(spare, dir_fd=parent)
         _keep_times(parent, before)
 

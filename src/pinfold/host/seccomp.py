@@ -28,7 +28,7 @@ _DENIED = """
 # Runtimes fall back to older calls on ENOSYS. clone3 keeps its flags where a filter cannot see.
 _MISSING = "io_uring_setup io_uring_enter io_uring_register"
 _NAMESPACES = """
-    setns mount umount umount2 pivot_root open_tree move_mount mount_setattr
+    setns mount umount umount2 pivot_root open_tree open_tree_attr move_mount mount_setattr
     fsopen fsconfig fsmount fspick
 """
 _CHANGE_IDS = """

@@ -40,7 +40,7 @@ def keep_only(capabilities: list[str], hold: bool = True) -> None:
 
     Without `hold`, these too are only for such programs to gain.
     """
-    kept = sum([1 << CAPABILITIES.index(name.removeprefix("CAP_")) for name in capabilities])
+    kept = sum({1 << CAPABILITIES.index(name.removeprefix("CAP_")) for name in capabilities})
     for number in range(64):
         try:
             if not kept >> number & 1:

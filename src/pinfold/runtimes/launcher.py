@@ -114,7 +114,11 @@ class Launcher:
                     return False
                 become_root(userns)
             kernel.unshare(kernel.CLONE_NEWNS)
-            kernel.mount(None, "/", kernel.MS_REC | kernel.MS_SLAVE)
+            # What the host mounts later would come without the flags of the mount around it.
+            follows = self._plan["mounts"][0] == Writable("/", "/").row()
+            kernel.mount(
+                None, "/", kernel.MS_REC | (kernel.MS_SLAVE if follows else kernel.MS_PRIVATE)
+            )
             self._entered = True
         return True
 

@@ -140,8 +140,8 @@ class Cgroup:
             # The usual case, an empty cgroup, costs one rmdir for each hierarchy.
             busy = [folder for folder in self._distinct if not _rmdir(folder)]
             if not busy:
-                for above in map(os.path.dirname, self._distinct):
-                    if os.path.basename(above).startswith(NEST):
+                for above in self._distinct:
+                    while os.path.basename(above := os.path.dirname(above)).startswith(NEST):
                         _rmdir(above)  # Unless it has other members.
                 return True
             self._signal_all()
