@@ -6,7 +6,17 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import peers
-from benchmarks.measure import LIMITS, family, figure, heading, interleaved, pss, show, timed, verdict
+from benchmarks.measure import (
+    LIMITS,
+    family,
+    figure,
+    heading,
+    interleaved,
+    pss,
+    show,
+    timed,
+    verdict,
+)
 from pinfold import Sandbox
 from pinfold.backends.local.origin import image_store
 from pinfold.backends.named.backend import NamedBackend
@@ -19,7 +29,8 @@ from tests.rigs.named import end_daemons, holder_of, remove_all
 PINFOLD = Path(sys.executable).with_name("pinfold")
 SIZES = {"10 MB": 10, "5 GB": 5000}  # In files of 1 MB, beside ten empty ones for each.
 FILL = """mkdir ~/data; cd ~/data; head -c 1000000 /dev/urandom >0
-for n in $(seq $(($1 - 1))); do cat 0 >$n; mkdir d$n; for m in $(seq 10); do : >d$n/$m; done; done"""
+for n in $(seq $(($1 - 1))); do cat 0 >$n; mkdir d$n
+  for m in $(seq 10); do : >d$n/$m; done; done"""
 
 
 def stop_and_start(root, **settings):
@@ -29,9 +40,13 @@ def stop_and_start(root, **settings):
             if not (filled := box.run(["sh", "-ec", FILL, "sh", str(count)])).ok:
                 raise RuntimeError(filled.stderr)
         for verb in ("start", "stop"):
-            contenders[f"pinfold {verb}, with {size}"] = peers.process(PINFOLD, verb, name, stdout=-3)
+            contenders[f"pinfold {verb}, with {size}"] = peers.process(
+                PINFOLD, verb, name, stdout=-3
+            )
     os.sync()
-    medians = show(f"Stop and start a named sandbox on {root}", interleaved(contenders, 30, rest=0.05))
+    medians = show(
+        f"Stop and start a named sandbox on {root}", interleaved(contenders, 30, rest=0.05)
+    )
     start, stop, large_start, large_stop = medians.values()
     verdict("start: 5 GB / 10 MB", large_start / start, at_most=1.1)
     verdict("stop: 5 GB / 10 MB", large_stop / stop, at_most=1.1)

@@ -33,6 +33,7 @@ WHERE = {
     "build.dockerfile": "BYTES A Dockerfile; LINES In a Dockerfile; INSTRUCTIONS In a Dockerfile; "
     "WORDS In a Dockerfile; DIRECTIVE In a Dockerfile; PATTERNS Patterns in; WILDCARDS Patterns in",
     "build.expansion": "EXPANDED All that a Dockerfile; PATTERN_SECONDS All that a Dockerfile",
+    "cli.ssh_agent": "AGENT_CONNECTIONS Connections to a forwarded ssh-agent",
     "cli.config": "BYTES `pinfold.toml`; ENTRIES Entries of one key",
     "rootfs.reviews": "DAYS The age of a kept review",
     "backends.named.log": "LOG_FILE A named sandbox's log",

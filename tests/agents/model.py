@@ -30,7 +30,9 @@ COMMANDS = {
 
 def _tools(request):
     """The names of the tools on offer, in any dialect."""
-    return set(re.findall(r'"name": "(\w+)"', json.dumps(request.get("tools") or request.get("input", []))))
+    return set(
+        re.findall(r'"name": "(\w+)"', json.dumps(request.get("tools") or request.get("input", [])))
+    )
 
 
 def _call(step, tools, text):
@@ -62,7 +64,9 @@ def _next(request, result_mark):
         return "{}"
     steps = ["read", *["fetch"] * (FETCH in text), "edit", "test", "commit"]
     done = text.count(result_mark)
-    return (*_call(steps[done], tools, text[text.index(TASK) :]), done) if done < len(steps) else DONE
+    return (
+        (*_call(steps[done], tools, text[text.index(TASK) :]), done) if done < len(steps) else DONE
+    )
 
 
 def _anthropic(request):
@@ -106,7 +110,9 @@ def _gemini(request):
     part = {"text": reply}
     if not isinstance(reply, str):
         part = {"functionCall": {"name": reply[0], "args": reply[1]}, "thoughtSignature": "AA=="}
-    return [{"candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}]}]
+    return [
+        {"candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}]}
+    ]
 
 
 def serve(site, path, body):

@@ -1,9 +1,9 @@
-"""The real agents and uv, at pinned versions, in the tests' cache. Run this to install them."""
+"""The real agents and uv, installed once into the test cache."""
 
 import subprocess
 import sys
 
-from tests.support import cache_folder, need
+from tests.support import installed, need_program
 
 AGENTS = (
     "@anthropic-ai/claude-code@2.1.358",
@@ -14,26 +14,21 @@ AGENTS = (
 
 
 def prefix():
-    """Where `npm install --global` has put them."""
-    path = cache_folder() / "agents-1"
-    need(path.exists(), "the agents are not installed; run scripts/test agents")
-    return path
+    def install(folder):
+        command = [need_program("npm"), "install", "-g", "--no-audit", "--prefix", folder, *AGENTS]
+        subprocess.run(command, check=True, umask=0o022)
+
+    return installed("agents-1", install)
 
 
-def install():
-    target = cache_folder() / "agents-1"
-    if target.exists():
-        return
-    partial = target.with_suffix(".partial")
-    quiet = ["--no-audit", "--no-fund", "--no-update-notifier", "--ignore-scripts"]
-    subprocess.run(["npm", "install", "--global", *quiet, "--prefix", partial, *AGENTS], check=True)
-    # Two of them put their binary in place with a script, which needs no network.
-    for script in ("@anthropic-ai/claude-code/install.cjs", "opencode-ai/postinstall.mjs"):
-        path = partial / "lib/node_modules" / script
-        sandboxed = [sys.executable, "-m", "pinfold", "run", "--no-config", "--workspace", partial]
-        subprocess.run([*sandboxed, "--cwd", path.parent, "--", "node", path], check=True)
-    partial.rename(target)
+def uv():
+    def install(folder):
+        command = [sys.executable, "-m", "pip", "install", "-q", "--target", folder, "uv"]
+        subprocess.run(command, check=True, umask=0o022)
+
+    return installed("uv-1", install) / "bin/uv"
 
 
 if __name__ == "__main__":
-    install()
+    prefix()
+    uv()

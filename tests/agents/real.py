@@ -12,7 +12,9 @@ from tests.agents import model, programs
 from tests.cli.rig import Shell, tree, write
 from tests.support import need
 
-TEST = "import unittest, calc\nclass T(unittest.TestCase):\n def test(s): assert calc.add(1, 2) == 3\n"
+TEST = (
+    "import unittest, calc\nclass T(unittest.TestCase):\n def test(s): assert calc.add(1, 2) == 3\n"
+)
 # Each one's key, where it finds the user's instructions, and its arguments for one prompt.
 AGENTS = {
     "claude": ("ANTHROPIC_API_KEY", ".claude/CLAUDE.md", ["-p"]),

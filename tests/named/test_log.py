@@ -8,8 +8,7 @@ def data(folder, **how):
 
 
 def test_the_log_is_bounded_and_a_follower_misses_nothing_at_a_rotation(tmp_path, monkeypatch):
-    monkeypatch.setattr(log, "MAX_LOG_FILE", 200)
-    writer, pieces = log.Writer(str(tmp_path)), [b"%040d" % n for n in range(30)]
+    writer, pieces = log.Writer(str(tmp_path), 200), [b"%040d" % n for n in range(30)]
     left = iter(pieces)
 
     def going_on():

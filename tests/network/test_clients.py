@@ -152,8 +152,8 @@ def test_nft_reads_the_redirect_as_it_was_meant_and_a_second_load_changes_nothin
         ):
             lines = subprocess.check_output([*listing, family, "pinfold"], text=True).splitlines()
             assert [line.strip() for line in lines[3:-2]] == [
-                "udp dport 53 redirect to :53",
-                "tcp dport 53 redirect to :53",
+                "udp dport 53 redirect to :61053",
+                "tcp dport 53 redirect to :61053",
                 f"{family} daddr {loopback} return",
                 f"{family} daddr {own} return",
                 "meta l4proto 6 meta mark != 0x0070696e log group 1 drop",

@@ -214,9 +214,9 @@ def test_a_secret_still_works_after_a_fork_and_a_rollback(rig):
 
 @inside
 def test_without_nft_the_proxy_works_with_a_warning_and_nothing_else_does(rig):
-    assert doctor.examine()[-1].status == "ok"
+    assert doctor.examine()[-2].status == "ok"
     hide_nftables()
-    assert "modprobe" in doctor.examine()[-1].fix
+    assert "modprobe" in doctor.examine()[-2].fix
     with pytest.warns(PinfoldWarning, match="nft"), Sandbox(allow=["allowed.test"]) as box:
         assert reaches(box, "allowed.test")
         assert not reaches(box, "allowed.test", NO_PROXY)

@@ -35,13 +35,20 @@ def _pack(state, archive):
         tar.add(state, ".", filter=described)
 
 
-def unpack(archive, state, made, project):
-    """Changes only what names the maker: its id mapping, and the place of its trusted project."""
+def unpack_stores(archive, state, made):
     owner(_unpack, str(archive), str(state), CALLER if ids().real_root else 0)
     for folder in ("trees", "ready"):
         os.rename(state / "images" / folder / made["ids"], state / "images" / folder / ids().key)
-    for record in state.glob("snapshots/*/snapshot.json"):
+    for record in [
+        *state.glob("snapshots/*/snapshot.json"),
+        *state.glob("sandboxes/*/sandbox.json"),
+    ]:
         record.write_text(record.read_text().replace(*map(json.dumps, (made["ids"], ids().key))))
+
+
+def unpack(archive, state, made, project):
+    """Changes only what names the maker: its id mapping, and the place of its trusted project."""
+    unpack_stores(archive, state, made)
     then, now = (os.fsencode(f"{folder}/pinfold.toml") for folder in (made["project"], project))
     os.rename(*(state / "trust" / hashlib.sha256(path).hexdigest() for path in (then, now)))
 

@@ -3,6 +3,7 @@
 `state 2`, as root, writes state-2.tar.gz and state-2.json. `evals 2` fills evals-2/, which starts
 as a copy of the last one's config, questions and agent. `running 2`, as root, writes running-2/.
 `records 2` writes records-2.sql, for a migration that changes nothing else in the directory.
+`named 2`, as root, writes named-2.tar.gz and named-2.json, with a named sandbox and a kept review.
 Do that when test_versions.py says so. A fixture that was released is never made again.
 """
 
@@ -24,6 +25,7 @@ from pinfold.host import wire
 from pinfold.host.keeper_client import ids
 from pinfold.host.lasting import every
 from tests.rigs.images import busybox_rootfs
+from tests.rigs.named import end_daemons
 from tests.rigs.registry import PASSWORD, USER, real_registry
 from tests.rigs.server import Server, serving
 from tests.support import eventually
@@ -161,6 +163,27 @@ def make_state(number):
             subprocess.run([sys.executable, "-c", stop], check=True)
         pack(folder / "home", archive)
     (HERE / f"state-{number}.json").write_text(json.dumps(made, indent=1) + "\n")
+
+
+def make_named(number):
+    archive = HERE / f"named-{number}.tar.gz"
+    assert not archive.exists(), f"{archive} exists"
+    with tempfile.TemporaryDirectory(prefix="pinfold-fixture-") as temporary:
+        folder = Path(temporary)
+        os.environ |= {"PINFOLD_HOME": str(folder / "home"), "HOME": "/home/maker"}
+        write_project(project := folder / "project")
+        _images(folder)
+        with Sandbox(name="kept", image="tiny:1", allow=["allowed.test:443"]) as box:
+            box.rootfs.write("/srv/owned", "the app's\n")
+            box.rootfs.chown("/srv/owned", "app", "app")
+            box.rootfs.remove("/srv/deleted")
+        end_daemons(folder / "home")
+        for bundle in folder.glob("home/sandboxes/*/files-1/root/run/pinfold/*.pem"):
+            bundle.write_text("")  # The maker's own CAs. Each start writes it anew.
+        pinfold("run", "--no-config", "--review", "sh", "-c", "echo held back >new", cwd=project)
+        pack(folder / "home", archive)
+    made = {"ids": ids().key, "project": str(project)}
+    (HERE / f"named-{number}.json").write_text(json.dumps(made, indent=1) + "\n")
 
 
 def make_records(number):

@@ -20,6 +20,10 @@ STATE = {
     "images/layout.py": (r"images/images/\w+", ["format"]),
     "backends/local/snapshots.py": (r"snapshots/\w+/snapshot\.json", ["format"]),
 }
+NAMED = {
+    "backends/named/store.py": r"sandboxes/\w+/sandbox\.json",
+    "rootfs/reviews.py": r"reviews/\w+/review\.json",
+}
 EVALS = {
     "evals/formats/bundle.py": ("recorded/manifest.json", ["format_version"]),
     "evals/formats/attempts.py": ("recorded/manifest.json", ["recording", "attempts_version"]),
@@ -32,6 +36,8 @@ EVALS = {
 MIGRATIONS = "service/records/migrations/versions"
 WITHOUT_FIXTURE = {
     "build/builder.py": "it is hashed into the cache's keys, so another version only misses",
+    "backends/named/calls.py": "a daemon of another version is refused",
+    "network/questions.py": "a question ends with the process that asks it",
     "host/wire.py": "a keeper of another version is refused",
     "protocol/__init__.py": "a keeper of another version is refused",
 }
@@ -77,6 +83,11 @@ def in_fixtures(scratch):
         with closing(sqlite3.connect(":memory:")) as db:
             db.executescript(script.read_text())
             yield MIGRATIONS, int(db.execute("SELECT * FROM alembic_version").fetchone()[0])
+    for archive in HERE.glob("named-*.tar.gz"):
+        with tarfile.open(archive) as tar:
+            for module, pattern in NAMED.items():
+                for name in filter(re.compile(rf"\./{pattern}").fullmatch, tar.getnames()):
+                    yield module, json.load(tar.extractfile(name))["format"]
     for archive in HERE.glob("state-*.tar.gz"):
         with tarfile.open(archive) as tar:
             for module, (pattern, keys) in STATE.items():

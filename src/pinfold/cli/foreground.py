@@ -60,7 +60,13 @@ class Foreground:
         env: dict[str, str] | None = None,
         timeout: float | None = None,
         user: str | None = None,
+        ssh_agent: bool = False,
     ) -> Result:
+        if ssh_agent:
+            from pinfold.cli.ssh_agent import forwarding, own_agent
+
+            with forwarding(self._channel, self._runtime, own_agent()) as found:
+                return self.run(command, cwd, found | (env or {}), timeout, user)
         fields = processes.command_fields(command, cwd, env, timeout, user)
         reopen = not can(self._runtime, "blocking_streams")
         streams = self._streams = Streams(reopen, self._outlived)

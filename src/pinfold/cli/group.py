@@ -20,6 +20,7 @@ from pinfold.cli.messages import report_failure
 _MODULES = {
     "run": "run_command",
     "agent": "agent.command",
+    "ssh": "ssh.command",
     "setup": "setup",
     "doctor": "doctor",
     "gc": "gc",

@@ -15,7 +15,7 @@ from pinfold.cli.flags import given, run_option
 from pinfold.cli.messages import report_failure, say
 from pinfold.spec.errors import InvalidError, PinfoldError
 from pinfold.spec.extras import needing
-from pinfold.spec.settings import FLAGS
+from pinfold.spec.settings import FLAGS, FOREGROUND
 
 if TYPE_CHECKING:
     from pinfold.cli.mcp_sandbox import Opened
@@ -41,7 +41,7 @@ def _shared(name: str) -> click.Option:
     return option
 
 
-@click.command(params=[_shared(name) for name in FLAGS if name not in ("name", "detach")])
+@click.command(params=[_shared(name) for name in FLAGS if name not in FOREGROUND])
 @click.option("--server", is_flag=True, help="Use the server at $PINFOLD_URL, or else your own.")
 @click.option("--url", metavar="URL", help="Use this server. Its key is $PINFOLD_API_KEY.")
 @click.option("--sandbox", metavar="ID", help="Use this sandbox of the server, and leave it there.")

@@ -18,14 +18,14 @@ from pinfold.cli.progress import counting
 from pinfold.rootfs.mount import follow_links, within
 from pinfold.spec.errors import FileError, InvalidError, StateError, printable
 from pinfold.spec.limits import parse_size
-from pinfold.spec.settings import FLAGS
+from pinfold.spec.settings import FLAGS, FOREGROUND
 
 if TYPE_CHECKING:
     from pinfold.client.blocking import Process, Sandbox
     from pinfold.client.notebook.document import Document
     from pinfold.client.notebook.values import CellText, CodeContext, Display
 
-_SHARED = [name for name in FLAGS if name not in ("entrypoint", "timeout", "name", "detach")]
+_SHARED = [name for name in FLAGS if name not in ("entrypoint", "timeout", *FOREGROUND)]
 _LAB_PATIENCE = 120
 
 

@@ -83,7 +83,9 @@ def _run(flags: dict[str, Any], command: list[str]) -> int:
         words = handle.about.command(command, settings.get("entrypoint"))
         spec = handle.spec
         with Tidings(handle.id, spec.workspace, spec.ask, spec.hold_config, spec.review) as tidings:
-            result = foreground.run(words, timeout=timeout)
+            result = foreground.run(
+                words, timeout=timeout, ssh_agent=bool(settings.get("ssh-agent"))
+            )
         offline = bool(result.exit_code) and _lacked_network(handle)
         if arguments["review"]:
             from pinfold.cli.review import review

@@ -61,7 +61,7 @@ def run(
     """Gives the exit status. `before` is called once the sandbox runs."""
     timeout = None
     if settings.get("detach"):
-        for flag in ("timeout", "apply", "save-diff"):
+        for flag in ("timeout", "apply", "save-diff", "ssh-agent"):
             if settings.get(flag):
                 raise InvalidError(f"--{flag} cannot go with --detach, as nobody waits for the end")
     if "timeout" in settings or "save-diff" in settings:
@@ -122,7 +122,7 @@ def foreground(handle: NamedHandle, settings: dict[str, Any], words: list[str], 
     try:
         asks, holds = own.get("ask", False), own.get("hold_config", False)
         with Tidings(handle.id, own["workspace"], asks, holds, own["review"]) as tidings:
-            result = command.run(words, **how)
+            result = command.run(words, ssh_agent=bool(settings.get("ssh-agent")), **how)
         stops = holds and handle.name is not None and handle.ask("is_last")[0]
         offline = bool(result.exit_code) and not online and handle.ask("lacked_network")[0]
         log = handle.network_log(earlier) if online else None

@@ -55,6 +55,7 @@ _OPS = {
     "patch": ("edits", "patch", True),
     "pack": ("archives", "pack", False),
     "unpack": ("archives", "Unpack", True),
+    "listen": ("sockets", "listen", False),
     "watch": ("watch", "Watch", False),
 }
 # These say how a caller waits, so a repeat may differ in them and still be the same request.

@@ -53,14 +53,18 @@ class Box:
         self.key: str | None = None
         self.scratch: str = plan["scratch"]
         __import__(launcher := launch.order["launcher"])
-        outer, nest = parent, plan["nest"]
-        parent = outer.within(nest[0]) if nest else outer
+        limits = launch.order["limits"]
+        nests = [plan["nest"]] if plan["nest"] else []
+        # It can mount its own cgroup, writable, but never the one above that.
+        nests += [(plan["name"], limits[:3])] if plan["userns"] else []
+        levels = [parent]
+        for name, _ in nests:
+            levels.append(parent := parent.within(name))
         # Before the cgroup exists, or a keeper killed in between would leave it to nobody.
         undo.record(plan, parent.locate(plan["name"]).state())
-        limits = launch.order["limits"]
-        if nest:
-            outer.nest(nest[0], *nest[1], limits[3])
-        fair = plan["hosted"] or bool(nest)
+        for above, (name, shared) in zip(levels, nests, strict=False):
+            above.nest(name, *shared, limits[3])
+        fair = plan["hosted"] or bool(nests)
         self._cgroup = launch.cgroup = parent.create(plan["name"], *limits, fair=fair)
         self._info, launch.info_fd = os.pipe()
         launch.fork = lambda work: loop.fork(work, lease, self._child_ended)

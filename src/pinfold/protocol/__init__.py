@@ -4,7 +4,7 @@
 # before. A server takes running sandboxes over only from a release with the same number.
 VERSION = 1
 STAGED_PATH = "/dev/.pinfold"  # Where a sandbox has execd's Python, and the scripts in `share`.
-SAVED = "PINFOLD_SAVED_"  # Before the name of a variable that is set aside to start that Python.
+SAVED = "EXECD_SAVED_"  # Before the name of a variable that is set aside to start that Python.
 OWN_ADDRESS = "198.18.0.1"  # Every sandbox's, from a range that no real network has.
 
 

@@ -11,7 +11,7 @@ import time
 from pinfold.host import staged_python
 from pinfold.host.ids import Ids
 from pinfold.protocol import STAGED_PATH, ops
-from pinfold.rootfs import host_config, host_config_cache, host_root, sysfs
+from pinfold.rootfs import host_config, host_config_cache, host_root, installs, sysfs
 from pinfold.rootfs.host_root import HOSTNAME
 from pinfold.rootfs.mount import (
     Bind,
@@ -206,6 +206,10 @@ class Planner:
             tools = Tools(environ, workspace, [sys.executable, *extras.programs], installed)
             self.env |= tools.env
             mounts += [m for m in tools.mounts if not within(self._state, m.dest)]
+        if extras.storage or installs.had_one(self._origin.root):
+            self.env |= installs.variables(self.env, workspace)
+            self._folders.append((installs.PREFIX, 0o755, (0, 0)))
+            mounts += installs.mounts(mounts, self.home)
         folders = [m for m in shared if not isinstance(m, Symlink)]
         self._etc = None if covering(folders, "/etc") else config.folder
         mounts = [m for m in mounts if covering(folders, m.dest) is None]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Collection
 
 from pinfold.spec.errors import FileError
 from pinfold.trees.content import same_content
@@ -13,6 +12,10 @@ from pinfold.trees.index import Index, scan, stamp
 from pinfold.trees.scaffold import Scaffold, hide_scaffold
 from pinfold.trees.stack import Forest, StackEntry, lookup, names_in, resolve, survey
 from pinfold.trees.tree import DiskTree, join
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Collection
 
 Changes = list[tuple[str, str]]
 

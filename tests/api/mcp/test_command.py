@@ -15,7 +15,7 @@ import pytest
 
 import pinfold
 from pinfold.cli import mcp_sandbox
-from pinfold.spec.settings import FLAGS
+from pinfold.spec.settings import FLAGS, FOREGROUND
 from tests.api.mcp.conftest import COMMAND
 from tests.rigs.registry import ScriptedRegistry
 from tests.support import eventually
@@ -180,7 +180,8 @@ def test_a_sandbox_on_a_server_has_a_lease_that_is_renewed(server, monkeypatch):
 def test_on_a_server_each_flag_goes_into_the_order_or_is_refused_by_name(monkeypatch):
     monkeypatch.setenv("PINFOLD_API_KEY", "unused")
     refused = set()
-    for name, row in FLAGS.items():
+    for name in FLAGS.keys() - FOREGROUND:
+        row = FLAGS[name]
         value = {"switch": True, "many": ["1"], "one": "1"}[row.arity]
         try:
             mcp_sandbox.on_server({name: value}, "http://127.0.0.1:1", None)  # Nothing is sent.

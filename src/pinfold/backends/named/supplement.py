@@ -31,9 +31,9 @@ class Data(TypedDict):
 class Supplement(Extension):
     data: Data
 
-    def for_files(self, spec: Spec) -> Spec:
+    def for_files(self, spec: Spec, extras: Extras) -> tuple[Spec, Extras]:
         hide = [*filter(os.path.lexists, self.data["hide"])] if spec.workspace else []
-        return spec._replace(hide=tuple(dict.fromkeys([*spec.hide, *hide])))
+        return spec._replace(hide=tuple(dict.fromkeys([*spec.hide, *hide]))), extras
 
     def prepare(self, spec: Spec, extras: Extras) -> tuple[Spec, Extras]:
         resident, data = self.resident, self.data
@@ -57,7 +57,7 @@ class Supplement(Extension):
         }
         more = make_spec(volumes=volumes).volumes
         spec = spec._replace(env=env | spec.env, volumes=spec.volumes + more, vault=vault)
-        return self.for_files(spec), extras
+        return self.for_files(spec, extras)
 
     def _vault(self, spec: Spec, extras: Extras) -> Vault | None:
         from pinfold.network.gateway import require_allowed
