@@ -7,13 +7,16 @@ import socket
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from pinfold.backends.channel import R, Stream, violation
 from pinfold.concurrency.waiting import drive
 from pinfold.protocol import ops
 from pinfold.spec.errors import InvalidError, PinfoldError
-from pinfold.spec.runtimes import RuntimeName, can
+from pinfold.spec.runtimes import can
+
+if TYPE_CHECKING:
+    from pinfold.spec.runtimes import RuntimeName
 
 _PATIENCE = 60
 

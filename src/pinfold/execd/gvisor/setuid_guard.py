@@ -10,12 +10,13 @@ import os
 import stat
 
 from pinfold.execd import interception
+from pinfold.execd.calls import Call
 from pinfold.execd.loop import READ, Loop
 from pinfold.kernel import paths, process
 from pinfold.kernel.libc import NUMBERS
 
 
-def _chmod(own: int | None, call: interception.Call) -> bool:
+def _chmod(own: int | None, call: Call) -> bool:
     refused = OSError(errno.EPERM, "")
     if call.number != NUMBERS["fchmod"]:
         raise refused
