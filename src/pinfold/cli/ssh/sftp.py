@@ -69,6 +69,9 @@ class Sftp(asyncssh.SFTPServer):
         self._box, self._user, self._cwd = box, user, cwd
         self._files = box.rootfs.as_user(user) if user else box.rootfs
 
+    def exit(self) -> None:
+        self.channel.exit(0)  # scp fails when it is told no status.
+
     def _place(self, path: bytes) -> str:
         return posixpath.join(self._cwd, os.fsdecode(path))
 
