@@ -64,13 +64,13 @@ class DockerError(Exception):
 class _Connection(http.client.HTTPConnection):
     def __init__(self, path):
         super().__init__("docker", timeout=300, blocksize=1 << 20)
-        self._path = str(path)
+        self.socket_path = str(path)
 
     def connect(self):
         self.sock = socket.socket(socket.AF_UNIX)
         self.sock.settimeout(self.timeout)
         try:
-            self.sock.connect(self._path)
+            self.sock.connect(self.socket_path)
         except OSError:
             self.close()
             raise
@@ -80,7 +80,7 @@ class Docker:
     """The engine's API over one kept-alive connection, so that no client's start-up is measured."""
 
     def __init__(self, socket_path):
-        self._path = socket_path
+        self.socket_path = socket_path
         self._connection = _Connection(socket_path)
 
     def close(self):
@@ -88,7 +88,7 @@ class Docker:
 
     def another(self):
         """A client of the same engine, for another thread."""
-        return Docker(self._path)
+        return Docker(self.socket_path)
 
     def version(self):
         return self._json("GET", "/version")["Version"]
@@ -116,7 +116,7 @@ class Docker:
         config = {"Cmd": list(command), "AttachStdout": True, "AttachStderr": True, "User": user}
         run = self._json("POST", f"/containers/{container}/exec", config)["Id"]
         # The engine takes over the connection that carries the output, and closes it at the end.
-        with closing(_Connection(self._path)) as connection:
+        with closing(_Connection(self.socket_path)) as connection:
             frames = _request(connection, "POST", f"/exec/{run}/start", b"{}")
         output, at = bytearray(), 0
         while at < len(frames):
@@ -154,10 +154,11 @@ def _request(connection, method, path, body, **query):
 
 
 @contextmanager
-def docker_engine(bridge=False):
+def docker_engine(bridge=False, iptables=False):
     """Start an engine, give its `Docker` client, and afterwards remove every trace of it.
 
-    With `bridge`, containers can have the default network. It has no route out.
+    With `bridge`, containers can have the default network. It has no route out. With `iptables`,
+    whose rules stay in its own namespace, they also have names and published ports.
     """
     if os.geteuid() != 0:
         raise DockerError("the Docker engine needs root")
@@ -166,7 +167,7 @@ def docker_engine(bridge=False):
         # Not $TMPDIR, which may be too long for the engine's socket paths.
         temporary = tempfile.TemporaryDirectory(prefix="pinfold-docker-", dir="/var/tmp")
         folder = Path(stack.enter_context(temporary))
-        (folder / "daemon.json").write_text(json.dumps(_settings(folder, bridge)))
+        (folder / "daemon.json").write_text(json.dumps(_settings(folder, bridge, iptables)))
         group, hierarchies = _make_cgroup(stack, folder.name)
         env = {
             "PATH": f"{programs}/usr/sbin:{programs}/usr/bin:/usr/sbin:/usr/bin:/sbin:/bin",
@@ -189,7 +190,7 @@ def docker_engine(bridge=False):
         yield docker
 
 
-def _settings(folder, bridge):
+def _settings(folder, bridge, iptables):
     return {
         "hosts": [f"unix://{folder}/docker.sock"],
         "data-root": f"{folder}/data",
@@ -197,7 +198,7 @@ def _settings(folder, bridge):
         "storage-driver": "overlay2",
         "exec-opts": ["native.cgroupdriver=cgroupfs"],
         "bridge": "" if bridge else "none",
-        "iptables": False,
+        "iptables": iptables,
         "ip-forward": False,
         "ip-masq": False,
         "userland-proxy": False,

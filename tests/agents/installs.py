@@ -49,7 +49,7 @@ def test_what_is_installed_is_kept_and_is_in_a_fork_but_not_on_the_host(user, ma
     before = tree(user.home / ".local/bin")
     user.run(INSTALLS[manager], "--name", "dev")
     assert user.run("greet; own", "--name", "dev").stdout == "hello\nown\n"
-    user.pinfold("snapshot", "create", "dev", "--name", manager)
+    user.pinfold("snapshot", "create", "dev", manager)
     assert user.run("greet", "--snapshot", manager).stdout == "hello\n"
     assert tree(user.home / ".local/bin") == before
     user.run("greet", status=127)

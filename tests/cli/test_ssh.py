@@ -18,7 +18,7 @@ def user(user):
     need_program("ssh")
     # OpenSSH takes its home from the table of users, and not from HOME.
     known = f"  UserKnownHostsFile {user.tmp}/known\n  LogLevel ERROR\n  IdentityFile none\n"
-    config = write(user.tmp / "config", user.pinfold("ssh", "--config").stdout + known)
+    config = write(user.tmp / "config", user.pinfold("ssh", "--print-config").stdout + known)
     for name in ("ssh", "scp", "sftp"):
         script = f'#!/bin/sh\nexec /usr/bin/{name} -F {config} "$@"\n'
         write(user.tmp / "bin" / name, script, 0o755)

@@ -18,6 +18,7 @@ from pinfold.client.sandbox import sandbox_over
 from pinfold.concurrency.cancellation import Cancellable
 from pinfold.concurrency.waiting import drive
 from pinfold.host.state import state_dir
+from pinfold.rootfs.plan import Extras
 from pinfold.spec.errors import ImageError, printable
 from pinfold.spec.sandbox import make_spec
 from pinfold.spec.settings import NETWORK, having
@@ -34,6 +35,7 @@ def run(
     options: Mapping[str, Any],
     holder: str,
     say: Callable[[str], None] | None,
+    extras: Extras | None,
 ) -> list[str]:
     """Gives the new layer's folder, which lasts as long as `holder`."""
     tail: deque[str] = deque(maxlen=_TAIL)
@@ -49,7 +51,7 @@ def run(
     env = {**options.get("env", {}), **settings.variables}
     # With the root as the workspace, there is no /workspace unless the Dockerfile makes one.
     spec = make_spec(**{**options, "env": env, "user": settings.user})
-    handle = LocalBackend().create(spec, Unstored(origin.bare(image, workspace="/")))
+    handle = LocalBackend().create(spec, Unstored(origin.bare(image, workspace="/")), extras=extras)
     with wrap_sandbox(drive(sandbox_over(handle).__aenter__())) as box:
         process = box.start(_command(step, settings, box), cwd=settings.workdir)
         # Closing waits, which whoever cancels must not.

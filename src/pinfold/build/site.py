@@ -16,6 +16,7 @@ from pinfold.host.state import state_dir
 from pinfold.images import reference
 from pinfold.images.model import Progress
 from pinfold.kernel.atfork import FileLock
+from pinfold.rootfs.plan import Extras
 from pinfold.spec.errors import ImageError
 from pinfold.spec.images import BuildRequest
 
@@ -32,6 +33,7 @@ class Site(NamedTuple):
     scope: str = ""
     resolve: Callable[[str, BuildRequest, Progress | None], str] | None = None
     hosted: bool = False
+    extras: Extras | None = None  # For the sandbox of each RUN.
 
 
 def stored(name: str, request: BuildRequest, progress: Progress | None) -> str:

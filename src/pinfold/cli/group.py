@@ -21,6 +21,7 @@ _MODULES = {
     "run": "run_command",
     "agent": "agent.command",
     "ssh": "ssh.command",
+    "docker": "docker",
     "setup": "setup",
     "doctor": "doctor",
     "gc": "gc",

@@ -61,6 +61,10 @@ def _run(flags: dict[str, Any], command: list[str]) -> int:
         return run_named.run(settings, command)
     if settings.get("detach"):
         raise InvalidError("--detach needs --name NAME, by which to find the sandbox again")
+    if settings.get("docker"):
+        from pinfold.cli import run_named
+
+        return run_named.run_once(settings, command)
     arguments = read.sandbox_arguments(settings)
     timeout, ports = read.timeout(settings), read.published(settings)
     if not command and not ("image" in settings or "snapshot" in settings):

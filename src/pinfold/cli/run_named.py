@@ -5,6 +5,7 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from pinfold.backends.named import places
@@ -12,12 +13,13 @@ from pinfold.backends.named.backend import NamedBackend
 from pinfold.backends.named.handle import NamedHandle
 from pinfold.cli import reporting
 from pinfold.cli.messages import say, write_all
-from pinfold.spec.errors import InvalidError
+from pinfold.spec.errors import InvalidError, StateError
 
 if TYPE_CHECKING:
     from pinfold.backends.named.store import Definition
 
 SHELL = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
+_DOCKER = "pinfold.api.docker.inside:Inside"
 _REVIEWING = ("review", "apply", "save-diff")
 
 
@@ -41,6 +43,8 @@ def enter(settings: dict[str, Any], program: str = "", **more: Any) -> NamedHand
         defaults = arguments | {"cwd": settings.get("cwd")}
         definition["ports"] = [[*pair, "127.0.0.1"] for pair in read.published(settings)]
         definition["passed"] = [entry for entry in settings.get("env", ()) if "=" not in entry]
+    if settings.get("docker"):
+        more["extensions"] = more.get("extensions", {}) | {_DOCKER: {}}
     handle = backend.enter(name, given, defaults, **definition | more)  # type: ignore[arg-type]
     if exists or not defaults.get("image"):
         handle.start()
@@ -73,6 +77,8 @@ def run(
             diff_path(settings)  # Refused now, and not after an hour's work.
     handle = enter(settings, command[0] if command else "", **more)
     try:
+        if settings.get("docker") and "DOCKER_HOST" not in handle.about.env:
+            raise InvalidError(f"it runs without --docker; run `pinfold stop {handle.name}` first")
         say_ports(handle)
         before(handle)
         about, entrypoint = handle.about, settings.get("entrypoint")
@@ -86,6 +92,17 @@ def run(
         return foreground(handle, settings, words, cwd=cwd, timeout=timeout)
     finally:
         handle.close()
+
+
+def run_once(settings: dict[str, Any], command: list[str]) -> int:
+    """For what only the daemon can serve: a named sandbox that goes with its command."""
+    name = f"run-{os.urandom(4).hex()}"
+    reviewed = any(settings.get(flag) for flag in ("review", *_REVIEWING))
+    try:
+        return run(settings | {"name": name}, command, auto_remove=not reviewed)
+    finally:
+        with suppress(StateError):  # It has gone by itself.
+            NamedBackend().open(name).remove(force=True)
 
 
 def _detach(handle: NamedHandle, settings: dict[str, Any], command: list[str]) -> int:

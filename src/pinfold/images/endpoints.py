@@ -5,7 +5,7 @@ from __future__ import annotations
 import ipaddress
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -18,12 +18,21 @@ _HOST = r"(?:[a-zA-Z0-9.-]+|\[[0-9a-fA-F:]+\])(?::[0-9]{1,5})?"
 _MIRROR = re.compile(rf"(?:({_HOST})=)?(?:(https?)://)?({_HOST})((?:/[a-z0-9._-]+)*)/?")
 
 
+class Route(NamedTuple):
+    """How registries are reached for another process, which gets none of this one's logins."""
+
+    environ: Mapping[str, str]
+    tunnel: Callable[[str, int], str] | None = None  # A sandbox's Unix socket to a host and port.
+    authority: str = ""  # One more to trust, as PEM.
+
+
 class RegistryEndpoint(NamedTuple):
     host: str
     schemes: tuple[str, ...]  # In the order to try them.
     verify: bool
     prefix: str = ""  # Put before repository names, for a mirror that keeps them in a project.
     mirror: bool = False
+    route: Route | None = None
 
 
 def is_loopback(host: str) -> bool:
@@ -65,3 +74,8 @@ def endpoints(registry: str, environ: Mapping[str, str] = os.environ) -> list[Re
             prefix = match[4][1:] + "/" if match[4] else ""
             found.append(reach(match[3], match[2])._replace(prefix=prefix, mirror=True))
     return [*found, reach("registry-1.docker.io" if registry == HUB else registry, None)]
+
+
+def routed(registry: str, route: Route | None) -> list[RegistryEndpoint]:
+    found = endpoints(registry, route.environ if route else os.environ)
+    return [endpoint._replace(route=route) for endpoint in found]

@@ -30,6 +30,7 @@ def import_image(
     name: Reference,
     platform: str | None,
     select: str | None,
+    hold: str | None = None,
 ) -> str:
     given = os.fspath(source) if isinstance(source, str | os.PathLike) else source
     shown = printable(given) if isinstance(given, str) else "the stream"
@@ -39,7 +40,7 @@ def import_image(
         intake.unpack(plan.layers)
     except ImageError as error:
         raise ImageError(f"cannot import {shown}: {error}", error.code) from None
-    return intake.publish(plan, {"names": name.full})
+    return intake.publish(plan, {"holds": hold} if hold else {"names": name.full})
 
 
 def _same(label: str, wanted: str) -> bool:

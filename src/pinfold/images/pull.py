@@ -15,7 +15,7 @@ from typing import TypeVar
 from pinfold.concurrency.cancellation import Cancellable
 from pinfold.images import limits, manifest
 from pinfold.images.credentials import Login
-from pinfold.images.endpoints import endpoints
+from pinfold.images.endpoints import Route, routed
 from pinfold.images.intake import Intake
 from pinfold.images.layout import hex_of, unlink
 from pinfold.images.manifest import Blob, ImagePlan, Layer
@@ -30,7 +30,12 @@ PARALLEL = 4
 
 
 def pull_image(
-    intake: Intake, wanted: Reference, platform: str | None, login: tuple[str, str] | None
+    intake: Intake,
+    wanted: Reference,
+    platform: str | None,
+    login: tuple[str, str] | None,
+    route: Route | None = None,
+    hold: str | None = None,
 ) -> str:
     platform = manifest.wanted_platform(platform)
     given = Login("the caller", *login) if login else None
@@ -39,7 +44,7 @@ def pull_image(
         with ExitStack() as stack:
             stack.enter_context(Cancellable(stop.set))
             sources = []
-            for endpoint in endpoints(wanted.registry):
+            for endpoint in routed(wanted.registry, route):
                 # A login is for the registry that the caller named, never for its mirrors.
                 source = Repository(endpoint, wanted, None if endpoint.mirror else given, stop)
                 sources.append(stack.enter_context(closing(source)))
@@ -50,7 +55,7 @@ def pull_image(
             intake.unpack(plan.layers, downloads.wait)
     except ImageError as error:
         raise ImageError(f"cannot pull {wanted}: {error}", error.code) from None
-    return intake.publish(plan, {"names": wanted.full})
+    return intake.publish(plan, {"holds": hold} if hold else {"names": wanted.full})
 
 
 def _first(

@@ -14,7 +14,7 @@ import httpx2
 from pinfold.concurrency import cancellation
 from pinfold.images import manifest, reference
 from pinfold.images.credentials import Login
-from pinfold.images.endpoints import endpoints
+from pinfold.images.endpoints import Route, routed
 from pinfold.images.intake import Intake
 from pinfold.images.layout import StoreLayout, explained
 from pinfold.images.model import Progress
@@ -37,6 +37,7 @@ def push_image(
     name: str,
     login: tuple[str, str] | None = None,
     progress: Progress | None = None,
+    route: Route | None = None,
 ) -> str:
     """Send an image of the store at `root`, less what the registry has. Gives its digest there."""
     wanted, layout = reference.parse_tag(name), StoreLayout(root)
@@ -44,7 +45,9 @@ def push_image(
         if (plan := intake.keep(image_id)) is None:
             raise ImageError("the image has been removed", "image_not_found")
         document = oci_manifest(layout, plan.config, plan.layers)
-        with closing(_Target(wanted, Login("the caller", *login) if login else None)) as target:
+        with closing(
+            _Target(wanted, Login("the caller", *login) if login else None, route)
+        ) as target:
             for layer in plan.layers:
                 intake.report(layer, "waiting")
             for layer in dict.fromkeys(plan.layers):
@@ -73,8 +76,10 @@ def _chunks(path: str, sent: Callable[[int], object]) -> Iterator[bytes]:
 
 
 class _Target(Repository):
-    def __init__(self, wanted: reference.Reference, login: Login | None = None) -> None:
-        super().__init__(endpoints(wanted.registry)[-1], wanted, login, threading.Event())
+    def __init__(
+        self, wanted: reference.Reference, login: Login | None = None, route: Route | None = None
+    ) -> None:
+        super().__init__(routed(wanted.registry, route)[-1], wanted, login, threading.Event())
         self._base: httpx2.URL | None = None
 
     def _url(self, path: str) -> httpx2.URL:

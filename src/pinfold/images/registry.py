@@ -13,7 +13,7 @@ from typing import TypeVar
 import httpx2
 
 from pinfold.images.credentials import Login, find_login
-from pinfold.images.endpoints import RegistryEndpoint
+from pinfold.images.endpoints import RegistryEndpoint, Route, routed
 from pinfold.images.manifest import ACCEPT, digest_of
 from pinfold.images.reference import DIGEST, Reference, canonical_registry
 from pinfold.images.transport import (
@@ -73,13 +73,22 @@ class Repository:
         self._name = endpoint.prefix + wanted.repository
         self._schemes = endpoint.schemes
         self._transport = RegistryTransport(endpoint)
-        self._login = login
+        self._login = login or (endpoint.route and Login("the client"))
         self._stop = stop
         self._authorization = ""
         self._authorizing = threading.Lock()
 
     def close(self) -> None:
         self._transport.close()
+
+    def greet(self) -> None:
+        """Ask for nothing but to be let in."""
+        if (response := self._reach("/v2/", {})[1]).status_code == 401:
+            response.close()
+            response = self._reach("/v2/", {"Authorization": self._answer(response)})[1]
+        if response.status_code != 200:
+            raise self._refusal(response, "")
+        response.close()
 
     def retrying(self, attempt: Callable[[], T], position: Callable[[], int] = int) -> T:
         """Try until ATTEMPTS in a row have failed without moving `position` any further."""
@@ -174,7 +183,8 @@ class Repository:
 
     def _token(self, url: httpx2.URL, challenge: dict[str, str], login: Login) -> str:
         realm = self._transport.onward(url, challenge["realm"])
-        fields = {"scope": challenge.get("scope") or f"repository:{self._name}:pull"}
+        scope = challenge.get("scope") or (self._name and f"repository:{self._name}:pull")
+        fields = {"scope": scope} if scope else {}
         if "service" in challenge:
             fields["service"] = challenge["service"]
         if login.refresh:
@@ -232,3 +242,11 @@ class Repository:
         for secret in filter(None, secrets):
             text = text.replace(secret, "…")
         return f" ({printable(text, 300)})"
+
+
+def check_login(registry: str, login: tuple[str, str], route: Route | None) -> None:
+    endpoint, wanted = routed(registry, route)[-1], Reference(registry, "", "")
+    with closing(
+        Repository(endpoint, wanted, Login("the caller", *login), threading.Event())
+    ) as it:
+        it.greet()

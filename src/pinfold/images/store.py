@@ -18,6 +18,7 @@ from pinfold.kernel.atfork import close_private
 from pinfold.spec.errors import ImageError, printable
 
 if TYPE_CHECKING:
+    from pinfold.images.endpoints import Route
     from pinfold.images.intake import Intake
     from pinfold.images.sweep import ListedImage, Removed
     from pinfold.spec.ids import Owner
@@ -62,13 +63,18 @@ class ImageStore:
         *,
         platform: str | None = None,
         login: tuple[str, str] | None = None,
+        route: Route | None = None,
+        hold: str | None = None,
     ) -> Image:
-        """Ask the registry what `name` is now, and fetch whatever of it is missing."""
+        """Ask the registry what `name` is now, and fetch whatever of it is missing.
+
+        With `hold`, here and in `import_image`, the image gets that in place of the name.
+        """
         from pinfold.images.pull import pull_image
 
         wanted = reference.parse(name)
         with self._explained(f"pull {wanted}"), self._intake(progress) as intake:
-            return self._image(pull_image(intake, wanted, platform, login))
+            return self._image(pull_image(intake, wanted, platform, login, route, hold))
 
     def import_image(
         self,
@@ -78,13 +84,14 @@ class ImageStore:
         *,
         platform: str | None = None,
         select: str | None = None,
+        hold: str | None = None,
     ) -> Image:
         """Take in a root filesystem, an OCI layout or `docker save` output, as a folder or tar."""
         from pinfold.images.importing import import_image
 
         wanted = reference.parse_tag(name)
         with self._explained(f"import {wanted}"), self._intake(progress) as intake:
-            return self._image(import_image(intake, source, wanted, platform, select))
+            return self._image(import_image(intake, source, wanted, platform, select, hold))
 
     def export(
         self, ref: str, target: str | BinaryIO, *, folder: bool = False, name: str | None = None

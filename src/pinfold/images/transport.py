@@ -12,11 +12,12 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
 import httpx2
 
 from pinfold.images.credentials import docker_folder
-from pinfold.images.endpoints import INSECURE, RegistryEndpoint, is_loopback
+from pinfold.images.endpoints import INSECURE, RegistryEndpoint, Route, is_loopback
 from pinfold.spec.errors import ImageError, printable
 
 MAX_REDIRECTS = 10
@@ -81,6 +82,21 @@ def translated(url: httpx2.URL) -> Iterator[None]:
         raise Passing(f"the connection to {host} failed ({why})", "registry_unreachable") from None
 
 
+def _along(route: Route, url: httpx2.URL, tls: ssl.SSLContext) -> httpx2.HTTPTransport:
+    if route.tunnel:
+        port = url.port or (443 if url.scheme == "https" else 80)
+        return httpx2.HTTPTransport(tls, uds=route.tunnel(url.host, port))
+    given = {
+        n.lower().removesuffix("_proxy"): v
+        for n, v in route.environ.items()
+        if n.lower().endswith("_proxy")
+    }
+    direct = is_loopback(url.host) or proxy_bypass_environment(url.host, given)
+    return httpx2.HTTPTransport(
+        tls, proxy=None if direct else given.get(url.scheme) or given.get("all") or None
+    )
+
+
 class RegistryTransport:
     def __init__(self, endpoint: RegistryEndpoint) -> None:
         self._endpoint = endpoint
@@ -88,7 +104,7 @@ class RegistryTransport:
             self._netloc = httpx2.URL(f"https://{endpoint.host}").netloc
         except (httpx2.InvalidURL, UnicodeError):
             raise ImageError(f"'{endpoint.host}' is not a host", "registry_config") from None
-        self._clients: dict[tuple[bool, bool], httpx2.Client] = {}
+        self._clients: dict[tuple[object, ...], httpx2.Client] = {}
         self._lock = threading.Lock()
         logging.getLogger("httpx2").addFilter(_QUIET)
 
@@ -139,22 +155,34 @@ class RegistryTransport:
     def _client(self, url: httpx2.URL) -> httpx2.Client:
         # An insecure registry is no reason to trust the hosts that it sends us on to.
         verify = self._endpoint.verify or url.netloc != self._netloc
-        proxied = not is_loopback(url.host)
+        proxied, route = not is_loopback(url.host), self._endpoint.route
+        key = verify, origin(url) if route else proxied
         with self._lock:
-            if (verify, proxied) not in self._clients:
+            if key not in self._clients:
                 try:
+                    tls = self._tls(verify)
                     client = httpx2.Client(
-                        verify=self._tls(verify), trust_env=proxied, timeout=_TIMEOUT
+                        verify=tls,
+                        trust_env=proxied and not route,
+                        timeout=_TIMEOUT,
+                        transport=route and _along(route, url, tls),
                     )
                 except (ValueError, ImportError, httpx2.InvalidURL):
                     message = "HTTPS_PROXY, HTTP_PROXY or ALL_PROXY is not a proxy that we can use"
                     raise ImageError(message, "registry_config") from None
-                self._clients[verify, proxied] = client
-            return self._clients[verify, proxied]
+                self._clients[key] = client
+            return self._clients[key]
 
     def _tls(self, verify: bool) -> ssl.SSLContext:
         """The system's authorities, with those and the client certificate in Docker's certs.d."""
         context = ssl.create_default_context() if verify else httpx2.create_ssl_context(False)
+        if route := self._endpoint.route:
+            if os.path.isfile(bundle := route.environ.get("SSL_CERT_FILE", "")):
+                context.load_verify_locations(bundle)
+            if route.authority:
+                context.load_verify_locations(cadata=route.authority)
+            if route.tunnel:
+                return context  # A client certificate is a login.
         for base in ("/etc/docker", docker_folder()):
             folder = glob.escape(os.path.join(base, "certs.d", self._endpoint.host))
             for path in sorted(glob.glob(f"{folder}/*.crt") + glob.glob(f"{folder}/*.cert")):

@@ -16,8 +16,11 @@ CLONE_NEWUSER = 0x10000000
 CLONE_NEWPID = 0x20000000
 CLONE_NEWNET = 0x40000000
 
+_NS_GET_USERNS = 0xB701
+MS_RDONLY = 0x1
 MS_NOSUID = 0x2
 MS_NODEV = 0x4
+MS_NOEXEC = 0x8
 MS_REC = 0x4000
 MS_UNBINDABLE = 0x20000
 MS_PRIVATE = 0x40000
@@ -43,6 +46,13 @@ def unshare(flags: int) -> None:
 
 def setns(fd: int, kind: int) -> None:
     syscall("setns", fd, kind)
+
+
+def join_owner(namespace: int) -> None:
+    """Enter the user namespace that owns another, unless that is ours."""
+    owner = syscall("ioctl", namespace, _NS_GET_USERNS, 0)
+    if not os.path.samestat(os.fstat(owner), os.stat("/proc/self/ns/user")):
+        setns(owner, CLONE_NEWUSER)
 
 
 def mount(kind: str | None, target: str, flags: int, options: str = "") -> None:

@@ -106,6 +106,8 @@ class Gateway:
         _mirrored(policy)
         self.redirect_problem = ""
         """After `attach`: why only clients of the proxy get out, or empty if all do."""
+        self.on_policy: Callable[[], object] | None = None
+        """Called after each change of the policy."""
         self._lock = threading.RLock()
         self._owner: int | None = os.getpid()
         self._sandbox: Enter | None = None
@@ -238,7 +240,9 @@ class Gateway:
                 _, fds = self._sandbox(netns.listen, missing, sorted(wanted), self._held_families)
                 fresh = {at: socket.socket(fileno=fd) for at, fd in zip(missing, fds, strict=True)}
             loop.run(self._listeners.set_policy(policy, wanted, fresh))
-            return policy
+        if self.on_policy:
+            self.on_policy()
+        return policy
 
     def patch_policy(self, rules: Iterable[Rule] = (), *, remove: Iterable[str] = ()) -> Policy:
         """Drop the rules whose targets are in `remove`, then put `rules` first."""

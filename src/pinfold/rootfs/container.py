@@ -6,9 +6,11 @@ import errno
 import fcntl
 import os
 import stat
+from contextlib import suppress
 
 from pinfold.kernel import mounts as kernel
-from pinfold.kernel.paths import RESOLVE_IN_ROOT, Fd, openat2
+from pinfold.kernel.paths import AT_FDCWD, RESOLVE_IN_ROOT, RESOLVE_NO_MAGICLINKS, Fd, openat2
+from pinfold.kernel.pidfd import Pidfd
 from pinfold.rootfs.assembly import attach, make_bench
 from pinfold.rootfs.mount import Lent, Mount, ReadOnly, System, Writable
 from pinfold.spec.errors import InvalidError, printable
@@ -20,6 +22,23 @@ if TYPE_CHECKING:
 WHOLE_VIEW = "/run/.pinfold"
 MAX_FILL_DEPTH = 200
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+def lend(pidfd: int, path: str) -> tuple[str, list[int]]:
+    """A job for `Machine.enter`: a detached copy of what the sandbox sees at `path`, or why not."""
+    theirs, was_root = Pidfd(pidfd).open("ns/mnt"), os.geteuid() == 0
+    if was_root:
+        with suppress(PermissionError):
+            os.setgroups([])
+    kernel.join_owner(theirs)
+    kernel.setns(theirs, kernel.CLONE_NEWNS)
+    if was_root:  # The host's root could pass through directories that the sandbox cannot.
+        os.setresgid(0, 0, 0)
+        os.setresuid(0, 0, 0)
+    try:
+        return "", [kernel.open_tree(openat2(AT_FDCWD, path, os.O_PATH, RESOLVE_NO_MAGICLINKS))]
+    except OSError as error:
+        return str(error.strerror), []
 
 
 def take_lent(mounts: list[Mount]) -> dict[str, int]:

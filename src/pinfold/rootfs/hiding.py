@@ -7,7 +7,6 @@ So `Watch` notices that, and `cover` mounts another in the running sandbox.
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
 import select
 import stat
@@ -22,7 +21,6 @@ from pinfold.kernel.pidfd import Pidfd
 from pinfold.rootfs.mount import Bind, Mount, Subtree, covering, in_order, rebase, within
 from pinfold.spec.errors import HostError, PinfoldError, printable
 
-_NS_GET_USERNS = 0xB701
 _IN_MOVED_TO, _IN_CREATE, _IN_Q_OVERFLOW = 0x80, 0x100, 0x4000
 _EVENT = struct.Struct("iIII")
 
@@ -135,11 +133,9 @@ class Watch:
 def cover(pidfd: int, blanks: str, places: list[str]) -> tuple[bool, list[int]]:
     """A job for `Machine.enter`. Gives whether any of the sandbox's `places` was uncovered."""
     theirs = Pidfd(pidfd).open("ns/mnt")
-    owner = fcntl.ioctl(theirs, _NS_GET_USERNS)
     # By descriptor, as the sandbox's ids may have no way into the state directory.
     os.chdir(blanks)
-    if not os.path.samestat(os.fstat(owner), os.stat("/proc/self/ns/user")):
-        kernel.setns(owner, kernel.CLONE_NEWUSER)
+    kernel.join_owner(theirs)
     kernel.unshare(kernel.CLONE_NEWNS)
     spares = [
         [kernel.open_tree(os.open(kind, os.O_PATH)) for kind in ("file", "directory")]

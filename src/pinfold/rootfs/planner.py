@@ -47,7 +47,7 @@ from pinfold.spec.sandbox import Spec
 
 _HOSTS = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
 # Docker's. In a user namespace, MKNOD and AUDIT_WRITE allow nothing, but programs look for them.
-_IMAGE_CAPABILITIES = """
+IMAGE_CAPABILITIES = """
     CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETGID SETUID SETPCAP NET_BIND_SERVICE NET_RAW SYS_CHROOT
     MKNOD AUDIT_WRITE
 """
@@ -312,7 +312,7 @@ class Planner:
         container, lent = self._container, [m for m in self.mounts if isinstance(m, Lent)]
         exposed = bool(self.host_folders()) or any(mount.writable for mount in lent)
         self._guard = self._ids.real_root and exposed
-        capabilities = _IMAGE_CAPABILITIES.split() + ([] if self._guard else ["SETFCAP"])
+        capabilities = IMAGE_CAPABILITIES.split() + ([] if self._guard else ["SETFCAP"])
         capabilities += container.capabilities if container else ()
         privileged = self._image and (not self._single_uid_map or self.account[0] == 0)
         overlays = any(tree["layers"] or tree["review"] for tree in self.trees.values())

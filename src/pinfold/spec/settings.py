@@ -161,6 +161,8 @@ SETTINGS = (
     Setting("secrets", "secrets", SERVER | BUILD | EVAL | NETWORK, "ENVVAR@HOST[:PORT]",
             "Let it use this variable at that host, unseen.", flag="secret"),
     Setting("ssh_agent", "switch", COMMAND, "", "Let the command use your ssh-agent."),
+    Setting("docker", "switch", COMMAND, "",
+            "Give it a Docker socket of its own. Containers get its policy and limits."),
     Setting("join", "joins", SERVER),
     Setting("publish", "ports", COMMAND | ANYWHERE, "[HOST_PORT:]PORT",
             "Serve this port of the sandbox on your loopback."),
@@ -176,7 +178,7 @@ SETTINGS = (
 )
 # fmt: on
 FLAGS = {row.flag: row for row in SETTINGS if row.help}
-FOREGROUND = ("name", "detach", "ssh-agent")  # These flags are only for `run` and `agent`.
+FOREGROUND = ("name", "detach", "ssh-agent", "docker")  # Only for `run` and `agent`.
 ARGUMENTS = {row.name: row for row in SETTINGS if not row.traits & COMMAND}
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from pinfold.rootfs.hiding import Watch, cover
 from pinfold.spec.errors import PinfoldError, printable
@@ -17,11 +17,18 @@ if TYPE_CHECKING:
     from pinfold.spec.sandbox import Spec
 
 
-class Hidden:
-    """`stop` is a method, whose object is not kept alive by this."""
+class _Instance(Protocol):
+    machine: Machine
+    on_uncovered: Callable[[], object] | None
 
-    def __init__(self, spec: Spec, layout: Layout, machine: Machine, stop: Callable[[str], None]):
-        self._machine, self._stop = machine, weakref.WeakMethod(stop)
+    def stop(self, reason: str, /) -> None: ...
+
+
+class Hidden:
+    """It does not keep `instance` alive."""
+
+    def __init__(self, spec: Spec, layout: Layout, instance: _Instance) -> None:
+        self._machine, self._instance = instance.machine, weakref.ref(instance)
         self._can_mount = not can(spec.runtime, "own_kernel")
         self._hidden, self._blanks = layout.guarded["hidden"], layout.guarded["blanks"]
         self._notices: dict[str, str] = {}
@@ -34,12 +41,14 @@ class Hidden:
             if self._can_mount:
                 if self._machine.enter(cover, self._blanks, self._hidden[path][1])[0]:
                     self._notices[path] = f"{what}. It was in reach until it was covered again."
+                    if (instance := self._instance()) and instance.on_uncovered:
+                        instance.on_uncovered()
                 return
         except (PinfoldError, OSError):
             pass
         try:
-            if stop := self._stop():
-                stop(f"{what}, and could not be covered, so the sandbox was stopped")
+            if instance := self._instance():
+                instance.stop(f"{what}, and could not be covered, so the sandbox was stopped")
         except PinfoldError:
             pass  # It has ended.
 

@@ -85,7 +85,7 @@ class Instance:
             if self.layout.guarded.get("hidden"):
                 from pinfold.backends.local.hidden import Hidden
 
-                self._hidden = Hidden(spec, self.layout, self.machine, self.stop)
+                self._hidden = Hidden(spec, self.layout, self)
             warn(notices + [ONE_ID] * (self.layout.image and ids().count == 1))
             failing.pop_all()
 
@@ -97,6 +97,7 @@ class Instance:
         self.disk: DiskLimit | None = None
         self.guards: Guards | None = None
         self._hidden = None
+        self.on_uncovered: Callable[[], object] | None = None  # A hidden path has been replaced.
         self.lock = threading.RLock()  # For stopping, pausing and capturing.
         self._resumed_at = 0.0
         self.process = os.getpid()

@@ -94,10 +94,24 @@ class SharedNetwork:
             if len(self._seats) >= (most := min(MAX_MEMBERS, self.subnet.num_addresses - 3)):
                 raise StateError(f"the network is full, with {most} members", "network_full")
             address = self._checked(IPv4Address(join.address)) if join.address else self._free()
-            seat = self._seats[address] = Seat(self, sandbox, join.names, address, evict)
-            for name in seat.names:
-                self._named[name] = (*self._named.get(name, ()), seat)
+            seat = self._seats[address] = Seat(self, sandbox, (), address, evict)
+            self._call(seat, join.names)
             return seat
+
+    def _call(self, seat: Seat, names: tuple[str, ...]) -> None:
+        for name in {*seat.names} - {*names}:
+            self._named[name] = tuple(s for s in self._named[name] if s is not seat)
+            if not self._named[name]:
+                del self._named[name]
+        for name in {*names} - {*seat.names}:
+            self._named[name] = (*self._named.get(name, ()), seat)
+        seat.names = names
+
+    def rename(self, sandbox: str, names: tuple[str, ...]) -> None:
+        with self._lock:
+            for seat in self._seats.values():
+                if seat.sandbox == sandbox:
+                    self._call(seat, names)
 
     def _checked(self, address: IPv4Address) -> IPv4Address:
         if not self.subnet[0] < address < self.subnet[-1]:
@@ -127,10 +141,7 @@ class SharedNetwork:
         with self._lock:
             if self._seats.get(seat.address) is seat:
                 del self._seats[seat.address]
-                for name in seat.names:
-                    self._named[name] = tuple(s for s in self._named[name] if s is not seat)
-                    if not self._named[name]:
-                        del self._named[name]
+                self._call(seat, ())
 
     def close(self) -> None:
         """Its members leave it, and run on."""

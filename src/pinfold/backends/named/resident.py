@@ -330,6 +330,11 @@ class Resident(Loaded):
             if self._handle is handle:
                 self._finish()
 
+    def do_kill(self) -> None:
+        with self.lock:
+            self._stopping = True
+            self._finish()
+
     def do_remove(self, force: bool) -> None:
         with self.lock:
             self._notice_loss()

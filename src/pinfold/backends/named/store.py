@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from pinfold.backends.local.origin import Record
 
 FORMAT = 1
+OWNER = (
+    "pinfold.owner"  # A label. The name starts with that id and a dot, and it goes with its owner.
+)
 _STATES = {each.value: each for each in (State.RUNNING, State.PAUSED, State.STOPPED)}
 
 
@@ -244,12 +247,14 @@ def remove(state: str, folder: str) -> None:
     """The caller holds its lock. Removing the record needs no room, and `gc` can do the rest."""
     from pinfold.backends.local.origin import image_store
 
+    if os.path.isdir(f"{folder}/docker"):
+        _remove_owned(state, places.id_of(folder))
     with FileLock(places.names(state), fcntl.LOCK_EX):
         for path in [f"{folder}/sandbox.json", *_links_to(state, folder)]:
             with suppress(FileNotFoundError):
                 os.unlink(path)
     for name in os.listdir(folder):
-        if name.startswith("files-"):
+        if name.startswith(("files-", "docker")):
             discard_files(f"{folder}/{name}")
     with suppress(OSError):
         for name in os.listdir(folder):
@@ -257,6 +262,20 @@ def remove(state: str, folder: str) -> None:
         os.rmdir(folder)
     if os.path.isdir(f"{state}/images/holds"):
         image_store(state).release(f"sandbox:{os.path.basename(folder)}")
+
+
+def _remove_owned(state: str, id: str) -> None:
+    """The containers and images of a sandbox's own Docker engine, which has stopped."""
+    from pinfold.backends.local.origin import image_store
+
+    for name in places.listdir(places.names(state)):
+        if name.startswith(f"{id}.") and (folder := places.named(state, name)):
+            with suppress(StateError, FileNotFoundError), FileLock(folder, fcntl.LOCK_EX):
+                if load(folder)["labels"].get(OWNER) == id:
+                    remove(state, folder)
+    for hold in image_store(state).holds():
+        if hold.startswith(f"sandbox:{id}:"):
+            image_store(state).release(hold)
 
 
 def discard_files(files: str) -> None:

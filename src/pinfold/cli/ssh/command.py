@@ -20,7 +20,7 @@ _DOMAIN = ".pinfold"
 @click.command()
 @click.argument("sandbox", required=False, shell_complete=stored_names)
 @click.option("--ssh-agent", is_flag=True, help="Let its commands use your ssh-agent.")
-@click.option("--config", is_flag=True, help="Print the lines for ~/.ssh/config.")
+@click.option("--print-config", "config", is_flag=True, help="Print the lines for ~/.ssh/config.")
 @with_targets
 def ssh(targets: Targets, sandbox: str | None, ssh_agent: bool, config: bool) -> None:
     """Serve as ssh's ProxyCommand for a sandbox.
@@ -30,10 +30,10 @@ def ssh(targets: Targets, sandbox: str | None, ssh_agent: bool, config: bool) ->
 
     \b
     Examples:
-      pinfold ssh --config >>~/.ssh/config
+      pinfold ssh --print-config >>~/.ssh/config
     """
     if config == bool(sandbox):
-        raise click.UsageError("give either SANDBOX or --config")
+        raise click.UsageError("give either SANDBOX or --print-config")
     if not sandbox:
         words = [sys.executable, "-m", "pinfold", "ssh", *["--ssh-agent"] * ssh_agent]
         command = shlex.join(words).replace("%", "%%")

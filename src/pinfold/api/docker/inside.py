@@ -1,0 +1,163 @@
+"""`--docker`: a sandbox's own engine. Its socket faces whatever runs in the sandbox."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+from contextlib import ExitStack, closing, suppress
+from typing import Any
+
+from pinfold.api.docker import lifecycle, networks, server, wiring
+from pinfold.api.docker.engine import Engine, Terms, engines
+from pinfold.api.docker.http import ApiError
+from pinfold.api.docker.readers import ask
+from pinfold.api.docker.tunnels import Tunnels
+from pinfold.backends.local.handle import LocalHandle
+from pinfold.backends.local.unix_sockets import listen_inside, require_sockets
+from pinfold.backends.named.resident import Extension, Resident
+from pinfold.images.endpoints import Route, is_loopback
+from pinfold.network import netns
+from pinfold.protocol import ops
+from pinfold.rootfs.container import lend
+from pinfold.rootfs.plan import Extras, Nest
+from pinfold.spec.errors import FileError, HostError, InvalidError, PinfoldError, printable
+from pinfold.spec.limits import Limits
+from pinfold.spec.network import Network, Policy
+from pinfold.spec.sandbox import Spec
+
+SOCKET = "/tmp/.pinfold-docker.sock"
+_ENV = {
+    "DOCKER_HOST": f"unix://{SOCKET}",
+    "DOCKER_BUILDKIT": "0",
+    "TESTCONTAINERS_HOST_OVERRIDE": "localhost",
+    "TESTCONTAINERS_CONNECTION_MODE": "docker_host",
+    "TESTCONTAINERS_RYUK_DISABLED": "true",  # Its containers end with the sandbox anyway.
+}
+
+
+class Inside(Extension):
+    """It is also its engine's `Lender`."""
+
+    nest: Nest
+
+    def __init__(self, resident: Resident, data: Any) -> None:
+        super().__init__(resident, data)
+        self._held = ExitStack()
+        self._following = threading.Lock()
+
+    def prepare(self, spec: Spec, extras: Extras) -> tuple[Spec, Extras]:
+        require_sockets(spec.runtime, "docker")
+        if spec.limits.disk:
+            raise InvalidError(
+                "docker cannot go with disk, which would not count images and volumes"
+            )
+        if spec.filesystem == "host" or (spec.network and spec.network.mode == "host"):
+            raise InvalidError("docker cannot go with the host's network, or its whole filesystem")
+        self.nest = f"nest-{self.resident.id}-{os.urandom(4).hex()}", spec.limits[:3]
+        self._environ = extras.environ
+        network = (
+            spec.network if spec.network and spec.network.policy else Network("allowlist", Policy())
+        )
+        return spec._replace(env=_ENV | spec.env, network=network), extras._replace(nest=self.nest)
+
+    def started(self, handle: LocalHandle) -> None:
+        self._held.close()  # After a rollback.
+        resident, held, gateway = self.resident, self._held, handle.gateway
+        assert gateway
+        self._handle, self._gateway = handle, gateway
+        self._engine = engine = Engine(resident.state, resident.using, resident.id)
+        os.makedirs(engine.folder, 0o700, exist_ok=True)  # `store.remove` looks for it.
+        self._tunnels = held.enter_context(closing(Tunnels(handle)))
+        engine.lender, engines[resident.id] = self, engine
+        held.callback(self._stop_all)
+        gateway.on_policy = self._follow_policy
+        handle.instance.on_uncovered = self._end_borrowers
+        listener, stream = listen_inside(handle.channel(), SOCKET)
+        held.enter_context(stream)
+        held.enter_context(closing(server.listen(listener, engine, self.terms)))
+        lifecycle.recover(engine, self.terms())
+
+    def stopping(self) -> None:
+        self._held.close()
+
+    def terms(self) -> Terms:
+        """Its limits are the nest's, and so are shared."""
+        gateway = self._gateway
+        spec = self._handle.spec._replace(
+            network=Network("allowlist", gateway.policy),
+            vault=gateway.vault if gateway.vault.credentials else None,
+            limits=Limits(),
+        )
+        authority = gateway.authority.certificate.decode() if gateway.authority else ""
+        return Terms(spec, Route(self._environ, self._tunnels.to, authority), SOCKET)
+
+    def lend(self, path: str, create: bool) -> int:
+        if create:
+            with suppress(FileError):  # It is there, or else the next step says what is wrong.
+                ask(self._handle.channel(), ops.MKDIR({"path": path, "whole": True, "mode": None}))
+        problem, fds = self._handle.instance.machine.enter(lend, path)
+        if problem:
+            raise InvalidError(f"cannot bind {printable(path)}: {problem}", "bad_mount")
+        return fds[0]
+
+    def listen(self, address: str, port: int) -> socket.socket:
+        if address not in ("0.0.0.0", "::") and not is_loopback(address):
+            raise InvalidError(f"a sandbox publishes ports on its loopback, and not on {address}")
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        fd = self._handle.instance.machine.enter(netns.sockets, int(family), 1)[1][0]
+        with ExitStack() as failing:
+            listener = failing.enter_context(socket.socket(fileno=fd))
+            try:
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                listener.bind(({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address), port))
+                listener.listen(socket.SOMAXCONN)
+            except OSError as error:
+                raise HostError(f"cannot listen on port {port}: {error.strerror}") from None
+            failing.pop_all()
+        return listener
+
+    def _each_container(self, work: Any) -> None:
+        """Wait for any that is starting, which may have read the terms before they changed."""
+        for container in self._engine.containers():
+            with (
+                suppress(PinfoldError, ApiError),
+                self._engine.using(container.sandbox) as resident,
+                resident.lock,
+            ):
+                work(resident, lifecycle.current(self._engine, resident))
+
+    def _follow_policy(self) -> None:
+        def follow(resident: Resident, container: Any) -> None:
+            network = wiring.egress(container.definition["endpoints"], self.terms().spec.network)
+            try:
+                if resident.is_running and network and network.policy:
+                    resident.set_policy(network.policy)
+            except PinfoldError:
+                resident.do_kill()
+
+        with self._following:
+            self._each_container(follow)
+
+    def _end_borrowers(self) -> None:
+        """A hidden path was replaced, and only the sandbox's own view has been covered again."""
+
+        def end(resident: Resident, container: Any) -> None:
+            if any(mount["type"] == "bind" for mount in container.definition["mounts"]):
+                resident.do_kill()
+
+        self._each_container(end)
+
+    def _stop_all(self) -> None:
+        engine = self._engine
+        engine.lender = None
+        self._gateway.on_policy = None
+
+        def end(resident: Resident, container: Any) -> None:
+            engine.live(container.sandbox).is_restarting = False
+            resident.do_kill()
+
+        self._each_container(end)
+        engines.pop(engine.owner, None)
+        for network in wiring.every(engine):
+            networks.close(network)
