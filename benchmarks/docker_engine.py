@@ -37,6 +37,7 @@ _SET_UP = """
 for folder in /run /opt /etc/docker; do
   [ ! -d $folder ] || mount -t tmpfs private $folder
 done
+ip link set lo up
 umount --recursive /sys/fs/cgroup
 if [ $# = 0 ]; then
   mount -t cgroup2 cgroup2 /sys/fs/cgroup
@@ -201,7 +202,7 @@ def _settings(folder, bridge, iptables):
         "iptables": iptables,
         "ip-forward": False,
         "ip-masq": False,
-        "userland-proxy": False,
+        "userland-proxy": iptables,
     }
 
 

@@ -1,6 +1,6 @@
 """Installs the clients, and stores what Docker's own engine answers to `cases`. It needs root.
 
-    python -m tests.docker.reference ANSWERS_JSON [--quick]
+python -m tests.docker.reference ANSWERS_JSON [--quick]
 """
 
 import subprocess

@@ -19,7 +19,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pinfold.rootfs.plan import Plan
 
-WHOLE_VIEW = "/run/.pinfold"
+WHOLE_VIEW = "/.pinfold-held"  # At the top, where no bind can hold its mount point.
 MAX_FILL_DEPTH = 200
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
+from contextlib import suppress
 
 from pinfold.kernel.paths import AT_FDCWD, RESOLVE_BENEATH, RESOLVE_NO_SYMLINKS, Fd, openat2
 from pinfold.rootfs.mount import (
@@ -19,10 +20,12 @@ from pinfold.rootfs.mount import (
     File,
     Mount,
     Proc,
+    SharedMemory,
     Subtree,
     Symlink,
     Sys,
     System,
+    Writable,
     in_order,
     rebase,
     within,
@@ -184,18 +187,20 @@ def _require_apart(moved: Mount, asked: str, done: dict[str, Mount]) -> None:
 def _prepare(mount: Mount, done: dict[str, Mount], trees: dict[str, _Tree], plan: Plan) -> bool:
     """Get `mount.dest` ready. False if that was all that the mount needed."""
     under = nearest(done, mount.dest)
+    is_folder = not isinstance(mount, File | Symlink)
+    if isinstance(mount, System | Device | Bind):
+        is_folder = os.path.isdir(mount.source)
+    if plan["container"] and isinstance(under, Writable | SharedMemory):  # As Docker does.
+        _make_point(under.source, rebase(mount.dest, under.dest, ""), is_folder)
     if not isinstance(under, Subtree | Bind):
         return True
     path = rebase(mount.dest, under.dest, "")
     if isinstance(under, Bind):
-        # Nothing is ever made in the user's own folders.
+        # Nothing else is ever made in the user's own folders.
         if under.dest != "/":
             with open_source(under.source) as folder:
                 os.close(open_within(folder, path))
         return True
-    is_folder = not isinstance(mount, File | Symlink)
-    if isinstance(mount, System | Device | Bind):
-        is_folder = os.path.isdir(mount.source)
     # An image may really link /bin to usr/bin. Elsewhere a link is a sandbox's doing.
     follow = plan["image"] and under.dest == "/" and not isinstance(mount, Proc | Dev | Sys)
     real = trees[under.tree].place(os.path.join(under.path, path), mount, is_folder, follow)
@@ -204,6 +209,18 @@ def _prepare(mount: Mount, done: dict[str, Mount], trees: dict[str, _Tree], plan
         if not real or nearest(done, mount.dest) is not under:
             raise OSError(errno.ELOOP, "the image links it to another mount")
     return not isinstance(mount, File | Symlink)
+
+
+def _make_point(top: str, path: str, is_folder: bool) -> None:
+    """Whatever fails here, opening the mount point then reports."""
+    parts = [part for part in path.split("/") if part]
+    with open_source(top) as folder:
+        for count, name in enumerate(parts):
+            with suppress(OSError), open_within(folder, "/".join(parts[:count])) as above:
+                if is_folder or count < len(parts) - 1:
+                    os.mkdir(name, 0o755, dir_fd=above)
+                else:
+                    os.mknod(name, 0o644, dir_fd=above)
 
 
 def _make_folder(tree: _Tree, path: str, mode: int, owner: tuple[int, int], follow: bool) -> None:
