@@ -3,8 +3,10 @@
 import os
 import select
 import signal
+from contextlib import suppress
 from pathlib import Path
 
+from pinfold import StateError
 from pinfold.backends.named import places
 from pinfold.backends.named.backend import NamedBackend
 from pinfold.host.state import state_dir
@@ -35,9 +37,12 @@ def end_daemons(state):
             end(pid)
 
 
-def remove_all():
+def remove_all(daemons=True):
     """No named sandbox of this state directory is left, and no daemon."""
     backend = NamedBackend()
     for folder in places.stored(backend.state):
-        backend.open(places.id_of(folder)).remove(force=True)
-    end_daemons(state_dir())
+        with suppress(StateError):  # It has gone with its owner, or by itself.
+            backend.open(places.id_of(folder)).remove(force=True)
+    assert places.stored(backend.state) == []
+    if daemons:
+        end_daemons(state_dir())

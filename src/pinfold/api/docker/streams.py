@@ -41,29 +41,32 @@ def _wanted(call: Call) -> set[int]:
     return {number for name, number in _STREAMS.items() if call.flag(name)}
 
 
-def _lines(pieces: Iterable[log.Piece], streams: set[int]) -> Iterator[tuple[log.Piece, bool]]:
-    """The pieces, cut after each line, and whether each begins one."""
+def _lines(
+    pieces: Iterable[log.Piece], streams: set[int]
+) -> Iterator[tuple[log.Piece, list[tuple[bytes, bool]]]]:
+    """Each piece, cut after each line, with whether each part begins one."""
     begins = dict.fromkeys(_STREAMS, True)
     for piece in pieces:
-        for line in re.findall(rb"[^\n]*\n|[^\n]+", piece.data):
-            if _STREAMS[piece.stream] in streams:
-                yield piece._replace(data=line), begins[piece.stream]
-            begins[piece.stream] = line.endswith(b"\n")
+        if _STREAMS[piece.stream] in streams:
+            parts = re.findall(rb"[^\n]*\n|[^\n]+", piece.data)
+            yield piece, [(part, n > 0 or begins[piece.stream]) for n, part in enumerate(parts)]
+            begins[piece.stream] = piece.data.endswith(b"\n")
 
 
 def _replay(call: Call, container: Container, going_on: Callable[[], bool], tail: int = -1) -> None:
     folder, streams = places.folder(call.engine.state, container.sandbox), _wanted(call)
     since, until = (times.moment(call.text(name)) for name in ("since", "until"))
-    skip, stamped = 0, call.flag("timestamps")
+    skip, terminal = 0, container.config["Tty"]
     if tail >= 0:
-        skip = sum(begins for _, begins in _lines(log.read(folder), streams)) - tail
-    call.begin(stream_kind(container.config["Tty"]))
+        skip = sum(new for _, parts in _lines(log.read(folder), streams) for _, new in parts) - tail
+    call.begin(stream_kind(terminal))
     pieces = log.read(folder, lambda: going_on() and not 0 < until < time.time())
-    for line, begins in _lines(pieces, streams):
-        skip -= begins
-        if skip < 0 and since <= line.time <= (until or line.time):
-            stamp = f"{times.stamp(line.time)} ".encode() if stamped and begins else b""
-            call.write(framed(_STREAMS[line.stream], stamp + line.data, container.config["Tty"]))
+    for piece, parts in _lines(pieces, streams):
+        stamp, wanted = f"{times.stamp(piece.time)} ".encode() * call.flag("timestamps"), []
+        for part, begins in parts:
+            if (skip := skip - begins) < 0 and since <= piece.time <= (until or piece.time):
+                wanted.append(framed(_STREAMS[piece.stream], stamp * begins + part, terminal))
+        call.write(b"".join(wanted))
 
 
 @route("GET /containers/{}/logs", "follow stdout stderr since until timestamps tail details")

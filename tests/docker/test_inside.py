@@ -1,0 +1,194 @@
+"""`--docker`: the socket that a sandbox's own code holds."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from pinfold.backends.local.origin import image_store
+from pinfold.backends.named import places, store
+from pinfold.host.state import state_dir
+from tests.cli.rig import write
+from tests.docker.rig import in_sandbox, on_host, tar_of
+from tests.rigs.named import remove_all
+from tests.rigs.network import Rig, inside
+from tests.rigs.registry import real_registry
+from tests.support import eventually
+
+FETCH = "wget -qO /dev/null http://{}/ 2>/dev/null && echo reached || echo blocked"
+
+
+def names(docker):
+    return [
+        [each["Names"] for each in docker("GET /containers/json", all=1)],
+        [each["Name"] for each in docker("GET /volumes")["Volumes"]],
+        [each["Name"] for each in docker("GET /networks")[3:]],
+        sorted(tag for each in docker("GET /images/json") for tag in each["RepoTags"]),
+    ]
+
+
+def test_it_sees_only_its_own_and_moves_no_name_of_the_users(user):
+    with on_host(user) as host, in_sandbox(user) as own, in_sandbox(user, name="other") as other:
+        for docker in (host, other):
+            docker("POST /networks/create", {"Name": "theirs"})
+            theirs = docker.start(name="theirs", Binds=["theirs:/v"])
+            build = tar_of(("Dockerfile", f"FROM base\nLABEL private={theirs}"))
+            docker("POST /build", build, t="private")
+            image = docker("GET /images/private/json")["Id"]
+            assert names(own) == [[], [], [], ["base:latest"]]
+            for ref in (theirs, theirs[:12], "theirs", "dev", "..", "other"):
+                own(f"GET /containers/{ref}/json", status=404)
+                own.create(status=404, VolumesFrom=[ref])
+            own.create(status=404, NetworkMode=docker("GET /networks/theirs")["Id"])
+            for ref in (image, image[7:19]):
+                own(f"GET /images/{ref}/get", status=404)
+                own.create(status=404, config={"Image": ref})
+                assert (
+                    "No such"
+                    in own(
+                        "POST /build",
+                        tar_of(("Dockerfile", f"FROM {ref}")),
+                    )["error"]
+                )
+        before = names(host), host("GET /images/base/json")["Id"]
+        own("POST /build", tar_of(("Dockerfile", "FROM base\nRUN touch /new")), t="base")
+        own("POST /images/base/tag", repo="private")
+        own("POST /commit", container=own.create(name="theirs"), repo="more")
+        own("POST /images/load", own("GET /images/more/get"))
+        own("DELETE /images/private")
+        own("POST /images/prune", filters={"dangling": ["false"]})
+        assert (names(host), host("GET /images/base/json")["Id"]) == before
+        host("DELETE /images/private")
+
+
+def test_its_containers_stop_with_it_and_go_with_it(user):
+    with in_sandbox(user) as docker:
+        docker.run("echo kept >/v/f", Binds=["data:/v"])
+        plain, always = docker.start(), docker.start(RestartPolicy={"Name": "always"})
+        user.pinfold("stop", "dev")
+        assert {each.state for each in store.every(state_dir())} == {"stopped"}
+        assert "only while" in user.pinfold("start", plain[:20], status=125).stderr
+        user.pinfold("start", "dev")
+        eventually(lambda: docker.state(always)["Running"])
+        assert not docker.state(plain)["Running"]
+        assert docker.run("cat /v/f", Binds=["data:/v"]) == "kept\n"
+    owner = places.id_of(places.named(state_dir(), "dev"))
+    user.pinfold("rm", "--force", "dev")
+    assert os.listdir(f"{state_dir()}/sandboxes") == ["names"]
+    assert [hold for hold in image_store(state_dir()).holds() if owner in hold] == []
+    ping = 'curl -s --unix-socket "${DOCKER_HOST#unix://}" d/_ping'
+    assert user.run(ping, "--docker").stdout == "OK" and places.stored(state_dir()) == []
+
+
+def test_a_bind_is_what_the_sandbox_sees(user):
+    canary = write(user.home / "canary", "outside")
+    write(user.project / ".env", "hidden")
+    fixed = write(user.home / "docs/page", "fixed").parent
+    user.host("git init -q; mkdir sub; ln -s ../canary relative; ln -s $PWD/../canary absolute")
+    with in_sandbox(user, "--ro", fixed, "--hide", ".env") as docker:
+        work = [f"{user.project}:/w", f"{fixed}:/docs:rw", "/:/all"]
+        attempts = [
+            "cat /w/.env | grep hidden",
+            f"cat /all{canary}",
+            "touch /docs/new",
+            f"touch /all{fixed}/new",
+            "touch /w/.git/hooks/pre-commit",
+            "mv /w/.git /w/moved",
+            "umount /w/.env",
+        ]
+        script = "; ".join(f"({each}) >/dev/null 2>&1 && echo '{each}'" for each in attempts)
+        assert docker.run(f"{script}; cat /docs/page; echo x >/w/made", Binds=work) == "fixed"
+        assert (user.project / "made").read_text() == "x\n"
+        for source in (
+            canary,
+            user.project / "relative",
+            user.project / "absolute",
+            "/proc/1/root",
+        ):
+            mount = {"Type": "bind", "Source": str(source), "Target": "/x"}
+            assert "cannot bind" in docker.create(status=400, Mounts=[mount])
+        # A link that is swapped in later is followed in the sandbox's view too.
+        id = docker.create("cat /x/canary", Binds=[f"{user.project}/sub:/x"])
+        user.host(f"rmdir sub; ln -s {user.home} sub")
+        docker(f"POST /containers/{id}/start")
+        assert docker(f"POST /containers/{id}/wait")["StatusCode"] == 1
+        docker(f"GET /containers/{id}/archive", status=404, path="/x/canary")
+        docker.run("cp /bin/busybox /w/suid; chmod 4755 /w/suid", Binds=work)
+        assert os.geteuid() or not (user.project / "suid").stat().st_mode & 0o4000
+
+
+@pytest.mark.filterwarnings("ignore:.*was made or replaced")
+def test_a_container_with_a_bind_ends_when_a_hidden_file_is_replaced(user):
+    write(user.project / ".env", "hidden")
+    with in_sandbox(user, "--hide", ".env") as docker:
+        bound, apart = docker.start(Binds=[f"{user.project}:/w"]), docker.start()
+        os.replace(write(user.project / "new", "hidden still"), user.project / ".env")
+        assert docker(f"POST /containers/{bound}/wait")["StatusCode"] == 137
+        assert docker.state(apart)["Running"]
+
+
+def test_containers_and_builds_count_against_its_limits(user):
+    with in_sandbox(user, "--pids", 60) as docker:
+        fill = "for i in $(seq 35); do sleep 999 & done; touch /full"
+        first = docker.start(f"{fill}; wait")
+        eventually(lambda: docker.exec(first, "ls /full") == "/full\n")
+        build = tar_of(("Dockerfile", f"FROM base\nRUN {fill}"))
+        assert "error" in docker("POST /build", build)
+        assert "filled" not in docker.run(f"{fill}; echo filled")
+        docker(f"DELETE /containers/{first}", force=1)
+        assert "error" not in docker("POST /build", build)
+    assert "disk" in user.refused("--docker", "--disk", "1G")
+    assert "host's network" in user.refused("--docker", "--network", "host")
+
+
+def test_a_port_is_published_on_its_loopback_alone(user):
+    with in_sandbox(user) as docker:
+        docker.start("httpd -f -h /etc", PortBindings={"80/tcp": [{"HostPort": "18473"}]})
+        fetch = "curl -s 127.0.0.1:18473/passwd"
+        eventually(lambda: "root" in user.run(fetch, "--name", "dev", status=None).stdout)
+        user.host(fetch, status=7)
+
+
+@pytest.fixture
+def rig(tmp_path):
+    with Rig(tmp_path) as rig:
+        yield rig
+
+
+@inside
+def test_containers_pulls_and_builds_have_its_policy_as_that_changes(rig, user):
+    try:
+        with in_sandbox(user, "--allow", "allowed.test") as docker:
+            id = docker.start()
+            assert docker.exec(id, FETCH.format("allowed.test")) == "reached\n"
+            assert docker.exec(id, FETCH.format("other.test")) == "blocked\n"
+            for host in ("allowed.test", "other.test"):
+                run = f"FROM base\nRUN wget -qO /dev/null http://{host}/"
+                assert ("error" in docker("POST /build", tar_of(("Dockerfile", run)))) == (
+                    host == "other.test"
+                )
+            said = docker("POST /images/create", status=500, fromImage="other.test/app", tag="1")
+            assert "cannot reach other.test:443" in said["message"]
+            assert "other.test" not in str(rig.seen("http") + rig.seen("dns"))
+            docker("POST /networks/create", {"Name": "closed", "Internal": True})
+            assert docker.run(FETCH.format("allowed.test"), NetworkMode="closed") == "blocked\n"
+            user.pinfold("allow", "dev", "other.test")
+            user.pinfold("deny", "dev", "allowed.test")
+            assert docker.exec(id, FETCH.format("allowed.test")) == "blocked\n"
+            assert docker.exec(id, FETCH.format("other.test")) == "reached\n"
+        with on_host(user) as docker, on_host(user, "--allow", "other.test") as strict:
+            assert docker.run(FETCH.format("allowed.test")) == "reached\n"
+            assert docker.run(FETCH.format("private.test")) == "blocked\n"
+            assert strict.run(FETCH.format("allowed.test")) == "blocked\n"
+    finally:
+        remove_all()
+
+
+def test_a_pull_reaches_neither_the_hosts_loopback_nor_its_logins(user, tmp_path):
+    with real_registry(tmp_path) as registry:
+        registry.log_in(write(Path(user.env["HOME"], ".docker/config.json"), "").parent)
+        pull = {"fromImage": f"{registry.host}/app", "tag": "1"}
+        with in_sandbox(user) as docker:
+            assert "cannot reach" in docker("POST /images/create", status=500, **pull)["message"]
+            user.pinfold("allow", "dev", registry.host)
+            docker("POST /images/create", status=401, **pull)
