@@ -33,7 +33,7 @@ from testcontainers.core.container import DockerContainer
 from testcontainers.core.image import DockerImage
 from testcontainers.core.network import Network
 from testcontainers.core.wait_strategies import LogMessageWaitStrategy
-from testcontainers.postgres import PostgresContainer
+from testcontainers.community.postgres import PostgresContainer
 
 with Network() as network, DockerImage("db", tag="db:test") as image:
     redis = DockerContainer("services").with_command("redis-server --protected-mode no")

@@ -15,6 +15,7 @@ from typing import Any
 
 import click
 
+from pinfold.api.docker import client_env
 from pinfold.backends.named import calls, places
 from pinfold.backends.named import settings as stored
 from pinfold.cli import settings as read
@@ -28,6 +29,7 @@ from pinfold.spec.sandbox import make_spec
 _IMPOSED = """
     network allow allow-subdomains deny allow-private secret audit runtime memory cpus pids disk
 """
+MAX_SOCKET_PATH = 107  # The kernel's.
 _SERVICE = "pinfold.api.docker.server:serve_user"
 _FOR_OTHER_ENGINES = ("DOCKER_CONTEXT", "DOCKER_TLS_VERIFY", "DOCKER_TLS", "DOCKER_CERT_PATH")
 
@@ -58,9 +60,9 @@ def docker(path: str | None, command: tuple[str, ...], **flags: Any) -> None:
     stored.require_reachable(spec, spec.vault)
     with ExitStack() as held:
         if not path:
-            path = (
-                f"{held.enter_context(tempfile.TemporaryDirectory(prefix='pinfold-'))}/docker.sock"
-            )
+            fits = len(os.fsencode(tempfile.gettempdir())) < MAX_SOCKET_PATH - 30
+            folder = tempfile.TemporaryDirectory(prefix="pinfold-", dir=None if fits else "/tmp")
+            path = f"{held.enter_context(folder)}/docker.sock"
         path = os.path.abspath(path)
         daemon = held.enter_context(_served(path, *stored.to_store(spec)))
         status = _run(command, path) if command else _wait(daemon, path)
@@ -68,6 +70,8 @@ def docker(path: str | None, command: tuple[str, ...], **flags: Any) -> None:
 
 
 def _listener(path: str) -> socket.socket:
+    if len(os.fsencode(path)) > MAX_SOCKET_PATH:
+        raise InvalidError(f"a socket's path has at most {MAX_SOCKET_PATH} bytes")
     with suppress(FileNotFoundError):
         if other := places.connect(path):
             other.close()
@@ -78,7 +82,9 @@ def _listener(path: str) -> socket.socket:
     try:
         return socket.create_server(path, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
     except OSError as error:
-        raise HostError(f"cannot serve {printable(path)}: {error.strerror or error}") from None
+        raise HostError(
+            f"cannot serve {printable(path)}: {os.strerror(error.errno or 0)}"
+        ) from None
     finally:
         os.umask(former)
 
@@ -106,7 +112,7 @@ def _served(
 
 def _run(command: tuple[str, ...], path: str) -> int:
     env = {name: value for name, value in os.environ.items() if name not in _FOR_OTHER_ENGINES}
-    env |= {"DOCKER_HOST": f"unix://{path}", "DOCKER_BUILDKIT": "0"}
+    env |= client_env(path)
     try:
         process = subprocess.Popen(command, env=env, close_fds=False)
     except OSError as error:

@@ -95,6 +95,7 @@ class Container(NamedTuple):
     hosts: Callable[[], str]  # For /etc/hosts, once it has its addresses.
     mounts: "Sequence[Mount]"
     shares: bool  # One of those is the user's own, and writable.
+    sharer: str  # The account that is the user there, if that is not the container's own.
     capabilities: Sequence[str]  # Beyond the usual ones.
     plan: ContainerPlan
     setup: "ContainerSetup"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+import json
 import re
 import resource
 import signal
@@ -169,6 +170,15 @@ def _check(config: Json) -> None:
 
 def command(config: Json) -> list[str]:
     return [*(config["Entrypoint"] or ()), *(config["Cmd"] or ())]
+
+
+def remote_user(config: Json) -> str:
+    """A dev container starts as root, and its user then works on the bind as somebody else."""
+    try:
+        parts = json.loads(config["Labels"].get("devcontainer.metadata", "[]"))
+        return str([part["remoteUser"] for part in parts if "remoteUser" in part][-1])
+    except (ValueError, TypeError, IndexError, RecursionError):
+        return ""
 
 
 def capabilities(names: list[str]) -> set[str]:

@@ -8,7 +8,7 @@ import threading
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
-from pinfold.api.docker import lifecycle, networks, server, wiring
+from pinfold.api.docker import client_env, lifecycle, networks, server, wiring
 from pinfold.api.docker.engine import Engine, Terms, engines
 from pinfold.api.docker.http import ApiError
 from pinfold.api.docker.readers import ask
@@ -27,13 +27,7 @@ from pinfold.spec.network import Network, Policy
 from pinfold.spec.sandbox import Spec
 
 SOCKET = "/tmp/.pinfold-docker.sock"
-_ENV = {
-    "DOCKER_HOST": f"unix://{SOCKET}",
-    "DOCKER_BUILDKIT": "0",
-    "TESTCONTAINERS_HOST_OVERRIDE": "localhost",
-    "TESTCONTAINERS_CONNECTION_MODE": "docker_host",
-    "TESTCONTAINERS_RYUK_DISABLED": "true",  # Its containers end with the sandbox anyway.
-}
+_ENV = client_env(SOCKET) | {"TESTCONTAINERS_RYUK_DISABLED": "true"}  # All ends with the sandbox.
 
 
 class Inside(Extension):

@@ -101,6 +101,7 @@ class Running(Extension):
             hosts=self._hosts,
             mounts=mounts,
             shares=any(m["type"] == "bind" and m["rw"] for m in self.data["mounts"]),
+            sharer=configs.remote_user(config),
             capabilities=sorted(added.intersection(configs.MORE_CAPABILITIES)),
             plan={
                 "fills": [mount["target"] for mount in wanted if mount.get("fill")],

@@ -75,7 +75,8 @@ class Instance:
             writes = (*spec.rw, *(source for source, _, writable in extras.binds if writable))
             writes += ("/",) * bool(extras.container and extras.container.shares)
             asked = spec._replace(rw=writes)
-            self.rootfs, origin = acquire(asked, record, self.state, scratch, progress)
+            sharer = extras.container.sharer if extras.container else ""
+            self.rootfs, origin = acquire(asked, record, self.state, scratch, progress, sharer)
             failing.callback(self.rootfs.close)
             try:
                 notices = self._boot(origin, extras, scratch)

@@ -75,8 +75,14 @@ class RootfsLease:
 
 
 def acquire(
-    spec: Spec, record: Record | None, state: str, scratch: str, progress: Progress | None
+    spec: Spec,
+    record: Record | None,
+    state: str,
+    scratch: str,
+    progress: Progress | None,
+    sharer: str = "",
 ) -> tuple[RootfsLease, Origin]:
+    """`sharer` is the image's account that owns shared files, if that is not its user."""
     user = spec.user or (record["user"] if record else None)
     base, origin = Base(None, user, record["trees"] if record else {}, {}), Origin()
     if record:
@@ -91,22 +97,25 @@ def acquire(
         return RootfsLease(base, None), origin
     lease = image_store(state).acquire(ref, progress)
     try:
-        origin = _on_image(origin, spec, base, lease, scratch)
+        origin = _on_image(origin, spec, base, lease, scratch, sharer)
     except BaseException:
         lease.close()
         raise
     return RootfsLease(base._replace(image=lease.image.id), lease), origin
 
 
-def _on_image(origin: Origin, spec: Spec, base: Base, lease: Lease, scratch: str) -> Origin:
+def _on_image(
+    origin: Origin, spec: Spec, base: Base, lease: Lease, scratch: str, sharer: str
+) -> Origin:
     """Fills `base.copies`."""
     config = lease.image.config
     root = [*lease.layers, *origin.root]
     try:
         account = _account(base.user or config.user, tuple(root))
+        owner = _account(sharer, tuple(root)) if sharer else account
     except Refusal as error:
         raise InvalidError(printable(error.message), error.code) from None
-    if (swap := account[:2] if shares_files(spec) else (0, 0)) != (0, 0):
+    if (swap := owner[:2] if shares_files(spec) else (0, 0)) != (0, 0):
         # Only root can shift a mount's ids. For the image's user to be the caller, whose files
         # those are, the image's own files need the two exchanged.
         base.copies.update({layer: _swapped(layer, swap, scratch) for layer in root})
