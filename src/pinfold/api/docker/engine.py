@@ -71,10 +71,14 @@ class Live:
     exit_code: int = 0
     restarts: int = 0
     backoff: float = 0
-    is_running: bool = False
+    resident: Resident | None = None  # While it runs.
     is_restarting: bool = False
     is_removed: bool = False
     is_bouncing: bool = False  # A client is restarting it, so AutoRemove does not apply.
+
+    @property
+    def is_running(self) -> bool:
+        return self.resident is not None
 
 
 class Container(NamedTuple):
@@ -137,7 +141,22 @@ class Engine:
         name = info.stored["name"].removeprefix(self.prefix)
         return Container(info.id, name, records.checked(definition), info)
 
+    def loaded(self, resident: Resident) -> Container:
+        status = resident.status
+        state = State(status.get("state", State.CREATED))
+        found = self.container_of(
+            store.Info(resident.id, resident.name, state, resident.stored, status)
+        )
+        assert found
+        return found
+
     def _at(self, folder: str | None) -> Container | None:
+        if (
+            folder
+            and (live := self._live.get(places.id_of(folder)))
+            and (resident := live.resident)
+        ):
+            return self.loaded(resident)
         with suppress(StateError):  # It is gone, or damaged, and must not hide the others.
             return self.container_of(store.describe(folder)) if folder else None
         return None

@@ -119,7 +119,7 @@ class Inside(Extension):
                 self._engine.using(container.sandbox) as resident,
                 resident.lock,
             ):
-                work(resident, lifecycle.current(self._engine, resident))
+                work(resident, self._engine.loaded(resident))
 
     def _follow_policy(self) -> None:
         def follow(resident: Resident, container: Any) -> None:

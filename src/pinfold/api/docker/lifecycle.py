@@ -16,7 +16,7 @@ from pinfold.api.docker.http import ApiError, bad
 from pinfold.api.docker.shapes import Json
 from pinfold.backends.base import ENTRYPOINT
 from pinfold.backends.local import networks
-from pinfold.backends.named import settings, store
+from pinfold.backends.named import settings
 from pinfold.backends.named.resident import STOP_SECONDS, Resident
 from pinfold.protocol import ops
 from pinfold.spec.errors import PinfoldError, printable
@@ -53,14 +53,6 @@ def spec_for(definition: Json, imposed: Spec) -> Spec:
     return spec
 
 
-def current(engine: Engine, resident: Resident) -> Container:
-    state = State(resident.status.get("state", State.CREATED))
-    info = store.Info(resident.id, resident.name, state, resident.stored, resident.status)
-    found = engine.container_of(info)
-    assert found
-    return found
-
-
 def redefine(resident: Resident, **changes: Any) -> None:
     all = resident.stored["extensions"]
     resident.save(extensions=all | {EXTENSION: all[EXTENSION] | changes})
@@ -88,7 +80,7 @@ def start(engine: Engine, terms: Terms, container: Container, again: bool = Fals
     with engine.using(container.sandbox) as resident, resident.lock:
         if resident.is_running or (again and not live.is_restarting):
             return False
-        container = current(engine, resident)
+        container = engine.loaded(resident)
         terms = engine.lender.terms() if engine.lender else terms  # They may just have changed.
         live.terms, live.restarts = terms, live.restarts + 1 if again else 0
         try:
@@ -96,6 +88,7 @@ def start(engine: Engine, terms: Terms, container: Container, again: bool = Fals
             _set_halted(resident, container, False)
             resident.start(terms.route.environ, change={"settings": own})
             resident.do_detach(entrypoint=True)
+            engine.announce(container, "start")
         except (PinfoldError, ApiError) as error:
             failure, live.is_restarting = str(error), False
             if resident.is_running:
@@ -121,7 +114,7 @@ def _not_executed(container: Container, code: int | None) -> str:
 
 
 def rename_on_networks(engine: Engine, resident: Resident) -> None:
-    container, addresses = current(engine, resident), engine.live(resident.id).addresses
+    container, addresses = engine.loaded(resident), engine.live(resident.id).addresses
     for place in container.definition["endpoints"]:
         if place["id"] in addresses:
             networks.find(place["id"]).rename(

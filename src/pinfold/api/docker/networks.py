@@ -178,7 +178,7 @@ def connect(call: Call, ref: str) -> None:
     engine = call.engine
     place = wiring.endpoint(engine, ref, given["EndpointConfig"])
     with engine.using(engine.find(given["Container"]).sandbox) as resident, resident.lock:
-        container = lifecycle.current(engine, resident)
+        container = engine.loaded(resident)
         endpoints = container.definition["endpoints"]
         if any(each["id"] == place["id"] for each in endpoints):
             raise ApiError(
@@ -202,7 +202,7 @@ def connect(call: Call, ref: str) -> None:
 def disconnect(call: Call, ref: str) -> None:
     engine, given = call.engine, shapes.read({"Container": str, "Force": bool}, call.json())
     with engine.using(engine.find(given["Container"]).sandbox) as resident, resident.lock:
-        container = lifecycle.current(engine, resident)
+        container = engine.loaded(resident)
         endpoints, live = container.definition["endpoints"], engine.live(container.sandbox)
         # By its name too, so that a container can leave a network that has been removed.
         found = [each for each in endpoints if ref in (each["name"], each["id"])]

@@ -46,7 +46,7 @@ class Running(Extension):
 
     @property
     def _container(self) -> Container:
-        return lifecycle.current(self._engine, self.resident)
+        return self._engine.loaded(self.resident)
 
     def _mount(self, mount: Json, memory: int | None) -> list[kinds.Mount]:
         source, target, writable = mount["source"], mount["target"], mount["rw"]
@@ -181,9 +181,8 @@ class Running(Extension):
         )
         with live.changed:
             self._has_started, live.ports = True, ports
-            live.is_running, live.is_restarting = True, False
+            live.resident, live.is_restarting = self.resident, False
             live.changed.notify_all()
-        announce("start")
 
     def _is_paused(self) -> bool:
         return self.resident.status.get("state") == State.PAUSED
@@ -210,7 +209,7 @@ class Running(Extension):
             return
         code, cause = (container.info.status.get(key) for key in ("exit_code", "cause"))
         with live.changed:
-            live.is_running, live.exits = False, live.exits + 1
+            live.resident, live.exits = None, live.exits + 1
             live.exit_code = code if isinstance(code, int) else commands.KILLED
             live.health = live.health and live.health | {"Status": "unhealthy"}
             for reader in live.readers:
