@@ -45,8 +45,9 @@ class Client:
             return json.loads(said.splitlines()[-1])
         return said
 
-    def add_base(self):
-        self("POST /images/create", busybox_rootfs().read_bytes(), fromSrc="-", repo="base")
+    def add_base(self, wanted):
+        if wanted:
+            self("POST /images/create", busybox_rootfs().read_bytes(), fromSrc="-", repo="base")
         return self
 
     def create(self, script="sleep 999", name="", status=None, config=(), **host):
@@ -90,24 +91,24 @@ def tar_of(*members):
 
 
 @contextmanager
-def on_host(user, *flags, **options):
+def on_host(user, *flags, base=True, **options):
     with tempfile.TemporaryDirectory() as folder:
         argv = [*PINFOLD, "docker", "--socket", path := f"{folder}/sock", *map(str, flags)]
         with subprocess.Popen(argv, **user._options(options)) as process:
             try:
                 assert "serving" in (said := process.stderr.readline()), said
-                yield Client(path).add_base()
+                yield Client(path).add_base(base)
             finally:
                 process.terminate()
 
 
 @contextmanager
-def in_sandbox(user, *flags, name="dev", **options):
-    """It calls a new named sandbox's socket, which is among that sandbox's stored files."""
+def in_sandbox(user, *flags, name="dev", base=True, **options):
+    """It calls a named sandbox's socket, which is among that sandbox's stored files."""
     user.run("sleep 999", "--name", name, "--docker", "-d", *flags, **options)
     folder, file = os.path.split(f"{places.named(state_dir(), name)}/files-1/root{SOCKET}")
     fd = os.open(folder, os.O_PATH)
     try:
-        yield Client(f"/proc/self/fd/{fd}/{file}").add_base()
+        yield Client(f"/proc/self/fd/{fd}/{file}").add_base(base)
     finally:
         os.close(fd)

@@ -1,12 +1,18 @@
 """`--docker`: the socket that a sandbox's own code holds."""
 
+import io
 import os
+import tarfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
 from pinfold.backends.local.origin import image_store
 from pinfold.backends.named import places, store
+from pinfold.backends.named.backend import NamedBackend
 from pinfold.host.state import state_dir
 from tests.cli.rig import write
 from tests.docker.rig import in_sandbox, on_host, tar_of
@@ -65,6 +71,11 @@ def test_its_containers_stop_with_it_and_go_with_it(user):
     with in_sandbox(user) as docker:
         docker.run("echo kept >/v/f", Binds=["data:/v"])
         plain, always = docker.start(), docker.start(RestartPolicy={"Name": "always"})
+        for verb, state in (("pause", "paused"), ("resume", "running")):
+            NamedBackend().open("dev").ask(verb)
+            assert docker.state(plain)["Status"] == state
+        docker("POST /build", tar_of(("Dockerfile", "FROM base\nLABEL only=here")), t="own")
+        built = docker("GET /images/own/json")["Id"]
         user.pinfold("stop", "dev")
         assert {each.state for each in store.every(state_dir())} == {"stopped"}
         assert "only while" in user.pinfold("start", plain[:20], status=125).stderr
@@ -76,6 +87,7 @@ def test_its_containers_stop_with_it_and_go_with_it(user):
     user.pinfold("rm", "--force", "dev")
     assert os.listdir(f"{state_dir()}/sandboxes") == ["names"]
     assert [hold for hold in image_store(state_dir()).holds() if owner in hold] == []
+    assert built not in [row.id for row in image_store(state_dir()).list()]
     ping = 'curl -s --unix-socket "${DOCKER_HOST#unix://}" d/_ping'
     assert user.run(ping, "--docker").stdout == "OK" and places.stored(state_dir()) == []
 
@@ -192,3 +204,60 @@ def test_a_pull_reaches_neither_the_hosts_loopback_nor_its_logins(user, tmp_path
             assert "cannot reach" in docker("POST /images/create", status=500, **pull)["message"]
             user.pinfold("allow", "dev", registry.host)
             docker("POST /images/create", status=401, **pull)
+
+
+def test_knowing_the_digest_of_the_users_layer_does_not_get_it(user):
+    with on_host(user) as host, in_sandbox(user, base=False) as own:
+        with tarfile.open(fileobj=io.BytesIO(whole := host("GET /images/base/get"))) as tar:
+            small = [each for each in tar if each.isfile() and each.size < 100_000]
+            outline = tar_of(*((e.name, tar.extractfile(e).read().decode()) for e in small))
+        own("POST /images/load", outline, 500)
+        assert names(own)[3] == []
+        own("POST /images/load", whole)
+        assert own.run("echo ran") == "ran\n"
+
+
+@pytest.fixture
+def page(tmp_path):
+    """A server on the host's loopback, and a script that asks for its page."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Page) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield (place := f"127.0.0.1:{server.server_port}"), FETCH.format(place)
+        server.shutdown()
+
+
+class Page(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response_only(200)
+        self.end_headers()
+
+
+def test_a_build_follows_the_policy_and_ends_with_the_sandbox(user, page):
+    place, fetch = page
+    context = tar_of(("Dockerfile", f"FROM base\nRUN while sleep .1; do {fetch}; done # {place}"))
+    with in_sandbox(user, "--allow", place) as docker, docker.connect() as sock:
+        sock.sendall(b"POST /build HTTP/1.0\r\nContent-Length: %d\r\n\r\n" % len(context) + context)
+        with sock.makefile() as lines:
+            assert '{"stream":"reached\\n"}\n' in lines
+            user.pinfold("deny", "dev", place)
+            assert '{"stream":"blocked\\n"}\n' in lines
+            user.host(f"pgrep -f 'done # {place[:-1]}[{place[-1]}]'")
+            user.pinfold("stop", "dev")
+            user.host(f"pgrep -f 'done # {place[:-1]}[{place[-1]}]'", status=1)
+
+
+def test_a_start_that_had_to_wait_gets_the_policy_of_then(user, page):
+    place, fetch = page
+    with in_sandbox(user, "--allow", place) as docker, docker.connect() as slow:
+        id = docker.create(Binds=[f"{user.project}:/w"])
+        head = f"PUT /containers/{id}/archive?path=/ HTTP/1.1\r\nHost: d\r\nContent-Length: 9\r\n"
+        slow.sendall(f"{head}Expect: 100-continue\r\n\r\n".encode())
+        assert b" 100 " in slow.recv(100)  # It has the container's files by now.
+        with ThreadPoolExecutor() as pool:
+            starting = pool.submit(docker, f"POST /containers/{id}/start")
+            user.pinfold("deny", "dev", place)
+            slow.close()
+            starting.result()
+        assert docker.exec(id, fetch) == "blocked\n"
+        user.pinfold("allow", "dev", place)
+        assert docker.exec(id, fetch) == "reached\n"

@@ -16,6 +16,7 @@ LEFT_OUT = {
     r"scripts/": "it installs from the network; .ci/run runs it",
     r"(docker|helm|kubectl) |printf .*\|.*kubectl ": "it needs a cluster; see tests/cluster",
     r"claude mcp add ": "it needs another maker's program",
+    r"pinfold docker ": "it needs Docker's clients; see `scripts/test docker`",
     r"pinfold agent ": "it needs an agent and a model; see `scripts/test agents`",
     r"export PINFOLD_DATABASE=|pinfold serve$": "that database is elsewhere; tests/service has one",
     r"pinfold serve --role ": "each runs on a machine of its own; see `scripts/test slow replicas`",

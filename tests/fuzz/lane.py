@@ -20,6 +20,7 @@ _GUIDES = {
     "joins member_queries": "spec.joins spec.network network.dns network.local",
     "http2 grpc_messages": "network.http2 network.exchange network.mask",
     "syns trust_stores": "network.syn kernel.nftables trees.truststores",
+    "docker_creates docker_requests docker_contexts": "api.docker images.tar",
 }
 GUIDES = {name: code.split() for names, code in _GUIDES.items() for name in names.split()}
 

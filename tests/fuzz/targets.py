@@ -1,6 +1,6 @@
 """Every fuzz target. Each has `seeds()`, the sound inputs that it starts from."""
 
-from tests.fuzz import gateway, network, trees, wire
+from tests.fuzz import docker, gateway, network, trees, wire
 
 TARGETS = {
     target.__name__: target
@@ -21,5 +21,8 @@ TARGETS = {
         gateway.grpc_messages,
         gateway.syns,
         gateway.trust_stores,
+        docker.docker_creates,
+        docker.docker_requests,
+        docker.docker_contexts,
     )
 }

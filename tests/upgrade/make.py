@@ -24,6 +24,8 @@ from pinfold import Sandbox
 from pinfold.host import wire
 from pinfold.host.keeper_client import ids
 from pinfold.host.lasting import every
+from tests.cli.rig import User
+from tests.docker.rig import in_sandbox, on_host, tar_of
 from tests.rigs.images import busybox_rootfs
 from tests.rigs.named import end_daemons
 from tests.rigs.registry import PASSWORD, USER, real_registry
@@ -184,6 +186,31 @@ def make_named(number):
         pack(folder / "home", archive)
     made = {"ids": ids().key, "project": str(project)}
     (HERE / f"named-{number}.json").write_text(json.dumps(made, indent=1) + "\n")
+
+
+def make_docker(number):
+    archive = HERE / f"docker-{number}.tar.gz"
+    assert not archive.exists(), f"{archive} exists"
+    with tempfile.TemporaryDirectory(prefix="pinfold-fixture-") as temporary:
+        folder = Path(temporary)
+        os.environ |= {"PINFOLD_HOME": str(folder / "state"), "PINFOLD_RUNTIME": "namespaces"}
+        user = User(folder)
+        user.env["HOME"] = "/home/maker"
+        for engine in (on_host(user, base=False), in_sandbox(user, "--no-workspace", base=False)):
+            with engine as docker:
+                docker("POST /images/create", tar_of(*IMAGE.items()), fromSrc="-", repo="base")
+                docker("POST /networks/create", {"Name": "back", "Internal": True})
+                docker.create(name="kept", NetworkMode="back", Binds=["data:/data"])
+                docker(
+                    "PUT /containers/kept/archive",
+                    tar_of(("data/f", "volume"), ("f", "own")),
+                    path="/",
+                )
+        end_daemons(folder / "state")
+        for path in folder.glob("state/sandboxes/*/files-1/root/run/pinfold/*.pem"):
+            path.write_text("")  # The maker's own CAs. Each start writes it anew.
+        pack(folder / "state", archive)
+    (HERE / f"docker-{number}.json").write_text(json.dumps({"ids": ids().key}) + "\n")
 
 
 def make_records(number):

@@ -8,6 +8,8 @@ import pytest
 from pinfold import Sandbox
 from pinfold.host.keeper_client import ids, owner
 from pinfold.trees.remove import remove_tree
+from tests.cli.rig import User
+from tests.docker.rig import in_sandbox, on_host
 from tests.rigs.named import remove_all
 from tests.support import need
 from tests.upgrade.archive import unpack_stores
@@ -37,3 +39,23 @@ def test_a_named_sandbox_starts_and_a_review_applies(notes, tmp_path, monkeypatc
         remove_all()
         for stored in filter(os.path.exists, (home / "images", home / "layers")):
             owner(remove_tree, str(stored))
+
+
+@pytest.mark.parametrize("notes", sorted(HERE.glob("docker-*.json")), ids=lambda path: path.stem)
+def test_dockers_containers_networks_and_volumes_open(notes, tmp_path, monkeypatch):
+    (state := tmp_path / "state").mkdir()
+    unpack_stores(notes.with_suffix(".tar.gz"), state, json.loads(notes.read_text()))
+    monkeypatch.setenv("PINFOLD_HOME", str(state))
+    user = User(tmp_path)
+    try:
+        for engine in (on_host(user, base=False), in_sandbox(user, base=False)):
+            with engine as docker:
+                (found,) = docker("GET /containers/json", all=1)
+                assert found["Names"] == ["/kept"] and docker("GET /networks/back")["Internal"]
+                assert [*found["NetworkSettings"]["Networks"]] == ["back"]
+                assert docker("GET /images/base/json")["Id"] == found["ImageID"]
+                assert b"own\0" in docker("GET /containers/kept/archive", path="/f")
+                assert b"volume\0" in docker("GET /containers/kept/archive", path="/data/f")
+    finally:
+        remove_all()
+        owner(remove_tree, str(state))

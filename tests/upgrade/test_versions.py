@@ -22,6 +22,7 @@ STATE = {
 }
 NAMED = {
     "backends/named/store.py": r"sandboxes/\w+/sandbox\.json",
+    "api/docker/records.py": r"docker/\w+/\w+/record\.json",
     "rootfs/reviews.py": r"reviews/\w+/review\.json",
 }
 EVALS = {
@@ -83,7 +84,7 @@ def in_fixtures(scratch):
         with closing(sqlite3.connect(":memory:")) as db:
             db.executescript(script.read_text())
             yield MIGRATIONS, int(db.execute("SELECT * FROM alembic_version").fetchone()[0])
-    for archive in HERE.glob("named-*.tar.gz"):
+    for archive in (*HERE.glob("named-*.tar.gz"), *HERE.glob("docker-*.tar.gz")):
         with tarfile.open(archive) as tar:
             for module, pattern in NAMED.items():
                 for name in filter(re.compile(rf"\./{pattern}").fullmatch, tar.getnames()):

@@ -19,17 +19,19 @@ _NAMES = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
 
 
 @contextmanager
-def named_images(source: str | BinaryIO, select: str | None) -> Iterator[tuple[str, list[str]]]:
+def named_images(
+    source: str | BinaryIO, select: str | None, limit: int = 0
+) -> Iterator[tuple[str, list[str]]]:
     """A path at which the archive can be read any number of times, and the names to take."""
     with scratch.temporary() as folder:
         with explained("read the archive", folder):
-            archive = _seekable(source, f"{folder}/archive.tar")
+            archive = _seekable(source, f"{folder}/archive.tar", limit)
             names = [select] if select else _names(archive)
         yield archive.path, names
 
 
-def _seekable(source: str | BinaryIO, spare: str) -> Archive:
-    limit = limits.layer_bytes() * limits.MAX_LAYERS
+def _seekable(source: str | BinaryIO, spare: str, limit: int) -> Archive:
+    limit = limit or limits.layer_bytes() * limits.MAX_LAYERS
     if isinstance(source, str) and os.path.isdir(source):
         return Archive(source)
     if not (isinstance(source, str) and os.path.isfile(source) and not compression_of(source)):

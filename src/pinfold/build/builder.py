@@ -195,7 +195,7 @@ class _Build:
             def run() -> list[str]:
                 say = (lambda line: self._tell("output", line)) if self._listener else None
                 return running.run(
-                    step, image, work.settings, self._options, holder, say, self._site.extras
+                    step, image, work.settings, self._options, holder, say, self._site
                 )
 
             if self._once(work, key, run):

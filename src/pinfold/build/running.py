@@ -13,12 +13,12 @@ from pinfold.backends.local.network import lacked_network
 from pinfold.backends.local.snapshots import Unstored
 from pinfold.build.dockerfile import Step
 from pinfold.build.settings import StageConfig
+from pinfold.build.site import Site
 from pinfold.client.blocking import Process, Sandbox, wrap_sandbox
 from pinfold.client.sandbox import sandbox_over
 from pinfold.concurrency.cancellation import Cancellable
 from pinfold.concurrency.waiting import drive
 from pinfold.host.state import state_dir
-from pinfold.rootfs.plan import Extras
 from pinfold.spec.errors import ImageError, printable
 from pinfold.spec.sandbox import make_spec
 from pinfold.spec.settings import NETWORK, having
@@ -35,7 +35,7 @@ def run(
     options: Mapping[str, Any],
     holder: str,
     say: Callable[[str], None] | None,
-    extras: Extras | None,
+    site: Site,
 ) -> list[str]:
     """Gives the new layer's folder, which lasts as long as `holder`."""
     tail: deque[str] = deque(maxlen=_TAIL)
@@ -51,8 +51,10 @@ def run(
     env = {**options.get("env", {}), **settings.variables}
     # With the root as the workspace, there is no /workspace unless the Dockerfile makes one.
     spec = make_spec(**{**options, "env": env, "user": settings.user})
-    handle = LocalBackend().create(spec, Unstored(origin.bare(image, workspace="/")), extras=extras)
-    with wrap_sandbox(drive(sandbox_over(handle).__aenter__())) as box:
+    handle = LocalBackend().create(
+        spec, Unstored(origin.bare(image, workspace="/")), extras=site.extras
+    )
+    with wrap_sandbox(drive(sandbox_over(handle).__aenter__())) as box, site.watch(handle):
         process = box.start(_command(step, settings, box), cwd=settings.workdir)
         # Closing waits, which whoever cancels must not.
         with Cancellable(lambda: threading.Thread(target=handle.close).start()):

@@ -7,9 +7,10 @@ import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 
+from pinfold.backends.local.handle import LocalHandle
 from pinfold.backends.local.origin import image_store
 from pinfold.concurrency import cancellation
 from pinfold.host.state import state_dir
@@ -33,7 +34,8 @@ class Site(NamedTuple):
     scope: str = ""
     resolve: Callable[[str, BuildRequest, Progress | None], str] | None = None
     hosted: bool = False
-    extras: Extras | None = None  # For the sandbox of each RUN.
+    extras: Extras | None = None  # For the sandbox of each RUN, as is the next.
+    watch: Callable[[LocalHandle], AbstractContextManager[object]] = nullcontext
 
 
 def stored(name: str, request: BuildRequest, progress: Progress | None) -> str:

@@ -37,7 +37,13 @@ _FOR_OTHER_ENGINES = ("DOCKER_CONTEXT", "DOCKER_TLS_VERIFY", "DOCKER_TLS", "DOCK
 @click.command(
     params=[*map(run_option, _IMPOSED.split())], context_settings={"allow_interspersed_args": False}
 )
-@click.option("--socket", "path", metavar="PATH", help="Serve there, until this is stopped.")
+@click.option(
+    "--socket",
+    "path",
+    type=click.Path(),
+    metavar="PATH",
+    help="Serve there, until this is stopped.",
+)
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 def docker(path: str | None, command: tuple[str, ...], **flags: Any) -> None:
     """Run a command whose Docker is Pinfold.
@@ -75,7 +81,7 @@ def _listener(path: str) -> socket.socket:
     with suppress(FileNotFoundError):
         if other := places.connect(path):
             other.close()
-            raise HostError(f"something already serves {printable(path)}", "socket_in_use")
+            raise HostError(f"something already serves {printable(path)}")
         if stat.S_ISSOCK(os.lstat(path).st_mode):
             os.unlink(path)
     former = os.umask(0o177)

@@ -33,6 +33,7 @@ def import_image(
     hold: str | None = None,
 ) -> str:
     given = os.fspath(source) if isinstance(source, str | os.PathLike) else source
+    intake.shown = set() if hold else None
     shown = printable(given) if isinstance(given, str) else "the stream"
     try:
         importer = _Importer(intake, name, manifest.wanted_platform(platform), select)

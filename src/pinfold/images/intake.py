@@ -44,6 +44,8 @@ class Intake:
         self._pins: set[str] = set()
         self._held = ExitStack()
         self._surplus = False
+        self.shown: set[str] | None = None
+        """For a stranger, the blobs that they have brought. Knowing a digest gets them no other."""
 
     def __enter__(self) -> Intake:
         with self.layout.locked(), ExitStack() as stack:
@@ -94,13 +96,14 @@ class Intake:
         return sweep.stored_plan(self.layout, image_id)
 
     def has(self, layer: Layer) -> bool:
-        return os.path.exists(self.layout.blob(layer.digest))
+        known = self.shown is None or layer.digest in self.shown
+        return known and os.path.exists(self.layout.blob(layer.digest))
 
     def begin(self, plan: ImagePlan) -> ImagePlan:
         """Pin an image's parts. If it is here already, however compressed, that copy is used."""
         stored = self.keep(plan.id)
+        self._surplus = bool(stored) and stored != plan
         if stored and all(map(self.has, stored.layers)):
-            self._surplus = stored != plan
             plan = stored
         for layer in plan.layers:
             if layer.size > self.limit:
@@ -118,6 +121,8 @@ class Intake:
         with open(path, "rb") as file:
             os.fsync(file.fileno())
         os.rename(path, self.layout.blob(digest))
+        if self.shown is not None:
+            self.shown.add(digest)
         return digest
 
     def unpack(self, layers: list[Layer], wait: Callable[[Layer], None] | None = None) -> None:

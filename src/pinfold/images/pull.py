@@ -37,7 +37,7 @@ def pull_image(
     route: Route | None = None,
     hold: str | None = None,
 ) -> str:
-    platform = manifest.wanted_platform(platform)
+    platform, intake.shown = manifest.wanted_platform(platform), set() if hold else None
     given = Login("the caller", *login) if login else None
     stop = threading.Event()
     try:

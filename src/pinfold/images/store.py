@@ -7,8 +7,8 @@ one lock. All other work is imported when it is needed.
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from pinfold.images import reference
@@ -68,7 +68,8 @@ class ImageStore:
     ) -> Image:
         """Ask the registry what `name` is now, and fetch whatever of it is missing.
 
-        With `hold`, here and in `import_image`, the image gets that in place of the name.
+        With `hold`, here and in `import_image`, it is for a stranger: the image gets that hold in
+        place of the name, and each layer must be brought though the store has it.
         """
         from pinfold.images.pull import pull_image
 
@@ -152,6 +153,17 @@ class ImageStore:
         """Drop a hold, if there is one. The image stays until it is removed or pruned."""
         with self._explained(f"release {name}"), self._layout.locked():
             self._layout.unpoint("holds", name)
+
+    def let_go(self, names: Iterable[str]) -> None:
+        """Release these holds, and remove their images unless a name or a user keeps them."""
+        names = set(names)
+        held = {id for name, id in self.holds().items() if name in names}
+        for name in names:
+            self.release(name)
+        for row in self.list() if held else ():
+            if row.id in held and not (row.names or row.holds or row.in_use):
+                with suppress(ImageError):  # It has just been taken up again.
+                    self.remove(row.id)
 
     def holds(self) -> dict[str, str]:
         with self._explained("list holds"):

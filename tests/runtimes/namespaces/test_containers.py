@@ -95,7 +95,8 @@ def test_a_sandbox_with_userns_cannot_raise_its_limit():
     forks = "import os\nfor _ in range(99):\n if not os.fork(): os._exit(0)"
     with Sandbox(userns=True, pids=50) as box:
         box.run([need_program("unshare"), "-UrmC", "sh", "-c", raising])
-        assert "BlockingIOError" in box.run([sys.executable, "-c", forks]).stderr
+        done = box.run([sys.executable, "-c", forks])
+        assert done.cause == "too_many_processes" or "BlockingIOError" in done.stderr
 
 
 def test_what_the_host_mounts_later_stays_outside(user):

@@ -137,7 +137,7 @@ def put(call: Call, ref: str) -> None:
         _files(call, call.engine.find(ref), path) as channel,
         channel.open(ops.UNPACK(fields)) as stream,
     ):
-        for name, link, entry, content in entries(call):
+        for name, link, entry, content in entries(call, call.engine.state):
             member: ops.Member = {
                 "name": name or ".",
                 "kind": _KINDS.get(entry.kind, entry.kind),

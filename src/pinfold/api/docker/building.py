@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from pinfold.api.docker import config as configs
 from pinfold.api.docker import images, shapes
 from pinfold.api.docker.engine import Call, route
 from pinfold.api.docker.http import ApiError, bad, parse_json
+from pinfold.api.docker.readers import LOOK_AGAIN
 from pinfold.api.docker.shapes import Json, require_one_of
 from pinfold.api.docker.uploads import unpack_context
 from pinfold.backends.local import origin
 from pinfold.build import builder, dockerfile
 from pinfold.build.settings import StageConfig
 from pinfold.build.site import Site
+from pinfold.concurrency import cancellation
 from pinfold.images import reference
 from pinfold.images.model import Progress
 from pinfold.keeper import scratch
@@ -69,13 +73,42 @@ def _site(call: Call) -> Site:
         report = None if call.flag("q") else images.progress(call, "Pull complete")
         return images.pull(call, name, (login and images.login_from(login)) or None, report).id
 
-    nest = engine.lender.nest if engine.lender else None
-    return Site(engine.owner, resolve, extras=Extras(environ=call.terms.route.environ, nest=nest))
+    extras = Extras(environ=call.terms.route.environ)
+    if lender := engine.lender:
+        return Site(
+            engine.owner, resolve, extras=extras._replace(nest=lender.nest), watch=lender.watch
+        )
+    if engine.owner:
+        raise ApiError(409, "the sandbox is stopping")
+    return Site("", resolve, extras=extras)
 
 
-def _dockerfile(context: str, name: str) -> str | None:
-    if name in ("", "Dockerfile"):
+@contextmanager
+def _until_gone(call: Call) -> Iterator[None]:
+    """This thread's work is called off when its client goes."""
+    cancellation.this_thread.cancellation = work = cancellation.Cancellation()
+    over = threading.Event()
+
+    def watch() -> None:
+        while not over.wait(LOOK_AGAIN):
+            with suppress(ValueError):  # The socket has just been closed.
+                if call.is_gone:
+                    return work.cancel()
         return None
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+        cancellation.this_thread.cancellation = None
+
+
+def _dockerfile(context: str, name: str) -> str:
+    name = name or "Dockerfile"
+    name = (
+        name.lower() if name == "Dockerfile" and not os.path.lexists(f"{context}/{name}") else name
+    )
     path = os.path.realpath(f"{context}/{name}") if "\0" not in name else ""
     if not (within(path, context) and os.path.isfile(path)):
         raise bad(f"Cannot locate specified Dockerfile: {printable(name)}")
@@ -89,6 +122,7 @@ def build(call: Call) -> None:
         "version", call.text("version"), "1", why="set DOCKER_BUILDKIT=0 for the classic builder"
     )
     images.require_platform(call.text("platform"))
+    configs.check_swap(call.number("memory"), call.number("memswap"))
     names = [str(reference.parse_tag(name)) for name in call.query.get("t", ())]
     arguments = _document(call, "buildargs", {str: shapes.Maybe(str)})
 
@@ -107,9 +141,9 @@ def build(call: Call) -> None:
         pull=call.flag("pull"),
         sandbox=_sandbox(call),
     )
-    with scratch.temporary() as work:
+    with scratch.temporary() as work, _until_gone(call):
         os.mkdir(context := f"{os.path.realpath(work)}/context")
-        unpack_context(call, context)
+        unpack_context(call, context, work)
         request = request._replace(
             context=context, file=_dockerfile(context, call.text("dockerfile"))
         )

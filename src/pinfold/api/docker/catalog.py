@@ -104,5 +104,5 @@ class OwnCatalog(Catalog):
 
     def remove(self, id: str, name: str = "") -> None:
         keys = {key for key, held in self._held().items() if held == id}
-        for key in {name} if name and keys - {name, id} else keys:
-            self.store.release(self._prefix + key)
+        keys = {name} if name and keys - {name, id} else keys
+        self.store.let_go(self._prefix + key for key in keys)

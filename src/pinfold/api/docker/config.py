@@ -36,7 +36,6 @@ ENDPOINT = {
     **alike("Aliases Links DNSNames", [str]),
     **alike("NetworkID IPAddress", str),
     "IPAMConfig": {"IPv4Address": str},
-    "GwPriority": int,
 }
 _HOST = {
     **alike("Binds ExtraHosts GroupAdd VolumesFrom Links", [str]),
@@ -82,6 +81,12 @@ def signal_number(text: str) -> int:
     return int(number)
 
 
+def check_swap(memory: int, with_swap: int) -> None:
+    """A limit on memory allows no swap, which is within any limit on the two together."""
+    if with_swap > 0 and not 0 < memory <= with_swap:
+        raise bad("MemorySwap needs Memory, and cannot be less than that")
+
+
 def check_host_name(field: str, name: str) -> str:
     if not _HOSTNAME.fullmatch(name):
         raise bad(f"{field} has {printable(name, 80)}, which is no host name")
@@ -119,6 +124,7 @@ def parse(body: object) -> tuple[Json, Json, Json]:
     for name in capabilities(host["CapAdd"]):
         safe = (*USUAL_CAPABILITIES, *MORE_CAPABILITIES, "SYS_ADMIN")
         require_one_of("HostConfig.CapAdd", name, *safe, why="it would weaken the sandbox")
+    check_swap(host["Memory"], host["MemorySwap"])
     if host["ShmSize"] < 0:
         raise bad("HostConfig.ShmSize cannot be negative")
     for check in (extra_hosts, ulimits, log_bytes, sysctls):
@@ -219,7 +225,7 @@ def ulimits(host: Json) -> list[tuple[int, int, int]]:
 
 
 def sysctls(host: Json) -> dict[str, str]:
-    """Only those of the network namespace, less the ones that its gateway relies on."""
+    """Only those of its own network namespace, which has no way out but the gateway."""
     for name in host["Sysctls"]:
         if not re.fullmatch(r"net\.(core|ipv4|ipv6|unix)(\.[a-z0-9_]+)+", name):
             raise refusal(f"the sysctl {name}", "only those of the network can be set")

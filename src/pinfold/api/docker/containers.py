@@ -142,12 +142,15 @@ def wait(call: Call, ref: str) -> None:
     engine, condition = call.engine, call.text("condition") or "not-running"
     shapes.require_one_of("condition", condition, "not-running", "next-exit", "removed")
     live = engine.live((container := engine.find(ref)).sandbox)
-    exits = live.exits
+    exits, was_restarting = live.exits, live.is_restarting
     container = engine.find(container.id)
     at_once = condition == "not-running" and not (container.is_running or live.is_restarting)
 
     def is_over() -> bool:
-        ended = live.exits > exits and (condition == "next-exit" or not live.is_restarting)
+        idle = not (live.is_running or live.is_restarting) and (
+            was_restarting or live.exits > exits
+        )
+        ended = live.exits > exits if condition == "next-exit" else idle
         return at_once or live.is_removed or (ended and condition != "removed")
 
     call.begin()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import socket
 import threading
 from collections import deque
@@ -18,11 +19,13 @@ from pinfold.api.docker.records import Records
 from pinfold.api.docker.shapes import Json
 from pinfold.backends.named import places, store
 from pinfold.images.endpoints import Route
+from pinfold.kernel.atfork import FileLock
 from pinfold.spec.errors import StateError, printable
 from pinfold.spec.states import State
 
 if TYPE_CHECKING:
     from pinfold.api.docker.readers import Reader
+    from pinfold.backends.local.handle import LocalHandle
     from pinfold.backends.named.resident import Resident
     from pinfold.rootfs.plan import Nest
     from pinfold.spec.sandbox import Spec
@@ -51,10 +54,16 @@ class Lender(Protocol):
 
     def terms(self) -> Terms: ...
 
+    def watch(self, step: LocalHandle) -> AbstractContextManager[object]:
+        """Meanwhile, this sandbox of a build follows its policy and ends with it."""
+
     def lend(self, path: str, create: bool) -> int:
         """A detached mount of what it sees there."""
 
-    def listen(self, address: str, port: int) -> socket.socket: ...
+    def publish(
+        self, address: str, port: int, connect: Callable[[], socket.socket]
+    ) -> AbstractContextManager[int]:
+        """Gives the port that is served."""
 
 
 @dataclass
@@ -167,7 +176,10 @@ class Engine:
 
     def containers(self) -> list[Container]:
         """Newest first."""
-        found = filter(None, (self._at(places.named(self.state, name)) for name in self.names()))
+        folders = []
+        with suppress(FileNotFoundError), FileLock(places.names(self.state), fcntl.LOCK_SH):
+            folders = [places.named(self.state, name) for name in self.names()]  # None is renamed.
+        found = filter(None, map(self._at, folders))
         return sorted(found, key=lambda each: -each.info.stored["created"])
 
     def find(self, ref: str) -> Container:

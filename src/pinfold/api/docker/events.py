@@ -10,11 +10,13 @@ from collections.abc import Mapping
 from pinfold.api.docker.shapes import Json
 
 MAX_EVENTS = 4096
+MAX_EVENT_BYTES = 16 << 20  # Of all their attributes.
 
 
 class Events:
     def __init__(self) -> None:
-        self._kept: deque[Json] = deque(maxlen=MAX_EVENTS)
+        self._kept: deque[tuple[Json, int]] = deque()
+        self._bytes = 0
         self._changed = threading.Condition()
         self.count = 0
 
@@ -27,8 +29,12 @@ class Events:
             event |= {"status": action, "id": id}
         if kind == "container":
             event["from"] = attributes["image"]
+        size = sum(len(key) + len(value) + 100 for key, value in attributes.items())
         with self._changed:
-            self._kept.append(event)
+            self._kept.append((event, size))
+            self._bytes += size
+            while len(self._kept) > MAX_EVENTS or self._bytes > MAX_EVENT_BYTES:
+                self._bytes -= self._kept.popleft()[1]
             self.count += 1
             self._changed.notify_all()
 
@@ -37,4 +43,4 @@ class Events:
         with self._changed:
             self._changed.wait_for(lambda: self.count > count, seconds)
             new = min(self.count - count, len(self._kept))
-            return [self._kept[-back] for back in range(new, 0, -1)], self.count
+            return [self._kept[-back][0] for back in range(new, 0, -1)], self.count

@@ -52,7 +52,7 @@ def found_in(*names: str) -> Test:
         if re.search(r"[][(){}+]|(?<![./])[*?]|\\(?![-./_])", pattern):
             raise shapes.refusal(f"the pattern {pattern}", "it may have ^ $ | . .* and /?")
         for choice in pattern.replace("/?", "").split("|"):
-            if "?" in choice or "/*" in choice:
+            if "?" in choice or "/*" in choice or "\\.*" in choice:
                 raise shapes.refusal(f"the pattern {pattern}", "it may have ^ $ | . .* and /?")
             parts = [re.compile(part) for part in choice.split(".*")]
             if any(_in_turn(parts, name) for name in names):

@@ -9,17 +9,17 @@ import io
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
+from typing import BinaryIO
 
 from pinfold.api.docker import shapes, times
 from pinfold.api.docker.engine import Call, Engine, route
 from pinfold.api.docker.filters import Filters
 from pinfold.api.docker.http import ApiError, bad, parse_json
 from pinfold.api.docker.shapes import Json, refusal
-from pinfold.api.docker.uploads import spooled
+from pinfold.api.docker.uploads import MAX_UPLOAD, spooled
 from pinfold.build.archives import named_images
 from pinfold.host.keeper_client import owner
 from pinfold.images import manifest, reference
@@ -104,8 +104,8 @@ def pull(call: Call, name: str, login: tuple[str, str] | None, report: Progress 
     return image
 
 
-def _import(call: Call, source: object, name: str, select: str | None) -> Image:
-    fetch: Callable[..., Image] = call.engine.images.store.import_image
+def _import(call: Call, source: str | BinaryIO, name: str, select: str | None) -> Image:
+    fetch = call.engine.images.store.import_image
     return call.engine.images.take(name, lambda hold: fetch(source, name, select=select, hold=hold))
 
 
@@ -115,7 +115,7 @@ def create(call: Call) -> None:
     if source := call.text("fromSrc"):
         if source != "-" or not name_from(call):
             raise refusal("an import from a URL, or without a name")
-        with spooled(call) as file:
+        with spooled(call, call.engine.state) as file:
             return call.tell({"status": _import(call, file, name_from(call), None).id})
     name = _name(call.text("fromImage"), call.text("tag"))
     if ":" not in name.rpartition("/")[2]:
@@ -149,7 +149,10 @@ def push(call: Call, repository: str) -> None:
 
 @route("POST /images/load", "quiet")
 def load(call: Call) -> None:
-    with spooled(call) as file, named_images(file, None) as (path, names):  # type: ignore[arg-type]
+    with (
+        spooled(call, call.engine.state) as file,
+        named_images(file, None, MAX_UPLOAD) as (path, names),
+    ):
         if not names:
             raise refusal("loading an archive in which no image has a name")
         for name in names:

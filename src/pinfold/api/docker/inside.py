@@ -5,16 +5,17 @@ from __future__ import annotations
 import os
 import socket
 import threading
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 from pinfold.api.docker import client_env, lifecycle, networks, server, wiring
-from pinfold.api.docker.engine import Engine, Terms, engines
+from pinfold.api.docker.engine import Container, Engine, Terms, engines
 from pinfold.api.docker.http import ApiError
 from pinfold.api.docker.readers import ask
 from pinfold.api.docker.tunnels import Tunnels
 from pinfold.backends.local.handle import LocalHandle
-from pinfold.backends.local.unix_sockets import listen_inside, require_sockets
+from pinfold.backends.local.unix_sockets import Acceptor, listen_inside, require_sockets, splice
 from pinfold.backends.named.resident import Extension, Resident
 from pinfold.images.endpoints import Route, is_loopback
 from pinfold.network import netns
@@ -25,8 +26,11 @@ from pinfold.spec.errors import FileError, HostError, InvalidError, PinfoldError
 from pinfold.spec.limits import Limits
 from pinfold.spec.network import Network, Policy
 from pinfold.spec.sandbox import Spec
+from pinfold.spec.states import State
 
 SOCKET = "/tmp/.pinfold-docker.sock"
+MAX_OWN_PORTS = 1000
+MAX_PORT_CONNECTIONS = 1024  # To all of them.
 _ENV = client_env(SOCKET) | {"TESTCONTAINERS_RYUK_DISABLED": "true"}  # All ends with the sandbox.
 
 
@@ -39,6 +43,10 @@ class Inside(Extension):
         super().__init__(resident, data)
         self._held = ExitStack()
         self._following = threading.Lock()
+        self._steps: set[LocalHandle] = set()
+        self._paused: set[str] = set()
+        self._ports = threading.Semaphore(MAX_OWN_PORTS)
+        self._connections = threading.Semaphore(MAX_PORT_CONNECTIONS)
 
     def prepare(self, spec: Spec, extras: Extras) -> tuple[Spec, Extras]:
         require_sockets(spec.runtime, "docker")
@@ -95,7 +103,58 @@ class Inside(Extension):
             raise InvalidError(f"cannot bind {printable(path)}: {problem}", "bad_mount")
         return fds[0]
 
-    def listen(self, address: str, port: int) -> socket.socket:
+    @contextmanager
+    def watch(self, step: LocalHandle) -> Iterator[None]:
+        with self._following:
+            if self._engine.lender is not self:
+                raise ApiError(409, "the sandbox is stopping")
+            self._follow_in(step)
+            self._steps.add(step)
+        try:
+            yield
+        finally:
+            self._steps.discard(step)
+
+    def _follow_in(self, step: LocalHandle) -> None:
+        try:
+            if step.spec.network and step.spec.network.policy:
+                step.replace_network_policy(self._gateway.policy)
+        except PinfoldError:
+            step.close()
+
+    @contextmanager
+    def publish(
+        self, address: str, port: int, connect: Callable[[], socket.socket]
+    ) -> Iterator[int]:
+        def relay(sock: socket.socket) -> None:
+            if self._connections.acquire(blocking=False):
+                try:
+                    with closing(connect()) as inner:
+                        splice(sock, inner)
+                finally:
+                    self._connections.release()
+
+        if not self._ports.acquire(blocking=False):
+            raise ApiError(403, f"a sandbox's containers publish at most {MAX_OWN_PORTS} ports")
+        try:
+            chosen = (listener := self._listen(address, port)).getsockname()[1]
+            with closing(Acceptor(listener, relay, MAX_PORT_CONNECTIONS)):
+                yield chosen
+        finally:
+            self._ports.release()
+
+    def paused(self, is_paused: bool) -> None:
+        def follow(resident: Resident, container: Container) -> None:
+            if is_paused and container.info.state is State.RUNNING:
+                resident.do_pause()
+                self._paused.add(container.id)
+            elif not is_paused and container.id in self._paused:
+                self._paused.remove(container.id)
+                resident.do_resume()
+
+        self._each_container(follow)
+
+    def _listen(self, address: str, port: int) -> socket.socket:
         if address not in ("0.0.0.0", "::") and not is_loopback(address):
             raise InvalidError(f"a sandbox publishes ports on its loopback, and not on {address}")
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -111,7 +170,7 @@ class Inside(Extension):
             failing.pop_all()
         return listener
 
-    def _each_container(self, work: Any) -> None:
+    def _each_container(self, work: Callable[[Resident, Container], None]) -> None:
         """Wait for any that is starting, which may have read the terms before they changed."""
         for container in self._engine.containers():
             with (
@@ -122,7 +181,7 @@ class Inside(Extension):
                 work(resident, self._engine.loaded(resident))
 
     def _follow_policy(self) -> None:
-        def follow(resident: Resident, container: Any) -> None:
+        def follow(resident: Resident, container: Container) -> None:
             network = wiring.egress(container.definition["endpoints"], self.terms().spec.network)
             try:
                 if resident.is_running and network and network.policy:
@@ -132,11 +191,13 @@ class Inside(Extension):
 
         with self._following:
             self._each_container(follow)
+            for step in [*self._steps]:
+                self._follow_in(step)
 
     def _end_borrowers(self) -> None:
         """A hidden path was replaced, and only the sandbox's own view has been covered again."""
 
-        def end(resident: Resident, container: Any) -> None:
+        def end(resident: Resident, container: Container) -> None:
             if any(mount["type"] == "bind" for mount in container.definition["mounts"]):
                 resident.do_kill()
 
@@ -144,10 +205,13 @@ class Inside(Extension):
 
     def _stop_all(self) -> None:
         engine = self._engine
-        engine.lender = None
+        with self._following:
+            engine.lender = None
+        for step in [*self._steps]:
+            step.close()
         self._gateway.on_policy = None
 
-        def end(resident: Resident, container: Any) -> None:
+        def end(resident: Resident, container: Container) -> None:
             engine.live(container.sandbox).is_restarting = False
             resident.do_kill()
 

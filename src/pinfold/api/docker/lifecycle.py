@@ -78,6 +78,7 @@ def start(engine: Engine, terms: Terms, container: Container, again: bool = Fals
     """False if it runs already. `again` is for its restart policy, which a client may overrule."""
     live = engine.live(container.sandbox)
     with engine.using(container.sandbox) as resident, resident.lock:
+        resident.await_turn()  # From here on the lock is never let go, so the terms stay fresh.
         if resident.is_running or (again and not live.is_restarting):
             return False
         container = engine.loaded(resident)

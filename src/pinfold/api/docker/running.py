@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-import socket
 import threading
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,6 @@ from pinfold.api.docker.mounts import USUAL_SOCKETS
 from pinfold.api.docker.shapes import Json
 from pinfold.backends.local import networks
 from pinfold.backends.local.handle import LocalHandle
-from pinfold.backends.local.unix_sockets import Acceptor, splice
 from pinfold.backends.named.resident import Extension, Resident
 from pinfold.kernel.mounts import MS_NOEXEC, MS_RDONLY
 from pinfold.kernel.paths import Fd
@@ -26,8 +24,6 @@ from pinfold.rootfs.container import WHOLE_VIEW
 from pinfold.spec.errors import HostError, InvalidError, StateError, printable
 from pinfold.spec.sandbox import Spec
 from pinfold.spec.states import State
-
-MAX_PORT_CONNECTIONS = 1024
 
 
 class Running(Extension):
@@ -153,15 +149,7 @@ class Running(Extension):
     def _publish(self, handle: LocalHandle, port: int, address: str, at: int) -> int:
         if not (lender := self._engine.lender):
             return handle.publish(port, at, address)
-
-        def relay(sock: socket.socket) -> None:
-            with closing(handle.connect(port)) as inner:
-                splice(sock, inner)
-
-        listener = lender.listen(address, at)
-        chosen: int = listener.getsockname()[1]
-        self._held.callback(Acceptor(listener, relay, MAX_PORT_CONNECTIONS).close)
-        return chosen
+        return self._held.enter_context(lender.publish(address, at, partial(handle.connect, port)))
 
     def started(self, handle: LocalHandle) -> None:
         container, live, ports = self._container, self._live, []

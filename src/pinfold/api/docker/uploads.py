@@ -7,10 +7,9 @@ import posixpath
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import IO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
-from pinfold.api.docker.engine import Call
-from pinfold.api.docker.http import ApiError, bad
+from pinfold.api.docker.http import ApiError, Exchange, bad
 from pinfold.images import tar
 from pinfold.images.streams import Decompressed
 from pinfold.kernel.paths import RESOLVE_BENEATH, RESOLVE_NO_SYMLINKS, Fd, openat2
@@ -28,8 +27,9 @@ class Entry(NamedTuple):
 
 
 @contextmanager
-def spooled(call: Call) -> Iterator[IO[bytes]]:
-    with tempfile.TemporaryFile(dir=call.engine.state) as file:
+def spooled(call: Exchange, spool: str) -> Iterator[BinaryIO]:
+    """The body, in an unnamed file in the directory `spool`."""
+    with tempfile.TemporaryFile(dir=spool) as file:
         while data := call.read(1 << 20):
             if file.write(data) and file.tell() > MAX_UPLOAD:
                 raise ApiError(413, f"an archive has at most {MAX_UPLOAD} bytes")
@@ -44,10 +44,10 @@ def _beneath(name: bytes) -> str:
     return "" if path == "." else path
 
 
-def entries(call: Call) -> Iterator[Entry]:
+def entries(call: Exchange, spool: str) -> Iterator[Entry]:
     """Devices are left out, as nobody can make one without root."""
-    with spooled(call) as file:
-        reader = tar.Reader(Decompressed(file, MAX_UPLOAD))  # type: ignore[arg-type]
+    with spooled(call, spool) as file:
+        reader = tar.Reader(Decompressed(file, MAX_UPLOAD))
         for each in reader:
             if each.extents != [(0, each.size)]:
                 raise bad(f"the archive's {tar.show(each.name)} is sparse, which is not supported")
@@ -96,10 +96,10 @@ def _make(top: int, entry: Entry) -> None:
     return None
 
 
-def unpack_context(call: Call, folder: str) -> None:
+def unpack_context(call: Exchange, folder: str, spool: str) -> None:
     """Nothing is made outside `folder`, and nothing in it is setuid."""
     with Fd(os.open(folder, _FOLDER)) as top:
-        for entry in entries(call):
+        for entry in entries(call, spool):
             try:
                 if entry.name:
                     _make(top, entry)

@@ -46,13 +46,15 @@ class Extension:
         return spec, extras
 
     def for_files(self, spec: Spec, extras: Extras) -> tuple[Spec, Extras]:
-        """In place of all the others, when a stopped sandbox is borrowed."""
+        """In place of `prepare` and `started`, when a stopped sandbox is borrowed."""
         return spec, extras
 
     def started(self, handle: LocalHandle) -> None: ...
 
     def output(self, stream: int, data: bytes) -> None:
         """The entrypoint has written this, which is in the log now. It waits for the return."""
+
+    def paused(self, is_paused: bool) -> None: ...
 
     def stopping(self) -> None:
         """The sandbox's processes are about to be killed."""
@@ -106,11 +108,10 @@ class Resident(Loaded):
         self._borrowed, self._overrides = borrowed, {}
         try:
             for name, data in self.stored["extensions"].items():
-                if borrowed:
-                    spec, extras = load(name)(self, data).for_files(spec, extras)
-                    continue
                 self.extensions[name] = extension = load(name)(self, data)
-                spec, extras = extension.prepare(spec, extras)
+                spec, extras = (extension.for_files if borrowed else extension.prepare)(
+                    spec, extras
+                )
             launching.rebase(self.folder, self.stored)
             handle = launching.new_handle(self.stored, spec, extras)
             handle.launching = self._launching
@@ -217,7 +218,7 @@ class Resident(Loaded):
         if self._handle:
             self._check()
 
-    def _await_turn(self) -> None:
+    def await_turn(self) -> None:
         if not self.lock.wait_for(lambda: not (self._borrowed or self._stopping), _PATIENCE):
             message = f"the files of sandbox {self.name} are in use; `pinfold stop` ends that"
             raise StateError(message, "sandbox_busy")
@@ -252,7 +253,7 @@ class Resident(Loaded):
 
         They are stored only once they have taken effect.
         """
-        self._await_turn()
+        self.await_turn()
         change = dict(change or {})
         if change.pop("before", self.settings()) != self.settings():
             raise StateError("the sandbox's settings have just been changed", "settings_changed")
@@ -363,11 +364,15 @@ class Resident(Loaded):
         with self.lock:
             self._running().pause()
             self.note(state="paused")
+            for extension in self.extensions.values():
+                extension.paused(True)
 
     def do_resume(self) -> None:
         with self.lock:
             self._running().resume()
             self.note(state="running")
+            for extension in self.extensions.values():
+                extension.paused(False)
 
     def _running(self) -> LocalHandle:
         if not self.is_running:
@@ -394,7 +399,7 @@ class Resident(Loaded):
             raise InvalidError("only a sandbox made with review holds its changes back")
         self.do_stop(_LEAVE_SECONDS)
         with self.lock:
-            self._await_turn()
+            self.await_turn()
             with self.files() as handle:
                 fields = handle.review()._pending.fields()
             self._finish()

@@ -273,9 +273,8 @@ def _remove_owned(state: str, id: str) -> None:
             with suppress(StateError, FileNotFoundError), FileLock(folder, fcntl.LOCK_EX):
                 if load(folder)["labels"].get(OWNER) == id:
                     remove(state, folder)
-    for hold in image_store(state).holds():
-        if hold.startswith(f"sandbox:{id}:"):
-            image_store(state).release(hold)
+    images = image_store(state)
+    images.let_go(hold for hold in images.holds() if hold.startswith(f"sandbox:{id}:"))
 
 
 def discard_files(files: str) -> None:

@@ -19,7 +19,7 @@ import asyncssh
 from asyncssh import SFTPAttrs
 
 from pinfold.client.sandbox import AsyncSandbox
-from pinfold.spec.errors import FileError, PinfoldError
+from pinfold.spec.errors import FileError, InvalidError, PinfoldError
 from pinfold.spec.values import FileInfo
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
@@ -118,7 +118,10 @@ class Sftp(asyncssh.SFTPServer):
         if copy := file_obj.copy:
             copy.seek(offset)
             return bytes(copy.read(size))
-        return await self._files.read(self._place(file_obj.path), offset=offset, length=size)
+        try:
+            return await self._files.read(self._place(file_obj.path), offset=offset, length=size)
+        except InvalidError:  # Clients read ahead, past the end.
+            return b""
 
     def write(self, file_obj: Any, offset: int, data: bytes) -> int:
         if not (copy := file_obj.copy):
