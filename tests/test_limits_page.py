@@ -25,6 +25,8 @@ WHERE = {
     "api.docker.streams": "IDLE_EXECS Kept events; EXEC An exec's; DETACHED_EXECS Execs that",
     "api.docker.tunnels": "TUNNELS Hosts that a sandbox's pulls",
     "api.docker.uploads": "UPLOAD An archive, a context",
+    "cli.build_options": "BUILD_SECRET Mounts of one",
+    "build.mounts": "RUN_MOUNTS Mounts of one",
     "cli.docker": "SOCKET_PATH The path of the socket",
     "api.e2b.code": "BODY One message",
     "api.e2b.files": "PARTS Files in one upload",

@@ -15,27 +15,6 @@ from tests.sandbox.rig import refused
 from tests.support import need
 
 
-@pytest.fixture
-def make(tmp_path, busybox):
-    (tmp_path / "context").mkdir()
-
-    def make(text, files=(), **request):
-        files = {
-            "Dockerfile": textwrap.dedent(text).lstrip().replace("BASE", busybox),
-            **dict(files),
-        }
-        for name, content in files.items():
-            path = make.context / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        make.said = []
-        request = BuildRequest(str(make.context), **{"sandbox": {}, **request})
-        return build(request, lambda event: event.kind == "output" and make.said.append(event.text))
-
-    make.context = tmp_path / "context"
-    return make
-
-
 def output(image, command=None):
     with Sandbox(image=image.id) as box:
         result = box.run(command)
@@ -197,12 +176,12 @@ def test_no_link_leads_out_of_the_context_or_the_image(make, tmp_path):
 @pytest.mark.parametrize(
     ("line", "code"),
     [
-        ("ONBUILD RUN true", "unsupported"),
-        ("RUN --mount=type=cache,target=/c true", "unsupported"),
+        ("ONBUILD FROM a", "invalid"),
+        ("RUN --mount=type=volume,target=/c true", "unsupported"),
+        ("RUN --mount=type=cache,target=/c,from=a true", "unsupported"),
+        ("RUN --mount=type=cache true", "invalid"),
         ("RUN --network=host true", "unsupported"),
-        ("COPY --parents a /", "unsupported"),
-        ("COPY --chmod=u+x a /", "unsupported"),
-        ("ADD https://files.invalid/a /", "unsupported"),
+        ("ADD --parents a /", "unsupported"),
         ("FROM --platform=linux/mips BASE", "unsupported"),
         ("FETCH a", "invalid"),
         ("COPY a", "invalid"),

@@ -7,6 +7,7 @@ image before it, the config so far, and what the step runs or copies.
 from __future__ import annotations
 
 import errno
+import glob
 import hashlib
 import json
 import os
@@ -17,8 +18,8 @@ from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from pinfold.backends.local import origin
-from pinfold.build import copying, dockerfile, running
-from pinfold.build.dockerfile import Stage, Step, at, invalid, unsupported
+from pinfold.build import copying, dockerfile, fetching, modes, mounts, running
+from pinfold.build.dockerfile import Step, at, invalid
 from pinfold.build.settings import StageConfig, absolute
 from pinfold.build.site import Site, stored, turn
 from pinfold.build.stages import BuildPlan, declare
@@ -89,8 +90,8 @@ def _read(path: str, folder: str | None) -> bytes:
 class _Work:
     """A stage in the making: its last image, and what has been set since."""
 
-    def __init__(self, lease: Lease, arguments: Mapping[str, str]) -> None:
-        self.lease = lease
+    def __init__(self, index: int, lease: Lease, arguments: Mapping[str, str]) -> None:
+        self.index, self.lease = index, lease
         self.settings = StageConfig(lease.image.config.raw, arguments)
         self.history: list[dict[str, Any]] = []
 
@@ -120,7 +121,7 @@ class _Build:
 
     def run(self) -> Image:
         for index in self._plan.order:
-            self._built[index] = self._stage(self._plan.stages[index])
+            self._stage(index)
         image = self._built[self._plan.order[-1]].lease.image
         for name in self._request.names:
             self._store.tag(image.id, name)
@@ -136,15 +137,19 @@ class _Build:
         self._count += 1
         self._tell("step", printable(step.text, 200))
 
-    def _stage(self, stage: Stage) -> _Work:
-        self._announce(stage.start)
+    def _stage(self, index: int) -> _Work:
+        """A base image's trigger may need one that the plan did not."""
+        if index in self._built:
+            return self._built[index]
+        self._announce((stage := self._plan.stages[index]).start)
         with at(stage.start.line):
-            base = self._plan.sources[stage.start.line]
-            inherited = self._built[base].settings.arguments if isinstance(base, int) else {}
-            work = _Work(self._lease(base), inherited)
-            if work.settings.document["config"].get("OnBuild"):
-                raise unsupported("a base image with ONBUILD triggers")
-        for step in stage.steps:
+            base = self._plan.source(stage.start, stage.start.args[0], index)
+            inherited = self._stage(base).settings.arguments if isinstance(base, int) else {}
+            self._built[index] = work = _Work(index, self._lease(base), inherited)
+            triggers = work.settings.document["config"].pop("OnBuild", None) or []
+            first = dockerfile.triggered(triggers, stage.start.line) if triggers else []
+        self._plan.length += len(first)
+        for step in (*first, *stage.steps):
             self._announce(step)
             with at(step.line):
                 self._step(work, step)
@@ -157,7 +162,7 @@ class _Build:
 
     def _lease(self, source: int | str) -> Lease:
         if isinstance(source, int):
-            source = self._built[source].lease.image.id
+            source = self._stage(source).lease.image.id
         elif source == "scratch":
             with turn(key := _digest("scratch")):
                 found = self._store.recall(key) or self._store.commit(None, [], {}, cache_key=key)
@@ -176,7 +181,7 @@ class _Build:
         elif step.name == "RUN":
             self._run(work, step)
         elif step.name in ("COPY", "ADD"):
-            self._copy(work, step, self._copy_for(work, step))
+            self._add(work, step)
         else:
             settings.apply(step)
             if step.name == "WORKDIR":
@@ -188,18 +193,46 @@ class _Build:
 
     def _run(self, work: _Work, step: Step) -> None:
         work.history.append({"created_by": step.text})
-        key = self._key(work, step.heredocs, work.settings.arguments)
-        image = work.lease.image.id
-        with scratch.temporary() as holder:
+        image, settings, site = work.lease.image.id, work.settings, self._site
+        wanted = mounts.parse(step, settings.variables)
+        with scratch.temporary() as holder, ExitStack() as held:
+            binds = [each for each in wanted if each["type"] == "bind"]
+            bound = [
+                self._bound(work, step, each, f"{holder}/bind-{n}") for n, each in enumerate(binds)
+            ]
 
             def run() -> list[str]:
                 say = (lambda line: self._tell("output", line)) if self._listener else None
-                return running.run(
-                    step, image, work.settings, self._options, holder, say, self._site
+                copies = [unpack() for _, unpack in bound]
+                own = mounts.Mounts(
+                    wanted, copies, settings.workdir, self._request, site.scope, holder, held
                 )
+                return running.run(step, image, settings, self._options, holder, say, site, own)
 
+            key = self._key(
+                work, step.heredocs, settings.arguments, *(digest for digest, _ in bound)
+            )
             if self._once(work, key, run):
                 self._tell("cached")
+
+    def _bound(
+        self, work: _Work, step: Step, options: mounts.Options, folder: str
+    ) -> tuple[str, Callable[[], str]]:
+        """A digest of a bind's source, and a function that gives the path of a copy of it."""
+        copy = self._blank_copy(work, "/bound")
+        os.mkdir(empty := f"{folder}.empty")
+        copy["onto"], copy["patterns"] = [empty], [options.get("source") or "."]
+        self._take_from(copy, work, step, options.get("from"))
+        if not (digests := owner(copying.write_tar, copy, f"{folder}.tar")):
+            raise invalid(
+                f"nothing matches the mount's source {printable(copy['patterns'][0], 200)}"
+            )
+        return digests[1], lambda: f"{_unpack(copy, f'{folder}.tar', digests[0], folder)}/bound"
+
+    def _take_from(self, copy: copying.Copy, work: _Work, step: Step, name: str | None) -> None:
+        if name:
+            copy["stack"] = self._lease(self._plan.source(step, name, work.index)).layers
+            copy["ignore"] = None
 
     def _blank_copy(self, work: _Work, destination: str) -> copying.Copy:
         return copying.Copy(
@@ -211,7 +244,9 @@ class _Build:
             destination=destination,
             unpack=False,
             user=None,
-            mode=None,
+            mode="",
+            parents=False,
+            excluded="",
             limit=limits.layer_bytes(),
         )
 
@@ -225,17 +260,37 @@ class _Build:
                 copy["documents"].append((heredoc.name, step.document(heredoc, variables)))
             else:
                 copy["patterns"].append(step.expand(word, variables))
-        if step.name == "ADD":
-            dockerfile.check_local(copy["patterns"])
-            copy["unpack"] = True
-        if "from" in step.flags:
-            copy["stack"], copy["ignore"] = self._lease(self._plan.sources[step.line]).layers, None
+        copy["unpack"] = step.name == "ADD" and step.flags.get("unpack") != "false"
+        copy["parents"] = step.flags.get("parents", "false") != "false"
+        self._take_from(copy, work, step, step.flags.get("from"))
         copy["user"] = step.expand(step.flags.get("chown", ""), variables) or None
+        excluded = step.flags.get("exclude", "").splitlines()
+        copy["excluded"] = "\n".join(step.expand(each, variables) for each in excluded)
         if mode := step.expand(step.flags.get("chmod", ""), variables):
-            if not re.fullmatch(r"0?[0-7]{3,4}", mode):
-                raise invalid(f"--chmod takes an octal mode, not '{printable(mode, 80)}'")
-            copy["mode"] = int(mode, 8)
+            modes.changed(mode, 0, False)
+            copy["mode"] = mode
         return copy
+
+    def _add(self, work: _Work, step: Step) -> None:
+        copy = self._copy_for(work, step)
+        urls = [
+            each for each in copy["patterns"] if step.name == "ADD" and fetching.is_remote(each)
+        ]
+        checksum = step.expand(step.flags.get("checksum", ""), work.settings.variables)
+        if checksum and len(copy["patterns"]) * len(urls) != 1:
+            raise invalid("--checksum is for one source, which is a URL or a git repository")
+        if urls and len(copy["patterns"]) > 1 and not copy["destination"].endswith("/"):
+            raise invalid("with several sources, the destination must end with /")
+        copy["patterns"] = [each for each in copy["patterns"] if each not in urls]
+        if copy["patterns"] or copy["documents"]:
+            self._copy(work, step, copy)
+        for url in urls:
+            with scratch.temporary() as holder:
+                stack, path = fetching.fetch(step, url, checksum, self._options, holder, self._site)
+                copy |= {"onto": work.lease.layers, "stack": stack, "ignore": None, "documents": []}
+                copy |= {"patterns": [glob.escape(path)], "user": copy["user"] or "0"}
+                copy["unpack"] = step.flags.get("unpack", "false") != "false"
+                self._copy(work, step, copy)
 
     def _copy(self, work: _Work, step: Step, copy: copying.Copy) -> None:
         with scratch.temporary() as folder:
@@ -245,18 +300,8 @@ class _Build:
             work.history.append({"created_by": step.text, **empty})
             if digests is None:
                 return
-
-            def unpack() -> list[str]:
-                try:
-                    jobs = [[tar, digests[0], layer]]
-                    owner(unpack_layers, copy["onto"], jobs, owner.ids, copy["limit"])
-                except OSError as error:
-                    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-                    why = f"cannot write the layer: {error.strerror}"
-                    raise ImageError(why, "disk_full" if full else "image_io") from None
-                return [layer]
-
-            if self._once(work, self._key(work, digests[1]), unpack):
+            key = self._key(work, digests[1])
+            if self._once(work, key, lambda: [_unpack(copy, tar, digests[0], layer)]):
                 self._tell("cached")
 
     def _key(self, work: _Work, *more: object) -> str:
@@ -280,6 +325,16 @@ class _Build:
         before, work.lease = work.lease, self._leases.enter_context(self._store.acquire(image.id))
         before.close()
         work.history = []
+
+
+def _unpack(copy: copying.Copy, tar: str, digest: str, layer: str) -> str:
+    try:
+        owner(unpack_layers, copy["onto"], [[tar, digest, layer]], owner.ids, copy["limit"])
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        why = f"cannot write the layer: {error.strerror}"
+        raise ImageError(why, "disk_full" if full else "image_io") from None
+    return layer
 
 
 def _digest(*parts: object) -> str:

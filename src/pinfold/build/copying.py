@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterable
 from typing import BinaryIO, TypedDict
 
-from pinfold.build import sources
+from pinfold.build import modes, sources
 from pinfold.build.dockerfile import Ignored
 from pinfold.build.sources import CopyEntry, CopySource, failed
 from pinfold.images import limits
@@ -34,7 +34,9 @@ class Copy(TypedDict):
     destination: str  # Absolute. With a final slash it is a folder, whatever is there.
     unpack: bool
     user: str | None  # USER[:GROUP], to own what is made.
-    mode: int | None
+    mode: str  # As for --chmod, or empty.
+    parents: bool
+    excluded: str  # Patterns, as lines.
     limit: int
 
 
@@ -68,6 +70,7 @@ class _Writer:
         self._file = file
         self._whole = hashlib.sha256()
         self._timeless = hashlib.sha256()
+        self._excluded = Ignored(copy["excluded"])
         self._made: set[str] = set()
         self._user: tuple[int, int] | None = None
         self._target, self._found = image.locate(copy["destination"].rstrip("/"))
@@ -77,17 +80,29 @@ class _Writer:
 
     def run(self, source: CopySource) -> None:
         copy = self._copy
-        matches = [match for pattern in copy["patterns"] for match in source.find(pattern)]
+        matches = [
+            match for pattern in copy["patterns"] for match in source.find(pattern, copy["parents"])
+        ]
+        matches = [
+            match for match in matches if match[2].layers or not self._excluded.hides(match[0])
+        ]
         count = len(matches) + len(copy["documents"])
         if copy["patterns"] and not count:
             return
         into = copy["destination"].endswith("/") or bool(self._found and self._found.layers)
+        into |= copy["parents"]
         if count > 1 and not into:
             raise failed("with several sources, the destination must end with /")
         if into:
             self._make_folders(self._target)
+        top = self._target
         for name, real, node in matches:
+            if copy["parents"]:
+                folder, name = (name, "") if node.layers else split(name)
+                self._target = self._image.locate(join(top, folder) if folder else top)[0]
+                self._make_folders(self._target)
             self._add_match(source, name if into else "", real, node)
+        self._target = top
         for name, text in copy["documents"]:
             data = os.fsencode(text)
             about = (0o644, (0, 0), int(time.time()))
@@ -98,7 +113,7 @@ class _Writer:
     def _add_match(self, source: CopySource, name: str, real: str, node: StackEntry) -> None:
         if node.layers:
             self._make_folders(self._target)
-            self._add_all(source.contents(real))
+            self._add_all(source.contents(real, self._excluded))
         elif self._copy["unpack"] and sources.is_archive(real, node, self._copy["limit"]):
             self._make_folders(self._target)
             self._add_all(sources.members(real, node, self._copy["limit"]))
@@ -131,7 +146,8 @@ class _Writer:
                 kinds = "a file with a folder" if is_folder else "a folder with a file"
                 raise failed(f"cannot replace {kinds} at '/{printable(path, 300)}'")
             link = join(self._target, item.link) if item.kind == tarfile.LNKTYPE else item.link
-            mode = item.mode if self._copy["mode"] is None else self._copy["mode"]
+            text = self._copy["mode"]
+            mode = modes.changed(text, item.mode, is_folder) if text else item.mode
             self._write(item._replace(path=path, link=link, mode=mode))
 
     def _write(self, item: CopyEntry) -> None:

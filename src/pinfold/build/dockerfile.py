@@ -22,20 +22,21 @@ MAX_PATTERNS = 20_000
 MAX_WILDCARDS = 8
 
 # The flags of each instruction that takes any, and the values that we can honour.
-_COPYING = {"chown": r".+", "chmod": r"[0-7]{3,4}|0[0-7]{4}|.*\$.*", "link": r"|true|false"}
+_SWITCH = r"|true|false"
+_COPYING = {"chown": r".+", "chmod": r".+", "link": _SWITCH, "exclude": r".+"}
+_REPEATED = ("mount", "exclude")  # Their values are kept as lines.
 _FLAGS = {
     "FROM": {"platform": r".+"},
-    "RUN": {"network": r"default|none"},
-    "COPY": {**_COPYING, "from": r".+"},
-    "ADD": _COPYING,
+    "RUN": {"network": r"default|none", "mount": r".+"},
+    "COPY": {**_COPYING, "from": r".+", "parents": _SWITCH},
+    "ADD": {**_COPYING, "checksum": r".+", "keep-git-dir": _SWITCH, "unpack": _SWITCH},
     "HEALTHCHECK": dict.fromkeys(
         ("interval", "timeout", "start-period", "start-interval"),
         r"0|([0-9]{1,9}(\.[0-9]+)?(ns|us|ms|s|m|h))+",
     )
     | {"retries": r"[0-9]{1,9}"},
 }
-_VERBATIM = ("RUN", "CMD", "ENTRYPOINT", "SHELL", "HEALTHCHECK", "MAINTAINER")
-_REMOTE = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://|git@")
+_VERBATIM = ("RUN", "CMD", "ENTRYPOINT", "SHELL", "HEALTHCHECK", "MAINTAINER", "ONBUILD")
 _FRONTEND = re.compile(r"\A(?:#[^=\n]*=.*\n)*?#[ \t]*syntax\s*=\s*(\S+)", re.IGNORECASE)
 _LONG_DIRECTIVE = re.compile(rf"[^\S\n]*#[^\S\n]*\w+[^\S\n]*=.{{{MAX_DIRECTIVE}}}")
 _KNOWN_FRONTEND = re.compile(r"(.*/)?docker/dockerfile(-upstream)?([:@].*)?")
@@ -186,16 +187,17 @@ def _flags(instruction: str, words: list[str]) -> dict[str, str]:
             raise unsupported(f"{instruction} --{printable(name, 80)}")
         if not re.fullmatch(allowed, value):
             raise unsupported(f"{instruction} {printable(word, 80)}")
-        if name in flags:
+        if name in flags and name not in _REPEATED:
             raise invalid(f"--{name} is given twice")
-        flags[name] = value
+        flags[name] = f"{flags[name]}\n{value}" if name in flags else value
     return flags
 
 
 def _check(step: Step) -> None:
     name, args = step.name, step.args
     if name == "ONBUILD":
-        raise unsupported("ONBUILD")
+        triggered([trigger(step)], step.line)
+        return
     if not args and not (step.is_json and name in ("CMD", "ENTRYPOINT")):
         raise invalid(f"{name} needs an argument")
     if any("\0" in arg for arg in args):
@@ -209,15 +211,31 @@ def _check(step: Step) -> None:
         ("NONE", False),
     ):
         raise invalid("write HEALTHCHECK CMD COMMAND, or HEALTHCHECK NONE")
-    if name == "ADD":
-        check_local(args[:-1])
     for word in () if name in _VERBATIM else args:
         step.expander.check(word)
 
 
-def check_local(sources: list[str]) -> None:
-    if any(_REMOTE.match(source) for source in sources):
-        raise unsupported("ADD from a URL or a git repository", "fetch it in a RUN")
+def trigger(step: Step) -> str:
+    """An ONBUILD's instruction, as an image stores it."""
+    return step.text[len("ONBUILD") :].strip()
+
+
+def triggered(triggers: list[str], line: int) -> list[Step]:
+    """The steps of a base image's triggers, which count as being on that line."""
+    for text in triggers:
+        if (name := "".join(str(text).upper().split()[:1])) in (
+            "",
+            "ONBUILD",
+            "FROM",
+            "MAINTAINER",
+        ):
+            raise invalid(f"ONBUILD cannot be followed by {name or 'nothing'}")
+    stage, *more = parse(
+        "\n".join(["FROM scratch", *triggers]).encode(errors="surrogateescape")
+    ).stages
+    if more:
+        raise invalid("ONBUILD cannot be followed by FROM")
+    return [step._replace(line=line) for step in stage.steps]
 
 
 class Ignored:

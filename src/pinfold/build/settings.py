@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from pinfold.build.dockerfile import Step, invalid
+from pinfold.build.dockerfile import Step, invalid, trigger
 from pinfold.images.model import DEFAULT_PATH
 from pinfold.spec.errors import printable
 
@@ -66,6 +66,8 @@ class StageConfig:
                     step.expander.spend(len(ports))
                     exposed |= {port: {} for port in ports}
                 self._merge("ExposedPorts", exposed)
+            case "ONBUILD":
+                run["OnBuild"] = [*(run.get("OnBuild") or ()), trigger(step)]
             case "SHELL":
                 run["Shell"] = step.args
             case "CMD":
@@ -112,7 +114,9 @@ def _signal(word: str) -> str:
 
 
 def _ports(word: str) -> list[str]:
-    match = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?(?:/(tcp|udp|sctp))?", word.lower())
+    """As with Docker, a host's port before a colon says nothing about the image."""
+    inside = re.sub(r"^(?:[0-9.]+:)?[0-9-]*:", "", word.lower())
+    match = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?(?:/(tcp|udp|sctp))?", inside)
     if not match or not int(match[1]) <= int(match[2] or match[1]) <= 65535:
         raise invalid(f"'{printable(word, 80)}' is not a port like 80, 53/udp or 8000-8010")
     numbers = range(int(match[1]), int(match[2] or match[1]) + 1)

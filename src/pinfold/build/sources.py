@@ -64,18 +64,24 @@ class CopySource:
             return False
         return any(self._shows(join(real, n), c) for n, c in self._view.children(real).items())
 
-    def find(self, pattern: str) -> list[tuple[str, str, StackEntry]]:
-        """The name, real path and entry of each match. Only a wildcard may match nothing."""
+    def find(self, pattern: str, parents: bool = False) -> list[tuple[str, str, StackEntry]]:
+        """The name, real path and entry of each match. Only a wildcard may match nothing.
+
+        With `parents`, the name is the whole path, or the part of that after "/./".
+        """
+        before, pivot, _ = pattern.partition("/./")
+        skipped = len([part for part in before.split("/") if part.strip(".")]) if pivot else 0
         shown = f"'{printable(pattern, 300)}'"
         if self._ignored and posixpath.normpath(pattern).split("/")[0] == "..":
             raise failed(f"{shown} is outside the context")
         clean = posixpath.normpath("/" + pattern.lstrip("/"))[1:]
         found = []
-        for path in self._matches(clean):
+        for path in self._matches(clean, parents):
             real, node = self._view.locate(path)
             # A link that is ignored leads nowhere, and nor does a link to what is.
             if node and self._shows(real, node) and (path == real or not self._hides(path)):
-                found.append((posixpath.basename(path), real, node))
+                parts = path.split("/")
+                found.append(("/".join(parts[skipped:]) if parents else parts[-1], real, node))
             elif not _is_wild(clean):
                 where = "context" if self._ignored else "image"
                 raise failed(
@@ -83,11 +89,15 @@ class CopySource:
                 )
         return found
 
-    def _matches(self, pattern: str) -> list[str]:
+    def _matches(self, pattern: str, deep: bool) -> list[str]:
         if not _is_wild(pattern):
             return [pattern]
         paths = [""]
         for part in pattern.split("/"):
+            if deep and part == "**":
+                below = (join(p, e.path) for p in paths for e in self._folders_in(p))
+                paths = [*dict.fromkeys([*paths, *below])]
+                continue
             places = [(path, *self._view.locate(path)) for path in paths]
             paths = [
                 join(path, name)
@@ -98,7 +108,12 @@ class CopySource:
             ]
         return paths
 
-    def contents(self, folder: str) -> Iterator[CopyEntry]:
+    def _folders_in(self, path: str) -> Iterator[CopyEntry]:
+        real, node = self._view.locate(path)
+        entries = self.contents(real) if node and node.layers else ()
+        return (entry for entry in entries if entry.kind == tarfile.DIRTYPE)
+
+    def contents(self, folder: str, excluded: Ignored | None = None) -> Iterator[CopyEntry]:
         """Everything beneath a folder, parents first. Links are copied as links."""
         pending = [(folder, "")]
         first_names: dict[tuple[int, int], str] = {}
@@ -106,7 +121,7 @@ class CopySource:
             real, path = pending.pop()
             for name, node in self._view.children(real).items():
                 child, info = (join(real, name), join(path, name)), node.info
-                if not self._shows(child[0], node):
+                if not self._shows(child[0], node) or (excluded and excluded.hides(child[1])):
                     continue
                 for item in self.entry(*child, node):
                     if item.kind == tarfile.REGTYPE and info.st_nlink > 1:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Mapping
 
+from pinfold.build import mounts
 from pinfold.build.dockerfile import Dockerfile, Step, at, invalid, unsupported
 from pinfold.images import manifest, reference
 from pinfold.spec.errors import InvalidError, printable
@@ -32,8 +33,6 @@ def declare(
 
 
 class BuildPlan:
-    """`sources` has a stage's index or an image's name, for the line of each FROM and --from."""
-
     def __init__(self, file: Dockerfile, given: Mapping[str, str], target: str | None) -> None:
         self.stages = file.stages
         self.given = given
@@ -46,7 +45,6 @@ class BuildPlan:
                 declare(step, self.shared, {}, given, {})
         steps = [*file.arguments, *(step for stage in self.stages for step in stage.steps)]
         self.declared = {w.partition("=")[0] for s in steps if s.name == "ARG" for w in s.args}
-        self.sources: dict[int, int | str] = {}
         self.order = self._needed(self._target(target))
         self.length = sum(1 + len(self.stages[index].steps) for index in self.order)
 
@@ -65,17 +63,17 @@ class BuildPlan:
         needed = {target}
         for index in range(target, -1, -1):
             stage = self.stages[index]
-            users = [stage.start, *(step for step in stage.steps if "from" in step.flags)]
-            for step in users if index in needed else ():
+            for step in (stage.start, *stage.steps) if index in needed else ():
                 with at(step.line):
-                    source = self.sources[step.line] = self._source(step, index)
-                if isinstance(source, int):
-                    needed.add(source)
+                    names = [step.args[0] if step.name == "FROM" else step.flags.get("from")]
+                    names += [options.get("from") for options in mounts.parse(step)]
+                    found = [self.source(step, name, index) for name in names if name]
+                needed |= {source for source in found if isinstance(source, int)}
         return sorted(needed)
 
-    def _source(self, step: Step, own: int) -> int | str:
-        copies = step.name == "COPY"
-        name = step.expand(step.flags["from"] if copies else step.args[0], self.shared)
+    def source(self, step: Step, word: str, own: int) -> int | str:
+        """A stage's index or an image's name, for a FROM or a --from in the stage `own`."""
+        copies, name = step.name != "FROM", step.expand(word, self.shared)
         platform = step.expand(step.flags.get("platform", ""), self.shared)
         if platform and "/".join(platform.split("/")[:2]) != self._platform:
             hint = f"this machine is {self._platform}"

@@ -43,10 +43,10 @@ def image() -> None:
 
 
 @image.command()
-@click.argument("name", metavar="REF")
+@click.argument("names", metavar="REF...", nargs=-1, required=True)
 @_platform
-def pull(name: str, platform: str | None) -> None:
-    """Fetch an image from its registry, and print its id.
+def pull(names: Sequence[str], platform: str | None) -> None:
+    """Fetch images from their registries, and print their ids.
 
     Logins come from Docker's config.json and its credential helpers.
 
@@ -54,9 +54,43 @@ def pull(name: str, platform: str | None) -> None:
     Example:
       pinfold image pull python:3.12-slim
     """
-    with pull_progress(name) as progress:
-        pulled = _store().pull(name, progress, platform=platform)
-    click.echo(pulled.id)
+    from pinfold.images import reference
+
+    for name in names:
+        reference.parse(name)
+    for name in names:
+        with pull_progress(name) as progress:
+            pulled = _store().pull(name, progress, platform=platform)
+        click.echo(pulled.id)
+
+
+@image.command()
+@click.argument("ref")
+@click.argument("name")
+def tag(ref: str, name: str) -> None:
+    """Give the image REF one more name.
+
+    \b
+    Example:
+      pinfold image tag app:dev registry.example.com/app:1
+    """
+    _store().tag(ref, name)
+
+
+@image.command()
+@click.argument("name")
+def push(name: str) -> None:
+    """Send an image to the registry in its name, and print its digest.
+
+    \b
+    Example:
+      pinfold image push registry.example.com/app:1
+    """
+    from pinfold.build.local import LocalImages
+
+    with working(f"Pushing {printable(name)}"):
+        digest = LocalImages().push(name, None, None)
+    click.echo(digest)
 
 
 @image.command("import")
@@ -91,6 +125,15 @@ def import_(path: str, name: str, select: str | None, platform: str | None) -> N
     "--build-arg", metavar="NAME[=VALUE]", multiple=True, help="Set an ARG, or pass your variable."
 )
 @click.option("--target", metavar="STAGE", help="Build this stage, not the last.")
+@click.option(
+    "--build-secret",
+    metavar="id=ID[,src=FILE|,env=VAR]",
+    multiple=True,
+    help="Offer a secret to RUN --mount=type=secret.",
+)
+@click.option(
+    "--ssh", metavar="ID[=SOCKET]", multiple=True, help="Offer an agent to RUN --mount=type=ssh."
+)
 @click.option("--no-cache", is_flag=True, help="Run every step again.")
 @click.option(
     "--verbose/--quiet",
@@ -104,6 +147,8 @@ def build(
     file: str | None,
     build_arg: Sequence[str],
     target: str | None,
+    build_secret: Sequence[str],
+    ssh: Sequence[str],
     no_cache: bool,
     verbose: bool | None,
     **flags: Any,
@@ -118,6 +163,7 @@ def build(
       pinfold image build -t app:test --target test --build-arg VERSION=2 .
     """
     from pinfold.build import builder
+    from pinfold.cli import build_options
     from pinfold.cli.settings import as_arguments
     from pinfold.spec.images import BuildRequest
 
@@ -136,6 +182,8 @@ def build(
         target,
         cache=not no_cache,
         sandbox=sandbox,
+        secrets=dict(map(build_options.secret, build_secret)),
+        ssh=dict(map(build_options.agent, ssh)),
     )
     shown = sys.stderr.isatty() if verbose is None else verbose
     with build_progress() as listener:
@@ -225,7 +273,10 @@ def prune(named: bool, as_json: bool) -> None:
     Example:
       pinfold image prune --all
     """
+    from pinfold.build.mounts import clear_caches
+
     with working("Removing"):
+        clear_caches()
         removed = _store().prune(named=named)
     if as_json:
         show_json({"names": removed.names, "images": removed.images, "freed": removed.freed})

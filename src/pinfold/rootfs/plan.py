@@ -92,13 +92,13 @@ class Container(NamedTuple):
 
     hostname: str
     workdir: str
-    hosts: Callable[[], str]  # For /etc/hosts, once it has its addresses.
     mounts: "Sequence[Mount]"
-    shares: bool  # One of those is the user's own, and writable.
-    sharer: str  # The account that is the user there, if that is not the container's own.
-    capabilities: Sequence[str]  # Beyond the usual ones.
-    plan: ContainerPlan
-    setup: "ContainerSetup"
+    hosts: Callable[[], str] | None = None  # For /etc/hosts, once it has its addresses.
+    shares: bool = False  # One of its mounts is the user's own, and writable.
+    sharer: str = ""  # The account that is the user there, if that is not the container's own.
+    capabilities: Sequence[str] = ()  # Beyond the usual ones.
+    plan: ContainerPlan = ContainerPlan(fills=[], read_only=False, sysctls={})
+    setup: "ContainerSetup | None" = None
     held: object = None  # Whatever must live as long as `mounts`.
 
 

@@ -110,7 +110,8 @@ class Planner:
         if spec.gpus:
             mounts += self._gpus(spec.gpus)
         if container:
-            mounts += [File(container.hosts(), "/etc/hosts"), *container.mounts]
+            mounts += [File(container.hosts(), "/etc/hosts")] if container.hosts else []
+            mounts += container.mounts
         mounts += self._shares.mounts
         if self._etc:
             mounts = host_config.with_etc(mounts, self._etc)

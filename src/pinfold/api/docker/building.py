@@ -162,7 +162,7 @@ def _change(config: Json, instructions: list[str]) -> None:
     stages = dockerfile.parse(os.fsencode("\n".join(["FROM scratch", *instructions]))).stages
     settings = StageConfig({"config": config}, {})
     for step in (*stages[0].steps, *(stage.start for stage in stages[1:])):
-        if step.name in ("FROM", "RUN", "COPY", "ADD", "ARG"):
+        if step.name in ("FROM", "RUN", "COPY", "ADD", "ARG", "ONBUILD"):
             raise bad(f"{step.name} is not a valid change")
         settings.apply(step)
 
