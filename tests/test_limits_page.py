@@ -27,6 +27,7 @@ WHERE = {
     "api.docker.uploads": "UPLOAD An archive, a context",
     "cli.build_options": "BUILD_SECRET Mounts of one",
     "build.mounts": "RUN_MOUNTS Mounts of one",
+    "plugins.transfer": "TRANSFER_DEPTH Depth of directories that a plug-in",
     "cli.docker": "SOCKET_PATH The path of the socket",
     "api.e2b.code": "BODY One message",
     "api.e2b.files": "PARTS Files in one upload",

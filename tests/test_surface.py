@@ -1,6 +1,7 @@
 """What is released stays supported, so the public surface changes only on purpose."""
 
 import difflib
+import re
 
 from tests.rigs import surface
 
@@ -10,6 +11,8 @@ def test_no_released_line_has_gone():
     released = list(surface.LIST.parent.glob("upgrade/surface-*.txt"))
     assert released
     listed = set(surface.LIST.read_text().splitlines())
+    # A command that has gained an optional last argument still takes what it took.
+    listed |= {re.sub(r"^(pinfold .*) \[[A-Z]+\]\.\.\.$", r"\1", line) for line in listed}
     for path in released:
         lines = [line for line in path.read_text().splitlines() if not line.startswith("#")]
         assert [line for line in lines if line not in listed] == []

@@ -13,7 +13,8 @@ def main(command):
     with tempfile.TemporaryDirectory(prefix="pinfold-agents-") as folder:
         os.chmod(folder, 0o755)
         with Rig(folder, Path(__file__).with_name("model.py")) as rig:
-            user = ["scripts/as-user"] if os.geteuid() == 0 else []
+            flags = [command.pop(0)] if command[0] == "--no-subids" else []
+            user = ["scripts/as-user", *flags] if os.geteuid() == 0 else []
             argv = [*user, "env", f"AGENTS_RIG={folder}", *command]
             return rig.call(lambda: subprocess.run(argv).returncode)
 

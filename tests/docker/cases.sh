@@ -144,6 +144,7 @@ case_building() {
 
 case_committing() {
   docker run --name boxC -e A=1 base sh -c 'echo x >/f; rm /etc/group'
+  docker diff boxC | grep '/f$\|group' | sort
   docker commit -c 'CMD ["sh", "-c", "cat /f; echo $A; ls /etc/group"]' boxC made:1 >/dev/null
   docker run --rm made:1 2>/dev/null || echo $?
 }

@@ -16,7 +16,7 @@ from tests.cli.rig import write
 from tests.docker.rig import on_host, tar_of
 from tests.rigs.named import end_daemons
 from tests.rigs.registry import PASSWORD, USER, real_registry
-from tests.support import eventually
+from tests.support import eventually, need_program
 
 
 @pytest.fixture
@@ -60,6 +60,7 @@ REFUSED = {
 
 
 def test_a_field_is_refused_by_name_but_for_its_zero_value(docker):
+    volumes = docker("GET /volumes")
     for name, value in REFUSED.items():
         assert name in docker.create(status=400, **{"Binds": ["vol:/v"], name: value})
     for target in ("/proc/sys", "/dev/.pinfold/lib", "/dev", "/", "relative"):
@@ -68,7 +69,7 @@ def test_a_field_is_refused_by_name_but_for_its_zero_value(docker):
     assert "remote" in docker("POST /build", status=400, remote="http://example.test")["message"]
     docker("POST /containers/create", b" " * (MAX_JSON + 1), 413)
     docker("POST /containers/create", b"[" * 100_000, 400)
-    assert docker("GET /containers/json", all=1) == docker("GET /volumes")["Volumes"] == []
+    assert docker("GET /containers/json", all=1) == [] and docker("GET /volumes") == volumes
     zeros = {name: type(value)() for name, value in REFUSED.items()} | {"Memory": 0}
     assert docker.run("echo $A", config={"env": ["A=1"]}, **zeros) == "1\n"
 
@@ -166,3 +167,9 @@ def test_after_the_daemon_has_ended_restart_policies_and_auto_remove_apply(user)
         eventually(lambda: docker.state(kept)["Running"])
         eventually(lambda: gone not in str(docker("GET /containers/json", all=1)))
         assert [docker.state(id)["Status"] for id in (halted, plain)] == ["exited"] * 2
+
+
+def test_gvisor_is_imposed(user):
+    need_program("runsc")
+    with on_host(user, "--runtime", "gvisor") as docker:
+        assert "gVisor" in docker.run("dmesg; touch /v/f", Binds=["of-gvisor:/v"], Runtime="runsc")

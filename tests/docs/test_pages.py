@@ -26,7 +26,7 @@ from tests.docs.pages import PAGES, TOP, anchors, blocks, commands, inline
 # git's, and those of Docker, Podman, Python, the Dockerfile's instructions and our own scripts.
 OTHERS_FLAGS = """
 --binary --git-dir --no-prefix --reference --separate-git-dir --shared --security-opt --authfile
---checksum --keep-git-dir --unpack
+--ek --checksum --keep-git-dir --unpack
 --chmod --chown --exclude --link --mount --parents --security --quick --strict --exclude-editable
 --map-auto --map-root-user --full --rounds --out --no-sandbox --targets
 """

@@ -149,7 +149,7 @@ def test_without_bubblewrap_only_the_runtimes_that_need_it_are_refused(user):
 
 
 def test_an_image_whose_root_gets_no_capability_fails_by_name_and_in_doctor(busybox, monkeypatch):
-    monkeypatch.setattr(planner, "_IMAGE_CAPABILITIES", "")
+    monkeypatch.setattr(planner, "IMAGE_CAPABILITIES", "")
     assert _image_trial().status == "warning"
     if Ids().count > 1:  # With one id it starts, and only its commands notice.
         with refused("launch_failed", HostError, "root has no capabilities"):

@@ -16,15 +16,10 @@ from typing import Any
 import click
 
 from pinfold.api.docker import client_env
-from pinfold.backends.named import calls, places
-from pinfold.backends.named import settings as stored
-from pinfold.cli import settings as read
 from pinfold.cli.flags import given, run_option
 from pinfold.cli.messages import say
-from pinfold.host import wire
-from pinfold.host.state import state_dir
 from pinfold.spec.errors import HostError, InvalidError, StateError, printable
-from pinfold.spec.sandbox import make_spec
+from pinfold.spec.sandbox import make_spec, require_linux
 
 _IMPOSED = """
     network allow allow-subdomains deny allow-private secret audit runtime memory cpus pids disk
@@ -58,6 +53,10 @@ def docker(path: str | None, command: tuple[str, ...], **flags: Any) -> None:
     """
     if not (path or command):
         raise click.UsageError("give a COMMAND, or --socket")
+    require_linux()
+    from pinfold.backends.named import settings as stored
+    from pinfold.cli import settings as read
+
     arguments = read.as_arguments(given(flags))
     if not arguments.keys() & {"network", "allow", "allow_subdomains"}:
         arguments["network"] = "open"
@@ -76,6 +75,8 @@ def docker(path: str | None, command: tuple[str, ...], **flags: Any) -> None:
 
 
 def _listener(path: str) -> socket.socket:
+    from pinfold.backends.named import places
+
     if len(os.fsencode(path)) > MAX_SOCKET_PATH:
         raise InvalidError(f"a socket's path has at most {MAX_SOCKET_PATH} bytes")
     with suppress(FileNotFoundError):
@@ -99,6 +100,10 @@ def _listener(path: str) -> socket.socket:
 def _served(
     path: str, imposed: dict[str, Any], secrets: dict[str, str]
 ) -> Iterator[_socket.socket]:
+    from pinfold.backends.named import calls
+    from pinfold.host import wire
+    from pinfold.host.state import state_dir
+
     arguments = {"function": _SERVICE, "path": path, "imposed": imposed, "secrets": secrets}
     arguments["environ"] = dict(os.environ)
     with ExitStack() as held:

@@ -43,9 +43,10 @@ def image() -> None:
 
 
 @image.command()
-@click.argument("names", metavar="REF...", nargs=-1, required=True)
+@click.argument("first", metavar="REF")
+@click.argument("more", nargs=-1)
 @_platform
-def pull(names: Sequence[str], platform: str | None) -> None:
+def pull(first: str, more: Sequence[str], platform: str | None) -> None:
     """Fetch images from their registries, and print their ids.
 
     Logins come from Docker's config.json and its credential helpers.
@@ -56,7 +57,7 @@ def pull(names: Sequence[str], platform: str | None) -> None:
     """
     from pinfold.images import reference
 
-    for name in names:
+    for name in (names := (first, *more)):
         reference.parse(name)
     for name in names:
         with pull_progress(name) as progress:

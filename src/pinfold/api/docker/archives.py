@@ -162,7 +162,7 @@ def put(call: Call, ref: str) -> None:
 
 @route("GET /containers/{}/changes")
 def changes(call: Call, ref: str) -> object:
-    kinds = {"modified": 0, "added": 1, "deleted": 2}
+    kinds = {"changed": 0, "added": 1, "removed": 2}
     with call.engine.using(call.engine.find(ref).sandbox) as resident:
         found = resident.do_changes(None)
     return [{"Path": posixpath.join("/", path), "Kind": kinds.get(kind, 0)} for path, kind in found]

@@ -13,13 +13,14 @@ from pinfold.api.docker import config as configs
 from pinfold.api.docker import wiring
 from pinfold.api.docker.engine import EXTENSION, Container, Engine, Terms
 from pinfold.api.docker.http import ApiError, bad
-from pinfold.api.docker.shapes import Json
+from pinfold.api.docker.shapes import Json, refusal
 from pinfold.backends.base import ENTRYPOINT
 from pinfold.backends.local import networks
 from pinfold.backends.named import settings
 from pinfold.backends.named.resident import STOP_SECONDS, Resident
 from pinfold.protocol import ops
 from pinfold.spec.errors import PinfoldError, printable
+from pinfold.spec.runtimes import can
 from pinfold.spec.sandbox import Spec, make_spec
 from pinfold.spec.states import State
 
@@ -34,6 +35,8 @@ def asked_limits(host: Json) -> dict[str, Any]:
 def spec_for(definition: Json, imposed: Spec) -> Spec:
     """All but the secrets, which are never stored, and the networks."""
     config, host = definition["config"], definition["host"]
+    if host["Runtime"] == "runsc" and not can(imposed.runtime, "own_kernel"):
+        raise refusal("HostConfig.Runtime=runsc", "give `pinfold docker` a --runtime instead")
     limits = imposed.limits._asdict()
     for name, asked in asked_limits(host).items():
         limits[name] = min(filter(None, (asked, limits[name])), default=None)
@@ -41,7 +44,7 @@ def spec_for(definition: Json, imposed: Spec) -> Spec:
         image=definition["image"],
         env=configs.variables(["TERM=xterm"] * config["Tty"] + config["Env"]),
         user=config["User"] or "0",
-        runtime="gvisor" if host["Runtime"] == "runsc" else imposed.runtime,
+        runtime=imposed.runtime,
         userns="SYS_ADMIN" in configs.capabilities(host["CapAdd"]),
         no_new_privileges=configs.no_new_privileges(host) or imposed.no_new_privileges,
         **limits,

@@ -13,6 +13,7 @@ from pinfold.api.docker.shapes import Json, require_one_of
 from pinfold.concurrency.waiting import drive
 from pinfold.kernel.paths import Fd
 from pinfold.spec.errors import PinfoldError
+from pinfold.spec.runtimes import can
 
 _TITLES = ["UID", "PID", "PPID", "C", "STIME", "TTY", "TIME", "CMD"]
 _TICKS = os.sysconf("SC_CLK_TCK")
@@ -58,8 +59,10 @@ def _processes(first: int) -> list[list[str]]:
 def top(call: Call, ref: str) -> Json:
     require_one_of("ps_args", call.text("ps_args"), "-ef", why="run ps in the container")
     with lifecycle.running(call.engine, call.engine.find(ref), paused=True) as resident:
-        if resident.handle.spec.runtime == "gvisor":
-            raise ApiError(501, "the host cannot see gVisor's processes; run ps in the container")
+        if can(resident.handle.spec.runtime, "own_kernel"):
+            raise ApiError(
+                501, "the host cannot see this runtime's processes; run ps in the container"
+            )
         return {"Titles": _TITLES, "Processes": _processes(resident.status["pid"])}
 
 

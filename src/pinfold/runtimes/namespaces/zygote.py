@@ -9,6 +9,7 @@ import _signal  # type: ignore[import-not-found]
 import _socket
 import marshal
 import os
+import select
 
 from pinfold.host.ids import become_root
 from pinfold.kernel import mounts, process
@@ -32,6 +33,12 @@ def _pair() -> tuple[_socket.socket, _socket.socket]:
     return _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
 
 
+def _has_hung_up(sock: _socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(sock, select.POLLHUP)
+    return bool(poll.poll(0))
+
+
 def send(sock: _socket.socket, data: bytes, fds: Sequence[int], flags: int = 0) -> None:
     rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, words(4, *fds))]
     sock.sendmsg([data], rights, _socket.MSG_NOSIGNAL | flags)
@@ -43,6 +50,8 @@ class Fork:
     def __init__(self, launch: Launch, outer: int, userns: int) -> None:
         self._log = launch.plan["scratch"] + "/log"
         key = outer, launch.plan["python"]
+        if key in _running and _has_hung_up(_running[key]):  # It is reaped after its sandboxes.
+            del _running[key]
         if key not in _running:
             _start(key, launch)
         self._zygote = _running[key]
@@ -126,7 +135,9 @@ def _start(key: tuple[int, str], launch: Launch) -> None:
 
     def ended() -> None:
         supervisor.lifelines.remove(ours)
-        _running.pop(key).close()
+        if _running.get(key) is ours:
+            del _running[key]
+        ours.close()
 
     try:
         supervisor.fork(work, None, ended)
