@@ -21,7 +21,7 @@ def test_an_images_users_are_emulated(busybox, user, other):
     with Sandbox(image=busybox, user=user) as box:
         assert box.run("touch ~/own && id -un").stdout == f"{user}\n"
         assert box.run("id -un", user=other).stdout == f"{other}\n"
-        script = "touch /f; chown app: /f; adduser -D new; su app -c true; tar -cf- /f | tar -x"
+        script = "touch /f; chown app: /f; chown 1234 /f; su app -c true; tar -cf- /f | tar -x"
         assert box.run(["sh", "-ec", script], user="root").ok
 
 

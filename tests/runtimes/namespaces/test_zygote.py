@@ -86,8 +86,12 @@ def test_a_fork_is_confined_exactly_as_bubblewrap_confines(settings, busybox, tm
     if "image" in settings:
         seen[1] = [line for line in seen[1] if line not in ONLY_OURS or line in seen[0]]
     if "filesystem" in settings:  # Mounts that are there, but covered by another.
-        covered = re.compile("/dev/(pts|shm) |/proc/(bus|irq) .*noexec").match
+        covered = re.compile(r"/dev/(pts|shm) |/proc/\S+ .*noexec").match
         seen = [[line for line in lines if not covered(line)] for lines in seen]
+        # bubblewrap restricts by path, and so misses those. The launcher restricts them all.
+        missed = {line.split()[0] for line in seen[0] if re.fullmatch(r"/\S* r[ow],\w+time", line)}
+        assert all("nosuid" in line for line in seen[1] if line.partition(" ")[0] in missed)
+        seen = [[line for line in lines if line.partition(" ")[0] not in missed] for lines in seen]
     assert {"Seccomp:\t2", "NoNewPrivs:\t1"} <= {*seen[0]}
     assert seen[1] == seen[0]
 
