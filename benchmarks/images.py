@@ -59,7 +59,7 @@ def creation(docker, workspace):
     medians = show("Create from an image, and run one command", samples)
     cold, warm, bubblewrap, theirs, *sandlock = medians.values()
     verdict("Docker / Pinfold", theirs / cold, at_least=15)
-    verdict("Pinfold / bubblewrap", cold / bubblewrap, at_most=2.5)
+    verdict("Pinfold / bubblewrap", cold / bubblewrap, at_most=1.8)
     verdict("Docker / Pinfold from a pool", theirs / warm, at_least=100)
     if sandlock:
         verdict("sandlock / Pinfold from a pool", sandlock[0] / warm, at_least=1)

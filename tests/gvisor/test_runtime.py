@@ -216,7 +216,7 @@ def test_only_an_images_root_has_capabilities(slow, busybox):
         assert held(box) == [0, 0]
         assert "denied" in box.run("head -c0 </proc/1/mem").stderr
     with Sandbox(runtime="gvisor", image=busybox) as box:
-        mask = sum(1 << number for number in (0, 1, 3, 4, 5, 6, 7, 8, 10, 18, 31))
+        mask = sum(1 << number for number in (0, 1, 3, 4, 5, 6, 7, 8, 10, 18, 27, 29, 31))
         assert (held(box), held(box, user="app")) == ([mask, mask], [0, mask])
 
 
