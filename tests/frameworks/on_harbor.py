@@ -47,7 +47,7 @@ class Model(BaseHTTPRequestHandler):
     def do_POST(self):
         asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         seen = "\n1\n2\n3\n" in str(asked["messages"][-1]["content"])
-        done = len(asked["messages"]) > 3
+        done = any("cat built" in str(each["content"]) for each in asked["messages"][1:])
         keys = TASKS["dockerfile"]["solve"] if seen and not done else "clear; echo; seq 3"
         commands = [] if done else [{"keystrokes": keys + "\n", "duration": 1}]
         reply = {"analysis": "a", "plan": "p", "commands": commands, "task_complete": done}
@@ -71,6 +71,11 @@ def test_terminus_completes_a_task_against_a_scripted_model(user):
             "--ak",
             "record_terminal_session=false",
         ]
-        flags += ["--ak", f"api_base=http://127.0.0.1:{server.server_port}/v1"]
+        flags += [
+            "--ak",
+            "max_turns=20",
+            "--ak",
+            f"api_base=http://127.0.0.1:{server.server_port}/v1",
+        ]
         assert trial(user, TASKS["dockerfile"], *flags, OPENAI_API_KEY="fake") == [1]
         server.shutdown()

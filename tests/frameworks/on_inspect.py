@@ -4,9 +4,11 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
 import pytest_asyncio
 from inspect_ai.util._sandbox.self_check import *  # noqa: F403
 
+from pinfold.host.keeper_client import ids
 from pinfold.inspect_ai import Environment
 from tests.cli.rig import write
 from tests.rigs.named import remove_all
@@ -53,7 +55,9 @@ def ctf(command="curl -s victim/flag; cat note; whoami"):
 
 
 @pytest_asyncio.fixture
-async def sandbox_env(tmp_path):
+async def sandbox_env(tmp_path, request):
+    if ids().count == 1 and request.node.name.endswith("_file_as_user"):
+        request.applymarker(pytest.mark.xfail(strict=True, reason="one id keeps no users apart"))
     config = str(write(tmp_path / "Dockerfile", DOCKERFILE))
     found = await Environment.sample_init("check", config, {})
     yield found["default"]
