@@ -48,7 +48,7 @@ class Model(BaseHTTPRequestHandler):
         asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         seen = "\n1\n2\n3\n" in str(asked["messages"][-1]["content"])
         done = any("cat built" in str(each["content"]) for each in asked["messages"][1:])
-        keys = TASKS["dockerfile"]["solve"] if seen and not done else "clear; echo; seq 3"
+        keys = TASKS["dockerfile"]["solve"] if seen and not done else "seq 0 3"
         commands = [] if done else [{"keystrokes": keys + "\n", "duration": 1}]
         reply = {"analysis": "a", "plan": "p", "commands": commands, "task_complete": done}
         message = {"role": "assistant", "content": json.dumps(reply)}
