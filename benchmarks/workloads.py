@@ -15,7 +15,6 @@ REPOSITORY = Path(__file__).resolve().parent.parent
 # Pinfold's own tests that start no sandbox.
 SUITE = ["spec", "protocol", "images/test_reference.py", "network/test_verdict.py"]
 MAKEFILE = "CFLAGS = -O2 -w\nall: $(patsubst %.c,%.o,$(wildcard *.c))\n"
-ROUNDS = 9
 
 
 def c_sources():
@@ -31,7 +30,7 @@ def c_sources():
     return folder
 
 
-def compare(title, box, argv, cwd):
+def compare(title, box, argv, cwd, rounds):
     env = {"PATH": "/usr/bin:/bin", "LANG": "C.UTF-8", "PYTHONDONTWRITEBYTECODE": "1"}
 
     def inside():
@@ -42,7 +41,7 @@ def compare(title, box, argv, cwd):
         subprocess.run(argv, cwd=cwd, env=env, check=True, capture_output=True)
 
     contenders = {"in a sandbox": timed(inside), "on the host": timed(outside)}
-    ours, host = show(title, interleaved(contenders, ROUNDS, warm_up=1)).values()
+    ours, host = show(title, interleaved(contenders, rounds, warm_up=1)).values()
     verdict("slower than the host by", 100 * (ours / host - 1), at_most=3, unit="%")
 
 
@@ -51,11 +50,12 @@ def main():
         build = shutil.copytree(c_sources(), Path(folder, "build"))
         (build / "Makefile").write_text(MAKEFILE)
         with Sandbox(build, **LIMITS) as box:
-            compare("A C build", box, ["make", "-B", f"-j{os.cpu_count()}"], build)
+            compare("A C build", box, ["make", "-B", f"-j{os.cpu_count()}"], build, 61)
 
         suite = Path(folder, "suite")
         shutil.copytree(REPOSITORY / "tests", suite / "tests")
+        shutil.copytree(REPOSITORY / "docs", suite / "docs")
         shutil.copy(REPOSITORY / "pyproject.toml", suite)
         pytest = [sys.executable, "-m", "pytest", "-q", *(f"tests/{name}" for name in SUITE)]
         with Sandbox(suite, ro=[REPOSITORY / "src"], **LIMITS) as box:
-            compare("A Python package's tests", box, pytest, suite)
+            compare("A Python package's tests", box, pytest, suite, 7)
