@@ -16,7 +16,10 @@ from tests.support import need_program
 # The only reasons for which a test of the contract may be skipped.
 LACKS = {
     "local": (),
-    "named": ("networks",),
+    "named": (
+        "networks",
+        "networks",
+    ),
     "remote": ("names", "host directories", "the host's network"),
     "gvisor": ("Ctrl-D and /dev/tty on a terminal", "GPUs"),
 }
@@ -39,7 +42,11 @@ class Target:
     """`sandbox(**settings)` and `network()` give started ones, called as blocking ones are."""
 
     def __init__(self, name, sandbox, network):
-        self.name, self.sandbox, self.network = name, sandbox, network
+        self.name, self.sandbox, self._network = name, sandbox, network
+
+    def network(self, *arguments, **options):
+        self.needs("networks")
+        return self._network(*arguments, **options)
 
     def needs(self, capability):
         assert any(capability in lacked for lacked in LACKS.values()), capability

@@ -4,6 +4,7 @@ import random
 import pytest
 
 from pinfold import FileError, InvalidError
+from pinfold.host.keeper_client import ids
 from tests.contract.rig import refused
 from tests.sandbox.rig import output
 
@@ -42,6 +43,8 @@ def test_folders_are_made_moved_and_removed(box):
 
 
 def test_an_images_files_are_used_with_each_users_rights(target, busybox):
+    if ids().count == 1:
+        pytest.skip("one id lacks a capability: keeping an image's users apart")
     with target.sandbox(image=busybox) as box:
         app = box.rootfs.as_user("app")
         assert app.write("/home/app/mine", "x").uid == 1000

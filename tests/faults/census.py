@@ -60,7 +60,9 @@ def _depth(process=None):
 
 def any_on_host(processes):
     """Whether a caller, a keeper or its child is among them. One that is starting is `python`."""
-    return any(each.name.startswith(("pinfold-keeper", "python")) for each in processes)
+    return any(
+        each.name.startswith(("pinfold-keeper", "pinfold-daemon", "python")) for each in processes
+    )
 
 
 def kill(processes):

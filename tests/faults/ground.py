@@ -141,6 +141,7 @@ class Ground:
         victims = {
             "caller": [p for p in ours if p.pid == caller],
             "keeper": [p for p in ours if p.name == "pinfold-keeper" != names.get(p.parent)],
+            "daemon": [p for p in ours if p.name == "pinfold-daemon"],
             "job": [p for p in ours if p.name == "pinfold-keeper" == names.get(p.parent)],
             "template": [p for p in ours if p.name == "template" == names.get(p.parent)],
             "execd": [

@@ -8,6 +8,7 @@ import contextlib
 import os
 import time
 import warnings
+from itertools import product
 
 from pinfold import PinfoldError, PinfoldWarning, Sandbox, Snapshot
 from pinfold.backends.local.origin import image_store
@@ -18,6 +19,7 @@ from tests.faults import fuse
 from tests.faults.census import any_on_host, descendants, until
 from tests.faults.ground import FILES, IMAGE, Child, Span, content, diff, lines
 from tests.rigs.images import busybox_rootfs
+from tests.rigs.named import remove_all
 
 
 class Scene:
@@ -134,6 +136,30 @@ class Delete(Capture):
         assert "image" not in acknowledged or len(self.store.list()) == 1
 
 
+class Named(Scene):
+    """A stored sandbox is started, written, snapshotted, stopped, and started again."""
+
+    def prepare(self):
+        with Sandbox(name="dev", **self.settings) as box:
+            for name in FILES:
+                box.files.write(name, content(name, 0))
+
+    def act(self):
+        for name in FILES[:2]:
+            with Sandbox.open("dev") as box:
+                box.files.write(name, content(name, 1))
+                yield name
+                box.snapshot()
+
+    def verify(self, acknowledged):
+        with Sandbox.open("dev") as box:
+            for name in FILES:
+                whole = [content(name, 1)] + [content(name, 0)] * (name not in acknowledged)
+                assert box.files.read(name) in whole, f"{name} is torn or lost"
+        remove_all()
+        self.ground.gc()
+
+
 class Library:
     scenes = {  # noqa: RUF012
         "create": Create,
@@ -142,9 +168,10 @@ class Library:
         "snapshot": Capture,
         "pull": Pull,
         "delete": Delete,
+        "named": Named,
     }
-    faults = ("caller", "keeper", "job", "template", "execd", "everything", "gc")
-    impossible = (("job", "write"), ("job", "patch"))
+    faults = ("caller", "keeper", "daemon", "job", "template", "execd", "everything", "gc")
+    impossible = (("job", "write"), ("job", "patch"), *product(["daemon"], [*scenes][:-1]))
 
     def __init__(self, ground):
         warnings.simplefilter("ignore", PinfoldWarning)
@@ -193,7 +220,7 @@ class Library:
         (record := ground.folder / "acknowledged").write_text("")
         (step, seconds), spared = ground.choose(span), self._spared()
         # A keeper's first sandbox also starts the zygote.
-        scene.warm = fault == "template" or ground.rng.random() < 0.5
+        scene.warm = name != "named" and (fault == "template" or ground.rng.random() < 0.5)
         caller = Child(lambda pipe: self._call(scene, step, pipe))
         caller.hear()
         started = time.monotonic()

@@ -25,8 +25,20 @@ _ROOTS = """
 """
 
 
+def close_keys() -> None:
+    """Debian shares keys with services by group. One that then seems to own a key refuses that."""
+    try:
+        for entry in os.scandir("/etc/ssl/private"):
+            if entry.is_file(follow_symlinks=False) and entry.stat().st_mode & 0o777 == 0o640:
+                os.chmod(entry, 0o600)
+    except OSError:
+        pass  # It has none, or they are read-only.
+
+
 def spawn_as(path: str, argv: list[str], env: dict[str, str], user: User, **options: Any) -> int:
     """As `posix_spawn`, which cannot make a namespace."""
+    if user.uid:
+        close_keys()
     failure, tell = os.pipe()
     if (pid := os.fork()) == 0:
         number = errno.EIO

@@ -101,6 +101,8 @@ class _Daemon:
         context = Context(self._loop, setup, create(self._loop, setup, stream.fds, self._oom_score))
         self._processes = processes.Processes(context)
         interception.serve(context, setup["intercepts"])
+        if "one_id" in setup["intercepts"] and setup["account"][0]:
+            _load("emulation", "close_keys")()
         if (container := setup.get("container")) and any(container.values()):
             _load("container", "set_up")(context, container)
         stream.finish({"version": VERSION})
