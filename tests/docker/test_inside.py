@@ -261,3 +261,10 @@ def test_a_start_that_had_to_wait_gets_the_policy_of_then(user, page):
         assert docker.exec(id, fetch) == "blocked\n"
         user.pinfold("allow", "dev", place)
         assert docker.exec(id, fetch) == "reached\n"
+
+
+def test_it_starts_again_whatever_the_last_run_left_at_the_sockets_path(user):
+    ping = 'curl -s --unix-socket "${DOCKER_HOST#unix://}" d/_ping'
+    spoil = 's=${DOCKER_HOST#unix://}; rm "$s"; mkdir -p "$s/deep"'
+    for script in (ping, f"{ping}; {spoil}", ping):
+        assert user.run(script, "--name", "dev", "--docker").stdout == "OK"

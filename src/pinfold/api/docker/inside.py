@@ -75,6 +75,8 @@ class Inside(Extension):
         held.callback(self._stop_all)
         gateway.on_policy = self._follow_policy
         handle.instance.on_uncovered = self._end_borrowers
+        with suppress(FileError):  # The last run may have left anything there.
+            ask(handle.channel(), ops.REMOVE({"path": SOCKET, "whole": True, "recursive": True}))
         listener, stream = listen_inside(handle.channel(), SOCKET)
         held.enter_context(stream)
         held.enter_context(closing(server.listen(listener, engine, self.terms)))
