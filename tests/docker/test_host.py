@@ -149,6 +149,8 @@ def test_push_pull_and_login_use_the_clients_login_and_no_other(docker, user, tm
         docker("POST /images/base/tag", repo=(name := f"{registry.host}/app"), tag="1")
         assert "error" in docker(f"POST /images/{name}/push", tag="1")
         assert "Digest" in docker(f"POST /images/{name}/push", headers=header, tag="1")["aux"]
+        assert user.pinfold("image", "push", f"{name}:1").stdout.startswith("sha256:")
+        assert len(user.pinfold("image", "pull", f"{name}:1", f"{name}:1").stdout.split()) == 2
         docker(f"DELETE /images/{name}:1")
         docker("POST /images/create", status=401, fromImage=name, tag="1")
         said = docker("POST /images/create", headers=header, fromImage=name, tag="1")

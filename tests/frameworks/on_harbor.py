@@ -11,6 +11,8 @@ import pytest
 
 from tests.frameworks.tasks import TASKS, rewards, write_task
 from tests.rigs.named import remove_all
+from tests.rigs.server import serving
+from tests.rigs.services import services_rootfs
 
 HARBOR = [Path(sys.executable).with_name("harbor"), "run", "-e", "pinfold.harbor:Environment"]
 
@@ -35,6 +37,17 @@ def trial(user, task, *flags, **env):
 @pytest.mark.parametrize("name", TASKS)
 def test_the_oracle_passes(user, name):
     assert trial(user, TASKS[name], "-a", "oracle") == [1]
+
+
+def test_a_prebuilt_task_passes_on_a_server(user, tmp_path):
+    with serving(tmp_path) as server:
+        server.command("image", "import", str(services_rootfs()), "only-there")
+        task = TASKS["allowlist"] | {
+            "toml": TASKS["allowlist"]["toml"].replace("base", "only-there")
+        }
+        assert trial(
+            user, task, "-a", "oracle", PINFOLD_URL=server.url, PINFOLD_API_KEY=server.key
+        ) == [1]
 
 
 def test_an_agent_that_does_nothing_fails(user):

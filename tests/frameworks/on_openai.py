@@ -12,6 +12,7 @@ from agents.sandbox.entries import File
 from agents.testing import ScriptedModel, assistant_message, function_call
 
 from pinfold.openai_agents import Client, Options
+from tests.rigs.server import serving
 from tests.support import eventually
 
 MANIFEST = Manifest(entries={"given": File(content=b"hello")})
@@ -40,10 +41,20 @@ async def test_a_session_is_resumed_from_its_stored_state(image, tmp_path):
         assert (await session.read(Path("sub/made"))).read() == b"\xff"
 
 
-async def test_an_agent_runs_its_command_in_the_sandbox():
+@pytest.fixture(params=["local", "server"])
+def client(request, tmp_path, monkeypatch):
+    if request.param == "local":
+        yield Client()
+        return
+    with serving(tmp_path) as server:
+        monkeypatch.setenv("PINFOLD_API_KEY", server.key)
+        yield Client(server.url)
+
+
+async def test_an_agent_runs_its_command_in_the_sandbox(client):
     call = function_call("exec_command", {"cmd": "cat given; hostname"}, call_id="1")
     model = ScriptedModel([[call], [assistant_message("done")]])
     agent = SandboxAgent(name="worker", model=model, default_manifest=MANIFEST)
-    config = RunConfig(sandbox=SandboxRunConfig(client=Client()), tracing_disabled=True)
+    config = RunConfig(sandbox=SandboxRunConfig(client=client), tracing_disabled=True)
     result = await Runner.run(agent, "go", run_config=config)
     assert "hellopinfold" in str(result.to_input_list()) and result.final_output == "done"
