@@ -5,7 +5,7 @@
 #
 # BASE needs glibc, bash, and either Python 3.11 or later or an apt that can install it.
 ARG BASE=python:3.12-slim
-FROM ${BASE}
+FROM ${BASE} AS interpreter
 USER 0
 
 # For a mirror, or a proxy with its own certificate.
@@ -31,3 +31,18 @@ RUN python -B /opt/code-interpreter/install.py && rm /opt/code-interpreter/insta
 
 WORKDIR /workspace
 CMD ["/opt/code-interpreter/code-interpreter.sh"]
+
+# As E2B's own template: `--target e2b -t e2b-default` makes it the default for E2B's clients.
+FROM interpreter AS e2b
+RUN command -v sudo && command -v git && command -v curl || { \
+      apt-get update \
+      && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        ca-certificates curl git sudo \
+      && rm -rf /var/lib/apt/lists/*; }
+RUN useradd -m -s /bin/bash user && echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user \
+    && mkdir -p /app && chown user: /app /workspace \
+    && find /opt/code-interpreter/venv -type d -exec chown user: {} +
+USER user
+WORKDIR /home/user
+
+FROM interpreter

@@ -1377,6 +1377,9 @@ class Server:
 
     aio: AsyncServer
     url: str
+    @property
+    def images(self) -> Images:
+        """The tenant's images on the server."""
     def __enter__(self) -> Self: ...
     def __exit__(self, *_: object) -> None: ...
     def close(self) -> None:

@@ -13,6 +13,7 @@ from contextlib import ExitStack
 
 import httpx2
 import pytest
+from e2b import Sandbox, Template, Volume
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
@@ -320,3 +321,19 @@ def test_a_pool_keeps_its_warm_sandboxes_when_it_is_resized(one):
     assert float(one.run(id, "stat -c %.9Y /dev/shm")) < filled  # It is made with the sandbox.
     assert one.http.delete("/v1/pools/kept").status_code == 204
     one.http.delete(f"/v1/sandboxes/{id}")
+
+
+def test_what_a_tenant_builds_runs_on_any_node(both, one, other, tmp_path):
+    with pinfold.connect(one.url, one.key) as server:
+        server.images.load(busybox_rootfs(), "loaded")
+    (tmp_path / "note").write_text("copied")
+    template = Template(file_context_path=tmp_path).from_image("loaded").copy("note", "/note")
+    Template.build(template, "built", **options(other))
+    made = [Sandbox.create("built", **options(one)) for _ in range(6)]  # One node has room for 4.
+    assert [each.files.read("/note") for each in made] == ["copied"] * 6
+    for each in made:
+        each.kill()
+    volume = Volume.create("kept", **options(one))
+    volume.write_file("/f", "text", api_url=other.url)
+    assert volume.read_file("/f", api_url=one.url) == "text"
+    assert Volume.destroy("kept", **options(other)) and Template.delete("built", **options(one))

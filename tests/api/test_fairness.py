@@ -32,7 +32,7 @@ BODIES = {
     "modes": (f"{EXECD}/files/permissions", {}, lambda n: dict.fromkeys(map(str, range(n)))),
     "native": ("/v1/sandboxes/{id}/pinfold/git", {}, lambda n: {"args": [0] * n}),
     "e2b": ("/v2/sandboxes", E2B, lambda n: {"templateID": "base", "volumeMounts": [{}] * n}),
-    "rpc": ("/filesystem.Filesystem/Stat", DAEMON, lambda n: dict.fromkeys(map(str, range(n)))),
+    "rpc": ("/filesystem.Filesystem/Stat", DAEMON, lambda n: dict.fromkeys(map(str, range(n)), 0)),
     "code": (
         "/execute",
         INTERPRETER,

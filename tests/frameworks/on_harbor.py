@@ -9,19 +9,22 @@ from pathlib import Path
 
 import pytest
 
+from tests.api.e2b.rig import variables
 from tests.frameworks.tasks import TASKS, rewards, write_task
 from tests.rigs.named import remove_all
 from tests.rigs.server import serving
 from tests.rigs.services import services_rootfs
 
-HARBOR = [Path(sys.executable).with_name("harbor"), "run", "-e", "pinfold.harbor:Environment"]
+HARBOR = [Path(sys.executable).with_name("harbor"), "run"]
 
 
-def trial(user, task, *flags, **env):
+def trial(user, task, *flags, on="pinfold.harbor:Environment", **env):
     folder = write_task(user.project / "task", task)
     env |= {name: os.environ[name] for name in ("SSL_CERT_FILE",) if name in os.environ}
     user.call(
         *HARBOR,
+        "-e",
+        on,
         "-p",
         folder,
         "-o",
@@ -39,15 +42,37 @@ def test_the_oracle_passes(user, name):
     assert trial(user, TASKS[name], "-a", "oracle") == [1]
 
 
-def test_a_prebuilt_task_passes_on_a_server(user, tmp_path):
-    with serving(tmp_path) as server:
-        server.command("image", "import", str(services_rootfs()), "only-there")
-        task = TASKS["allowlist"] | {
-            "toml": TASKS["allowlist"]["toml"].replace("base", "only-there")
-        }
-        assert trial(
-            user, task, "-a", "oracle", PINFOLD_URL=server.url, PINFOLD_API_KEY=server.key
-        ) == [1]
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    images = {"only-there": services_rootfs()}
+    with serving(tmp_path_factory.mktemp("server"), images=images) as running:
+        yield running
+
+
+def there(name):
+    return {key: text.replace("base", "only-there") for key, text in TASKS[name].items()}
+
+
+@pytest.mark.parametrize("name", ["dockerfile", "allowlist"])
+def test_the_oracle_passes_on_a_server(user, server, name):
+    env = {"PINFOLD_URL": server.url, "PINFOLD_API_KEY": server.key}
+    assert trial(user, there(name), "-a", "oracle", **env) == [1]
+
+
+@pytest.mark.parametrize("name", ["dockerfile", "allowlist", "sudo"])
+def test_the_oracle_passes_through_harbors_own_e2b_environment(user, server, name):
+    assert trial(user, there(name), "-a", "oracle", on="e2b", **variables(server)) == [1]
+
+
+def test_output_keeps_its_lines_through_harbors_own_opensandbox_environment(user, server):
+    task = {"toml": 'docker_image = "only-there"\n', "solve": "true", "check": "true"}
+    env = {"OPENSANDBOX_DOMAIN": server.domain, "OPENSANDBOX_API_KEY": server.key}
+    made = "/v1/sandboxes?metadata=session_id="
+    flags = ["-a", "oracle", "--ek", "protocol=http", "--no-delete"]
+    assert trial(user, task, *flags, on="opensandbox", **env) == [1]
+    (name,) = (each.parent.name for each in user.project.glob("jobs/*/*/result.json"))
+    (found,) = server.http.get(f"{made}{name}__env").json()["items"]
+    assert server.run(found["id"], "echo 1") == "1\n"
 
 
 def test_an_agent_that_does_nothing_fails(user):

@@ -12,7 +12,8 @@ import h11
 from pinfold.api.docker import config, mounts, times
 from pinfold.api.docker.filters import Filters, found_in
 from pinfold.api.docker.http import ApiError, Exchange, new_connection
-from pinfold.api.docker.uploads import unpack_context
+from pinfold.api.docker.uploads import spooled
+from pinfold.build.uploads import unpack_context
 from pinfold.spec.errors import PinfoldError
 from tests.docker.rig import tar_of
 
@@ -87,8 +88,11 @@ def docker_contexts(data):
     with sock, tempfile.TemporaryDirectory() as top:
         os.makedirs(context := f"{top}/a/context")
         exchange.receive()
-        with suppress(ApiError, PinfoldError, h11.RemoteProtocolError):
-            unpack_context(exchange, context, top)
+        with (
+            suppress(ApiError, PinfoldError, h11.RemoteProtocolError),
+            spooled(exchange, top) as file,
+        ):
+            unpack_context(file, context)
         assert os.listdir(top) == ["a"] and os.listdir(f"{top}/a") == ["context"]
 
 

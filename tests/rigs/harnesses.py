@@ -10,9 +10,10 @@ from pathlib import Path
 from tests.support import installed, need, need_program
 
 REPO = Path(__file__).parents[2]
-_TESTING = ("pytest", "pytest-asyncio", "pytest-timeout", "hypothesis", "opensandbox==1.1.1")
+_TESTING = ("pytest", "pytest-asyncio", "pytest-timeout", "hypothesis", "opensandbox")
 PACKAGES = {
-    "harbor": ("harbor==0.26.0",),
+    "harbor": ("harbor[e2b,opensandbox]==0.26.0",),
+    "verifiers": ("verifiers[e2b]==0.4.0",),
     "others": (
         "inspect-ai==0.3.298",
         "openai-agents==0.28.0",
@@ -37,19 +38,19 @@ def python_with(name) -> Path:
         _run(*create, "-p", folder / "env", "python=3.12")
         _pip(folder / "env/bin/python", *PACKAGES[name], *_TESTING, "-e", f"{REPO}[server]")
 
-    python = installed(f"frameworks-{name}-1", install) / "env/bin/python"
+    python = installed(f"frameworks-{name}-2", install) / "env/bin/python"
     _pip(python, "--no-deps", "-e", REPO)
     return python
 
 
-def former_deepagents() -> Path:
-    """A directory for PYTHONPATH."""
+def former(requirement) -> Path:
+    """A directory for PYTHONPATH, with one package."""
 
     def install(folder):
-        _pip(sys.executable, "--no-deps", "--target", folder, "deepagents==0.6.12")
+        _pip(sys.executable, "--no-deps", "--target", folder, requirement)
 
-    return installed("deepagents-0.6-1", install)
+    return installed(requirement.replace("==", "-"), install)
 
 
 if __name__ == "__main__":
-    print(python_with(sys.argv[1]) if sys.argv[1] in PACKAGES else former_deepagents())
+    print((python_with if sys.argv[1] in PACKAGES else former)(sys.argv[1]))

@@ -214,6 +214,10 @@ def make_docker(number):
 
 
 def make_records(number):
+    from e2b import Secret, Template
+
+    from tests.api.e2b.rig import options
+
     target = HERE / f"records-{number}.sql"
     assert not target.exists(), f"{target} exists"
     with tempfile.TemporaryDirectory() as temporary, serving(temporary) as server:
@@ -221,7 +225,11 @@ def make_records(number):
         server.http.post(
             "/v1/pinfold/networks", json={"subnet": "172.20.0.0/24", "beside": first["id"]}
         ).raise_for_status()
+        server.command("image", "import", busybox_rootfs(), "tiny")
+        Template.build(Template().from_image("tiny"), "built:v1", **(how := options(server)))
+        Secret.create("token", "value", **how)
         with closing(sqlite3.connect(server.home / "server/records.db")) as db:
+            db.execute("DELETE FROM sandboxes")
             db.execute("DELETE FROM facts")  # No key is committed.
             target.write_text("\n".join(db.iterdump()) + "\n")
 

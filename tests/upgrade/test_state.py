@@ -12,6 +12,7 @@ from pinfold import HostError, ImageError, PinfoldWarning, Sandbox, Snapshot, co
 from pinfold.host.keeper_client import ids, owner
 from pinfold.service.records.store import Store
 from pinfold.trees.remove import remove_tree
+from tests.api.e2b.rig import plain
 from tests.rigs.postgres import real_postgres
 from tests.rigs.server import serving
 from tests.support import eventually, need
@@ -202,3 +203,15 @@ def test_stored_networks_can_be_joined(tmp_path):
         networks = server.networks()
         with server.sandbox(join=dict.fromkeys(networks, "db")):
             assert [each.members()[0].address for each in networks] == ["172.20.0.2", "10.208.0.2"]
+
+
+def test_stored_templates_images_and_secrets_are_listed(tmp_path):
+    (tmp_path / "home/server").mkdir(0o700, parents=True)
+    with closing(sqlite3.connect(tmp_path / "home/server/records.db")) as db:
+        db.executescript((HERE / "records-3.sql").read_text())
+    with serving(tmp_path) as served, connect(served.url, served.key) as server:
+        (template,) = served.http.get("/v2/templates").json()
+        assert (template["names"], template["buildStatus"]) == (["built"], "ready")
+        assert server.images.list()[0].config["config"]["User"] == "user"
+        with plain(served, {"X-API-Key": served.key}) as http:
+            assert http.get("/secrets/token").json()["currentVersion"] == 1

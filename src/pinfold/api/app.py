@@ -97,6 +97,7 @@ def _route(app: FastAPI) -> None:
     app.include_router(egress.router, prefix=f"/v1{sandbox}/networkpolicy")
     app.include_router(egress.router, prefix=f"{sidecar}/policy")
     app.include_router(vault.router, prefix=f"{sidecar}/credential-vault")
+    app.include_router(vault.router, prefix=f"/v1{sandbox}/credential-vault")
     for router in (native.router, sockets.router):
         app.include_router(router, prefix=f"/v1{sandbox}/pinfold")
     app.include_router(images.router, prefix="/v1/pinfold")

@@ -93,14 +93,15 @@ async def _admit(connection: HTTPConnection, service: Service, address: _Address
         raise HttpError(404, "NOT_FOUND", f"this address cannot lead to port {address.port}")
     if address.signed:
         service.signer.verify(address.sandbox, address.port, address.signed)
-    managed = await service.sandboxes.reach_public(address.sandbox)
+    managed = await service.sandboxes.reach_public(address.sandbox, paused_ok=True)
     if managed.record.request.secure_access and not address.signed:
         token = service.signer.port_token(managed.id)
         if not tokens.same(connection.headers.get(SECURE_HEADER), token):
             if (key := api_key(connection)) is None:
                 message = f"this sandbox's ports need its {SECURE_HEADER} header or a signed link"
                 raise PinfoldError(message, "unauthorized")
-            await service.sandboxes.reach(managed.id, key=key)
+            await service.sandboxes.reach(managed.id, key=key, paused_ok=True)
+    await service.sandboxes.require_awake(managed)
     managed.touch()
     return managed
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing
 
 from starlette.requests import ClientDisconnect
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from pinfold.client.files import AsyncFiles
@@ -30,6 +31,7 @@ class Streamed(Response):
     """`on_leave` is awaited if the client goes before the end, and not if the server stops."""
 
     heartbeat: float | None = None
+    pulse = b""
 
     def __init__(
         self,
@@ -46,7 +48,7 @@ class Streamed(Response):
         self.init_headers({**INERT, **(headers or {})})
 
     def beat(self) -> bytes:
-        return b""
+        return self.pulse
 
     async def _pump(self, send: Send) -> None:
         last = b""
@@ -121,12 +123,28 @@ async def primed(pieces: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, N
     return whole()
 
 
-async def download(
-    files: AsyncFiles, path: str, span: tuple[int, int], status: int, headers: dict[str, str]
-) -> Streamed:
-    """The bytes from `span`'s start to its end. The kernel's own files misstate their sizes."""
+def _span(header: str, size: int) -> tuple[int, int] | None:
+    """The start and the end of the first range. None if the file has no such bytes."""
+    found = re.fullmatch(r"(?i)bytes=\s*([0-9]{0,19})-([0-9]{0,19})\s*(,.*)?", header.strip())
+    if not found or not (found[1] or found[2]):
+        return None
+    start = int(found[1]) if found[1] else max(0, size - int(found[2]))
+    end = min(size, int(found[2]) + 1) if found[1] and found[2] else size
+    return (start, end) if start < end else None
+
+
+async def download_range(
+    files: AsyncFiles, path: str, wanted: str | None, headers: dict[str, str]
+) -> Response:
+    """`wanted` is the header Range. The kernel's own files misstate their sizes."""
+    size, headers = (await files.stat(path)).size, headers | {"Accept-Ranges": "bytes"}
+    if (span := _span(wanted, size) if wanted else (0, size)) is None:
+        problem = {"code": "RANGE_NOT_SATISFIABLE", "message": f"the file has {size} bytes"}
+        return JSONResponse(problem, 416, {"Content-Range": f"bytes */{size}"})
     start, end = span
+    if wanted:
+        headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
     if end and not path.startswith("/sys/"):
-        headers = headers | {"Content-Length": str(end - start)}
+        headers["Content-Length"] = str(end - start)
     pieces = await primed(files.stream(path, offset=start, length=end - start or None))
-    return Streamed(pieces, status, headers, "application/octet-stream")
+    return Streamed(pieces, 206 if wanted else 200, headers, "application/octet-stream")

@@ -19,7 +19,8 @@ from typing import Any
 
 from pinfold.backends.local import origin
 from pinfold.build import copying, dockerfile, fetching, modes, mounts, running
-from pinfold.build.dockerfile import Step, at, invalid
+from pinfold.build.context import read_context
+from pinfold.build.dockerfile import Dockerfile, Step, at, invalid
 from pinfold.build.settings import StageConfig, absolute
 from pinfold.build.site import Site, stored, turn
 from pinfold.build.stages import BuildPlan, declare
@@ -31,7 +32,7 @@ from pinfold.images.model import Image, Lease
 from pinfold.images.unpack import unpack_layers
 from pinfold.keeper import scratch
 from pinfold.spec.checks import check_env
-from pinfold.spec.errors import ImageError, InvalidError, PinfoldWarning, printable
+from pinfold.spec.errors import ImageError, PinfoldWarning, printable
 from pinfold.spec.images import BuildRequest, ImageEvent, Listener, layer_progress
 from pinfold.spec.sandbox import make_spec
 
@@ -46,45 +47,28 @@ def build(
     for name in request.names:
         reference.parse_tag(name)
     make_spec(**request.sandbox)
-    context = os.path.realpath(request.context)
-    if not os.path.isdir(context):
-        raise InvalidError(f"the context {printable(request.context)} is not a folder")
-    text, ignore = _read_files(context, request.file)
-    plan = BuildPlan(dockerfile.parse(text), check_env(request.arguments), request.target)
-    for name in sorted(request.arguments.keys() - plan.declared):
-        if not _PROXIES.fullmatch(name):
-            message = f"the Dockerfile has no ARG {printable(name, 80)}"
-            warnings.warn(message, PinfoldWarning, stacklevel=2)
+    context = read_context(request)
+    file = dockerfile.parse(context.dockerfile)
+    for message in unused_arguments(request, file):
+        warnings.warn(message, PinfoldWarning, stacklevel=2)
+    request = request._replace(context=context.folder)
+    return run(request, file, context.ignore, listener, site or Site())
+
+
+def unused_arguments(request: BuildRequest, file: Dockerfile) -> list[str]:
+    """A warning for each."""
+    plan = BuildPlan(file, check_env(request.arguments), request.target)
+    unused = (n for n in request.arguments.keys() - plan.declared if not _PROXIES.fullmatch(n))
+    return [f"the Dockerfile has no ARG {printable(name, 80)}" for name in sorted(unused)]
+
+
+def run(
+    request: BuildRequest, file: Dockerfile, ignore: str, listener: Listener | None, site: Site
+) -> Image:
+    """For a Dockerfile that has been read."""
+    plan = BuildPlan(file, check_env(request.arguments), request.target)
     with ExitStack() as leases:
-        request = request._replace(context=context)
-        return _Build(request, plan, ignore, leases, listener, site or Site()).run()
-
-
-def _read_files(context: str, file: str | None) -> tuple[bytes, str]:
-    """The Dockerfile, and the text of the .dockerignore that goes with it."""
-    usual = [f"{context}/{name}" for name in ("Dockerfile", "dockerfile", "Containerfile")]
-    path = file or next(filter(os.path.lexists, usual), usual[0])
-    text = _read(path, None if file else context)
-    rules = filter(os.path.lexists, (f"{path}.dockerignore", f"{context}/.dockerignore"))
-    found = next(rules, None)
-    ignore = (
-        dockerfile.decode(_read(found, os.path.dirname(found)), ".dockerignore") if found else ""
-    )
-    dockerfile.Ignored(ignore)
-    return text, ignore
-
-
-def _read(path: str, folder: str | None) -> bytes:
-    """With `folder`, the user did not name the file, so it must be a plain one in there."""
-    if folder is not None and os.path.lexists(path):
-        inside = os.path.realpath(path).startswith(os.path.join(os.path.realpath(folder), ""))
-        if not (inside and os.path.isfile(path)):
-            raise InvalidError(f"{printable(path)} is not a file, or is a link out of its folder")
-    try:
-        with open(path, "rb") as file:
-            return file.read(dockerfile.MAX_BYTES + 1)
-    except OSError as error:
-        raise InvalidError(f"cannot read {printable(path)}: {error.strerror}") from None
+        return _Build(request, plan, ignore, leases, listener, site).run()
 
 
 class _Work:
@@ -176,6 +160,8 @@ class _Build:
 
     def _step(self, work: _Work, step: Step) -> None:
         settings = work.settings
+        if "fresh" in step.flags:  # No Dockerfile can say so, but an E2B template can.
+            self._request = self._request._replace(cache=False)
         if step.name == "ARG":
             declare(step, settings.arguments, settings.env, self._plan.given, self._plan.shared)
         elif step.name == "RUN":

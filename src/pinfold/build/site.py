@@ -28,12 +28,11 @@ class Site(NamedTuple):
     """The default is the user themselves.
 
     Builds of different `scope` share no cached step and no cache mount. `resolve` gives the stored
-    image for a name in FROM or --from. A `hosted` build is a stranger's.
+    image for a name in FROM or --from.
     """
 
     scope: str = ""
     resolve: Callable[[str, BuildRequest, Progress | None], str] | None = None
-    hosted: bool = False
     extras: Extras | None = None  # For the sandbox of each RUN, as is the next.
     watch: Callable[[LocalHandle], AbstractContextManager[object]] = nullcontext
 

@@ -319,7 +319,13 @@ class Images:
     remove = _blocking(AsyncImages.remove)
 
 
-def images_over(backend: ImageBackend) -> tuple[Images, AsyncImages]:
-    blocking, twin = Images.__new__(Images), AsyncImages.__new__(AsyncImages)
-    blocking._twin, twin._backend = twin, backend
-    return blocking, twin
+def images_over(backend: ImageBackend) -> AsyncImages:
+    images = AsyncImages.__new__(AsyncImages)
+    images._backend = backend
+    return images
+
+
+def wrap_images(twin: AsyncImages) -> Images:
+    images = Images.__new__(Images)
+    images._twin = twin
+    return images

@@ -11,6 +11,7 @@ from pinfold.backends.remote.backend import RemoteBackend
 from pinfold.backends.remote.handle import RemoteHandle, RemoteSnapshot
 from pinfold.backends.remote.transport import Transport
 from pinfold.client.blocking import Sandbox, _blocking, _giving, _plainly
+from pinfold.client.images import AsyncImages, Images, images_over, wrap_images
 from pinfold.client.network import network_over, wrap_network
 from pinfold.client.sandbox import AsyncSandbox
 from pinfold.concurrency.waiting import drive, offload
@@ -91,6 +92,13 @@ class AsyncServer:
 
     def __init__(self, backend: RemoteBackend) -> None:
         self._backend = backend
+
+    @property
+    def images(self) -> AsyncImages:
+        """The tenant's images on the server."""
+        from pinfold.build.remote import RemoteImages
+
+        return images_over(RemoteImages(self._backend.transport))
 
     def sandbox(
         self,
@@ -257,6 +265,11 @@ class Server:
     def __init__(self, backend: RemoteBackend) -> None:
         self.aio = self._twin = AsyncServer(backend)
         self.url = backend.transport.url
+
+    @property
+    def images(self) -> Images:
+        """The tenant's images on the server."""
+        return wrap_images(self.aio.images)
 
     def __enter__(self) -> Self:
         return self

@@ -11,7 +11,7 @@ from pinfold import AsyncImages, AsyncSandbox, ImageError, InvalidError
 
 
 class Image(NamedTuple):
-    """What Docker would start it with. A server's is known only by its name."""
+    """What Docker would start it with."""
 
     ref: str
     workdir: str | None = None
@@ -25,28 +25,26 @@ class Place:
         url = url or os.environ.get("PINFOLD_URL")
         self.server = pinfold.connect(url).aio if url else None
 
+    @property
+    def _images(self) -> AsyncImages:
+        return self.server.images if self.server else AsyncImages()
+
     def require_local(self, what: str) -> None:
         if self.server:
-            raise InvalidError(
-                f"{what} works only on this machine; a server needs a prebuilt image"
-            )
+            raise InvalidError(f"{what} works only on this machine, and not on a server")
 
     async def build(self, dockerfile: Path, cache: bool = True) -> Image:
         """However many processes ask at once, each step runs in one of them."""
-        self.require_local("a Dockerfile")
-        return _image(
-            await AsyncImages().build(dockerfile.parent, dockerfile=dockerfile, cache=cache)
-        )
+        info = await self._images.build(dockerfile.parent, dockerfile=dockerfile, cache=cache)
+        return _image(info.id, info)
 
     async def image(self, ref: str) -> Image:
-        if self.server:
-            return Image(ref)
         try:
-            return _image(await AsyncImages().get(ref))
+            return _image(ref, await self._images.get(ref))
         except ImageError as error:
             if error.code != "image_not_found":
                 raise
-        return _image(await AsyncImages().pull(ref))
+        return _image(ref, await self._images.pull(ref))
 
     async def start(self, name: str | None = None, **settings: Any) -> AsyncSandbox:
         """Only a local one takes the `name`. The caller closes it."""
@@ -55,6 +53,6 @@ class Place:
         return await box.__aenter__()
 
 
-def _image(info: pinfold.ImageInfo) -> Image:
+def _image(ref: str, info: pinfold.ImageInfo) -> Image:
     config = info.config.get("config") or {}
-    return Image(info.id, config.get("WorkingDir") or "/", tuple(config.get("Entrypoint") or ()))
+    return Image(ref, config.get("WorkingDir") or "/", tuple(config.get("Entrypoint") or ()))

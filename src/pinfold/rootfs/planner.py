@@ -193,7 +193,10 @@ class Planner:
         if self.account[0] == 0:  # GNU tar would try to restore owners, and fail.
             self.env["TAR_OPTIONS"] = "--no-same-owner"
         mounts: list[Mount] = []
-        for path, mode in (("/tmp", 0o1777), ("/var/tmp", 0o1777), (self.home, 0o700)):
+        own_folders = {"/tmp": 0o1777, "/var/tmp": 0o1777, self.home: 0o700}
+        if extras.hosted:  # Clients of other services take these for granted.
+            own_folders |= {path: 0o755 for path in (WORKSPACE, "/app") if path != self.workspace}
+        for path, mode in own_folders.items():
             if path == self.home == self.workspace and not self.source:
                 continue
             mounts.append(Subtree("root", path[1:], path))

@@ -22,12 +22,16 @@ from pinfold.service.node.local import LocalNode
 from pinfold.service.node.snapshot_transfer import SnapshotTransfer
 from pinfold.service.records.database import parse_url
 from pinfold.service.records.store import Store
+from pinfold.service.resources.builds import TemplateBuilds
+from pinfold.service.resources.images import TenantImages
 from pinfold.service.resources.lifecycle import Lifecycle
 from pinfold.service.resources.networks import Networks
 from pinfold.service.resources.pools import Pools
 from pinfold.service.resources.sandboxes import Sandboxes
+from pinfold.service.resources.secrets import Secrets
 from pinfold.service.resources.snapshots import Snapshots
 from pinfold.service.resources.templates import TenantTemplates
+from pinfold.service.resources.volumes import TenantVolumes
 from pinfold.service.routing import Router
 from pinfold.service.settings import ServerSettings
 from pinfold.service.tasks import Tasks, log
@@ -96,6 +100,17 @@ class Service:
         self.sandboxes = Sandboxes(life, self.pools, self.networks, router, keys, signer)
         self.snapshots = Snapshots(self._node, self.sandboxes, self.pools, tasks)
         self.templates = TenantTemplates(life, self.sandboxes, self.snapshots, router, tasks)
+        self._images = TenantImages(self._node, self.sandboxes)
+        self.builds = TemplateBuilds(self._node, self.sandboxes, self._images, router, tasks)
+        self.volumes = TenantVolumes(self._node, self.sandboxes, router)
+        self.secrets = Secrets(store, keys)
+
+    @property
+    def images(self) -> TenantImages:
+        """As `node`. In a cluster, all work on images goes to one node, which has the cache."""
+        if self.replica:
+            self.replica.any_node()
+        return self._images
 
     @property
     def node(self) -> LocalNode:
@@ -132,7 +147,7 @@ class Service:
             tuple(settings.allow_networks), tuple(settings.cluster_networks)
         )
         if settings.snapshot_repository:
-            self._node.transfer = SnapshotTransfer(
+            self._node.images.own.transfer = SnapshotTransfer(
                 settings.snapshot_repository, self.state, self.signer.digest
             )
         self.lifecycle.draining = True  # As far as reports go, until all is taken over.
@@ -146,6 +161,8 @@ class Service:
         await self.networks.recover()
         await self.snapshots.recover()
         await self.templates.recover()
+        await self.sandboxes.end_helpers()
+        await self.builds.recover()
         await self.pools.recover()
         self.lifecycle.draining = False
         if self.member and settings.role:
@@ -186,6 +203,10 @@ class Service:
                 else:
                     await self.snapshots.finish_removals()
                     await self.store.sandboxes.purge(time.time() - self.settings.keep_ended)
+                    await self.store.builds.purge(time.time() - self.settings.keep_ended)
+                if not self.replica:
+                    await self._node.images.own.tidy()
+                    await self.builds.drop_uploads()
             except PinfoldError as error:
                 log.warning("old records were not removed", extra={"why": str(error)})
             await asyncio.sleep(_CHORE_SECONDS)

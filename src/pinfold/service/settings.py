@@ -102,6 +102,7 @@ class Tenant(_Section):
     max_snapshots: Count | None = None
     max_volumes: Count | None = None
     max_networks: Count | None = None
+    max_images: Count = 10_000
     max_buffered_output: Annotated[Size, Field(ge=4 << 20)] = 512 << 20
     max_requests_per_second: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     shared_volumes: dict[Name, Path] = {}

@@ -26,6 +26,7 @@ SCHEME_PORTS = {"http": 80, "https": 443}
 _NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
 # The C library reads 2130706433, 0x7f.1 and 127.1 as addresses, so none may pass for a name.
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
+_RANGE_AND_PORT = re.compile(r"([0-9.]+/[0-9]+|\[[0-9a-fA-F:.]+/[0-9]+\]):([0-9]+)")
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*)(.*)", re.DOTALL)
 
 
@@ -101,8 +102,8 @@ class Rule:
 
     Args:
         action: "allow" or "deny".
-        target: A host name, `*.name` or an IP address, each with an optional `:port`, or a CIDR
-            range. A rule with a port applies only to that port.
+        target: A host name, `*.name`, an IP address or a CIDR range, each with an optional
+            `:port`. A rule with a port applies only to that port.
 
     Raises:
         InvalidError: The action or the target is wrong.
@@ -120,6 +121,8 @@ class Rule:
         text = self.target.strip()
         addresses, port = None, None
         if "/" in text:
+            if found := _RANGE_AND_PORT.fullmatch(text):
+                text, port = found[1].strip("[]"), parse_endpoint(f"host:{found[2]}")[1]
             addresses = _parse_range(text)
             host = str(addresses.network_address if addresses.num_addresses == 1 else addresses)
         elif "*" in text.removeprefix("*."):

@@ -11,6 +11,7 @@ def variables(server):
         "E2B_SANDBOX_URL": server.url,
         "E2B_API_KEY": server.key,
         "E2B_DOMAIN": "localhost",
+        "E2B_VOLUME_API_URL": server.url,
     }
 
 
@@ -20,7 +21,7 @@ def environment(server, home):
 
 def options(server, **more):
     names = ("api_url", "sandbox_url", "api_key", "domain")
-    return dict(zip(names, variables(server).values(), strict=True), retries=0) | more
+    return dict(zip(names, variables(server).values(), strict=False), retries=0) | more
 
 
 def plain(server, headers=None):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from e2b import PtySize, SandboxQuery
 from e2b_code_interpreter import AsyncSandbox
 
@@ -13,7 +14,7 @@ from tests.api.e2b.rig import environment
 from tests.api.sandboxes.clients import _installed
 from tests.support import need, need_program
 
-JAVASCRIPT = ["e2b@2.52.0", "@e2b/code-interpreter@2.8.0"]
+JAVASCRIPT = {"2.62.1": "2.9.1", "2.52.0": "2.8.0"}  # The SDK, and its code interpreter.
 
 
 async def _tour(unique):
@@ -49,12 +50,14 @@ def test_the_asyncio_sdk_works_unchanged(unique):
     asyncio.run(_tour(unique))
 
 
-def test_the_javascript_sdk_works_unchanged(server, tmp_path):
+@pytest.mark.parametrize("sdk", JAVASCRIPT)
+def test_the_javascript_sdk_works_unchanged(server, tmp_path, sdk):
     version = subprocess.check_output([need_program("node"), "--version"], text=True)
     need([*map(int, version[1:].split(".")[:2])] >= [20, 19], "E2B's SDK needs Node.js 20.19")
     flags = ["--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier"]
-    npm = [need_program("npm"), "install", *flags, *JAVASCRIPT, "--prefix"]
-    (tmp_path / "node_modules").symlink_to(_installed("e2b-js-2.52.0", npm) / "node_modules")
+    packages = f"e2b@{sdk}", f"@e2b/code-interpreter@{JAVASCRIPT[sdk]}"
+    npm = [need_program("npm"), "install", *flags, *packages, "--prefix"]
+    (tmp_path / "node_modules").symlink_to(_installed(f"e2b-js-{sdk}", npm) / "node_modules")
     command = [need_program("node"), shutil.copy(Path(__file__).with_name("tour.mjs"), tmp_path)]
     env = environment(server, tmp_path)
     done = subprocess.run(command, env=env, capture_output=True, text=True)

@@ -67,7 +67,7 @@ def test_a_command_runs_on_after_a_disconnect_and_each_reader_gets_what_is_new(b
     base.commands.send_stdin(command.pid, "new\n")
     assert [reader.wait().stdout for reader in readers] == ["new\n", "new\n"]
     with pytest.raises(NotFoundException):
-        base.commands.connect(command.pid)
+        base.commands.connect(command.pid + 1_000_000)
 
 
 def test_a_kill_ends_all_that_the_command_started_and_nothing_else(base):

@@ -4,7 +4,7 @@ import json
 import shlex
 
 import pytest
-from e2b import ALL_TRAFFIC, CommandExitException, Sandbox, SandboxException
+from e2b import ALL_TRAFFIC, CommandExitException, Sandbox, SandboxException, Secret
 from websockets.sync.client import connect
 
 from pinfold.api.e2b.network import Outbound
@@ -99,7 +99,7 @@ def test_a_rule_adds_a_header_that_the_sandbox_and_the_api_never_show(server, or
         shown = str(sandbox.get_info()) + sandbox.commands.run("env").stdout + server.log()
         assert "X-Token" in shown and "the-first-secret" not in shown
         with pytest.raises(SandboxException, match="Give the value itself"):
-            sandbox.update_network(network("Bearer ${e2b.secrets.name}"))
+            sandbox.update_network(network("Bearer ${e2b.identity.tokens.name}"))
         sandbox.update_network(network("the-second-secret"))
         assert reaches(sandbox, origin) and origin.seen[-1][1]["X-Token"] == "the-second-secret"
         sandbox.update_network({"allow_out": [origin.target]})
@@ -131,3 +131,25 @@ def test_the_other_dialect_s_token_for_ports_does_not_reach_code_contexts(server
         with plain(server, {"Host": sandbox.get_host(49999)}) as http:
             got = [http.get("/contexts", headers={"E2B-Traffic-Access-Token": t}) for t in tokens]
     assert [reply.status_code for reply in got] == [401, 200]
+
+
+def test_a_stored_secret_reaches_its_host_and_no_record(server, origin, unique):  # noqa: F811
+    Secret.create(unique.upper(), "first")
+    assert Secret.update(unique, f"hidden-{unique}").version == 2
+    random = Secret.create(f"r-{unique}", "other", randomized_placeholder=True)
+
+    def network(*secrets):
+        headers = {"X-Key": " ".join(map(Secret.fill, secrets))}
+        rules = {origin.target: [{"transform": {"headers": headers}}]}
+        return {"allow_out": [origin.target], "rules": rules}
+
+    with Sandbox.create(network=network(unique, random)) as sandbox:
+        assert reaches(sandbox, origin) and origin.seen[-1][1]["X-Key"] == f"hidden-{unique} other"
+    if hasattr(server, "home"):
+        files = server.home.glob("server/records.db*")
+        assert not any(b"hidden-" in file.read_bytes() for file in files)
+    assert unique in [each.name for each in Secret.list().next_items()]
+    assert Secret.destroy(unique)
+    for name in (unique, random.name):
+        with pytest.raises(SandboxException, match="there is no secret"):
+            Sandbox.create(network=network(name))

@@ -13,9 +13,7 @@ from e2b import (
     SandboxNotRunningException,
     SandboxQuery,
     SandboxState,
-    Secret,
     Template,
-    Volume,
 )
 
 from tests.api.e2b.rig import options, plain
@@ -197,9 +195,6 @@ def test_a_setting_that_cannot_be_honoured_is_refused_by_name(settings, named, u
 @pytest.mark.parametrize(
     ("call", "way"),
     [
-        (lambda _: Template.build(Template().from_base_image(), "mine"), "pinfold image build"),
-        (lambda _: Volume.create("mine"), "pinfold volume"),
-        (lambda _: Secret.list().next_items(), "network.rules"),
         (lambda base: base.pause(mode="filesystem"), "create from a snapshot"),
         (lambda base: base.connect(on_resume="reboot"), "create from a snapshot"),
         (lambda base: base.connect(on_resume={"cpu_count": 4}), "from a snapshot"),

@@ -16,9 +16,10 @@ from pinfold.api.docker import times
 from pinfold.api.docker.engine import Call, Container, route
 from pinfold.api.docker.http import ApiError, bad
 from pinfold.api.docker.readers import ask
-from pinfold.api.docker.uploads import entries
+from pinfold.api.docker.uploads import spooled
 from pinfold.backends.channel import expect, violation
 from pinfold.backends.local.channel import LocalChannel
+from pinfold.build.uploads import Entry, entries
 from pinfold.concurrency.waiting import drive
 from pinfold.protocol import frames, ops
 from pinfold.spec.errors import FileError, printable
@@ -137,7 +138,7 @@ def put(call: Call, ref: str) -> None:
         _files(call, call.engine.find(ref), path) as channel,
         channel.open(ops.UNPACK(fields)) as stream,
     ):
-        for name, link, entry, content in entries(call, call.engine.state):
+        for name, link, entry, content in _received(call):
             member: ops.Member = {
                 "name": name or ".",
                 "kind": _KINDS.get(entry.kind, entry.kind),
@@ -166,3 +167,8 @@ def changes(call: Call, ref: str) -> object:
     with call.engine.using(call.engine.find(ref).sandbox) as resident:
         found = resident.do_changes(None)
     return [{"Path": posixpath.join("/", path), "Kind": kinds.get(kind, 0)} for path, kind in found]
+
+
+def _received(call: Call) -> Iterator[Entry]:
+    with spooled(call, call.engine.state) as file:
+        yield from entries(file)

@@ -14,11 +14,12 @@ from pinfold.api.docker.engine import Call, route
 from pinfold.api.docker.http import ApiError, bad, parse_json
 from pinfold.api.docker.readers import LOOK_AGAIN
 from pinfold.api.docker.shapes import Json, require_one_of
-from pinfold.api.docker.uploads import unpack_context
+from pinfold.api.docker.uploads import spooled
 from pinfold.backends.local import origin
 from pinfold.build import builder, dockerfile
 from pinfold.build.settings import StageConfig
 from pinfold.build.site import Site
+from pinfold.build.uploads import unpack_context
 from pinfold.concurrency import cancellation
 from pinfold.images import reference
 from pinfold.images.model import Progress
@@ -143,7 +144,8 @@ def build(call: Call) -> None:
     )
     with scratch.temporary() as work, _until_gone(call):
         os.mkdir(context := f"{os.path.realpath(work)}/context")
-        unpack_context(call, context, work)
+        with spooled(call, work) as file:
+            unpack_context(file, context)
         request = request._replace(
             context=context, file=_dockerfile(context, call.text("dockerfile"))
         )

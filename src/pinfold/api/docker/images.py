@@ -19,8 +19,9 @@ from pinfold.api.docker.engine import Call, Engine, route
 from pinfold.api.docker.filters import Filters
 from pinfold.api.docker.http import ApiError, bad, parse_json
 from pinfold.api.docker.shapes import Json, refusal
-from pinfold.api.docker.uploads import MAX_UPLOAD, spooled
+from pinfold.api.docker.uploads import spooled
 from pinfold.build.archives import named_images
+from pinfold.build.uploads import MAX_UPLOAD
 from pinfold.host.keeper_client import owner
 from pinfold.images import manifest, reference
 from pinfold.images.model import Image, Progress

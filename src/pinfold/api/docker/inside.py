@@ -13,10 +13,10 @@ from pinfold.api.docker import client_env, lifecycle, networks, server, wiring
 from pinfold.api.docker.engine import Container, Engine, Terms, engines
 from pinfold.api.docker.http import ApiError
 from pinfold.api.docker.readers import ask
-from pinfold.api.docker.tunnels import Tunnels
 from pinfold.backends.local.handle import LocalHandle
 from pinfold.backends.local.unix_sockets import Acceptor, listen_inside, require_sockets, splice
 from pinfold.backends.named.resident import Extension, Resident
+from pinfold.build.tunnels import Tunnels
 from pinfold.images.endpoints import Route, is_loopback
 from pinfold.network import netns
 from pinfold.protocol import ops

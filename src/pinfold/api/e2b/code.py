@@ -13,8 +13,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from pinfold.api.e2b import wire
+from pinfold.api.e2b.wire import Model
 from pinfold.api.flow import allow_body
-from pinfold.api.parsing import Map, Model
+from pinfold.api.parsing import Map
 from pinfold.api.streaming import Streamed
 from pinfold.client.notebook.context import Event
 from pinfold.client.notebook.values import TABLE, CellText, CodeContext, Display
@@ -56,7 +57,9 @@ async def _execute(request: Request) -> Response:
     allow_body(request.scope, _MAX_BODY, json=True)
     body, managed = Execute.model_validate_json(await request.body()), wire.managed_of(request)
     cells = managed.part(Cells)
-    cell = await cells.begin(body.code, body.context_id, body.language, body.env_vars or {})
+    cell = await cells.begin(
+        body.code, body.context_id, body.language, body.env_vars or {}, wire.variables(managed)
+    )
     # No heartbeat: the Python SDK's timeout is the longest silence that it puts up with.
     return Streamed(_lines(cell, managed), media_type="application/x-ndjson")
 
@@ -109,7 +112,14 @@ def _view(request: Request, context: CodeContext) -> dict[str, str]:
 async def _create(request: Request) -> Response:
     body, box = NewContext.model_validate_json(await request.body()), wire.managed_of(request).box
     cwd = Filesystem(box).absolute(body.cwd) if body.cwd else None
-    return wire.reply(_view(request, await box.create_context(body.language or "python", cwd=cwd)))
+    return wire.reply(
+        _view(
+            request,
+            await box.create_context(
+                body.language or "python", cwd=cwd, env=wire.variables(wire.managed_of(request))
+            ),
+        )
+    )
 
 
 async def _list(request: Request) -> Response:

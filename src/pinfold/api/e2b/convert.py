@@ -8,22 +8,25 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from pinfold.api.e2b.network import Outbound
-from pinfold.api.e2b.wire import lacking
-from pinfold.api.parsing import Filled, Items, Label, Map, Model, Pairs
+from pinfold.api.e2b.wire import HOST_MASK, TEMPLATE, Model, lacking
+from pinfold.api.parsing import Filled, Items, Map, Pairs
 from pinfold.host.cgroups.discovery import diagnose
 from pinfold.service.core import Service
 from pinfold.service.managed import pausing
+from pinfold.service.node.own_images import find_own
 from pinfold.service.records.model import HOST_IMAGE, AutoPause, Claim, CreateRequest, VolumeMount
-from pinfold.service.resources import origins
+from pinfold.service.resources import builds, origins
+from pinfold.spec import volumes
 from pinfold.spec.errors import InvalidError
-from pinfold.spec.limits import parse_limits
+from pinfold.spec.limits import Limits, parse_limits
 
 BUILT_IN = ("base", "code-interpreter-v1")
-TEMPLATE, HOST_MASK = "e2b.template", "e2b.host"  # Among a request's extensions.
+DEFAULT_IMAGE = "e2b-default"  # If there is one of this name, the built-in templates are that.
 _HOME = "/home/user"
 _CPUS, _MEMORY_MB, _TIMEOUT = 2, 2048, 300
 
 Seconds = Annotated[int, Field(ge=1, le=2**32)]
+VolumeName = Annotated[str, Field(pattern=f"^(?:{volumes.NAME})$")]
 Size = Annotated[int, Field(ge=1, le=2**30)]
 
 
@@ -41,7 +44,7 @@ class AutoResume(Model):
 
 
 class NamedVolume(Model):
-    name: Label
+    name: VolumeName
     path: Filled
 
 
@@ -98,24 +101,41 @@ def usual_cpus(role: str | None) -> int | None:
     return _CPUS if role or "cpu" in diagnose().controllers else None
 
 
+def limits_for(service: Service, cpus: float | None, memory_mb: int | None) -> Limits:
+    memory = (memory_mb or _MEMORY_MB) << 20
+    return parse_limits(memory=memory, cpus=cpus or usual_cpus(service.settings.role))
+
+
+async def has_default_image(service: Service, tenant: str) -> bool:
+    if service.replica:  # The node that it chooses will look at its own.
+        return bool(await find_own(service.store, tenant, DEFAULT_IMAGE))
+    return bool(await service.node.images.find(tenant, DEFAULT_IMAGE))
+
+
+async def _origin(service: Service, tenant: str, name: str) -> CreateRequest:
+    if found := await origins.find(service.store, service.pools, tenant, name):
+        return found
+    if build := await service.builds.find(tenant, name):
+        return builds.request_for(build)
+    if name in BUILT_IN and await has_default_image(service, tenant):
+        return CreateRequest(image=DEFAULT_IMAGE)
+    if name in (*BUILT_IN, HOST_IMAGE):
+        return CreateRequest(image=HOST_IMAGE, home=_HOME)
+    return CreateRequest(image=name)
+
+
 async def create_request(service: Service, tenant: str, body: NewSandbox) -> CreateRequest:
     _refuse_what_we_lack(body)
     name, network = body.template, body.network
     egress = network.egress(body.allow_internet_access)
-    start = await origins.find(service.store, service.pools, tenant, name)
-    if start is None:
-        on_host = name in (*BUILT_IN, HOST_IMAGE)
-        root = {"image": HOST_IMAGE, "home": _HOME} if on_host else {"image": name}
-        start = CreateRequest.model_validate(root)
+    start = await _origin(service, tenant, name)
     if (start.pool or start.template) and (body.cpu_count or body.memory_mb):
         raise InvalidError("a pool or a template fixes cpu_count and memory_mb; leave them out")
-    memory = (body.memory_mb or _MEMORY_MB) << 20
+    memory_mb = body.memory_mb or (start.limits.memory or 0) >> 20
     mask = network.mask_request_host
     return start.but(
         env=body.env_vars or {},
-        limits=parse_limits(
-            memory=memory, cpus=body.cpu_count or usual_cpus(service.settings.role)
-        ),
+        limits=limits_for(service, body.cpu_count or start.limits.cpus, memory_mb),
         egress=egress,
         intercept=network.rules is not None,
         secure_access=network.allow_public_traffic is False,

@@ -14,8 +14,10 @@ import base64
 import hashlib
 import re
 import time
+from functools import partial
 from typing import NamedTuple
 
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
@@ -23,7 +25,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pinfold.api import endpoints
 from pinfold.api.auth import admit, admit_by_key, api_key, service_of
-from pinfold.api.e2b import code, convert, files, processes, rest, wire
+from pinfold.api.e2b import code, files, processes, rest, wire
+from pinfold.api.e2b.metrics import History
 from pinfold.api.e2b.wire import DAEMON_PORT, INTERPRETER_PORT
 from pinfold.service.core import Service
 from pinfold.service.managed import pausing
@@ -142,11 +145,22 @@ async def _health(_: Request) -> Response:
     return Response(status_code=204)
 
 
+async def _envs(request: Request) -> Response:
+    managed = wire.managed_of(request)
+    return wire.reply({**managed.handle.about.env, **wire.variables(managed)})
+
+
+async def _metrics(request: Request) -> Response:
+    now = (await History.of(service_of(request), wire.managed_of(request)).all())[-1]
+    named = {re.sub("[A-Z]", r"_\g<0>", key).lower(): value for key, value in now.items()}
+    return wire.reply(named | {"ts": now["timestampUnix"]})
+
+
 async def _proxy(
     managed: ManagedSandbox, port: int, scope: Scope, receive: Receive, send: Send
 ) -> None:
     headers = [header for header in scope["headers"] if header[0] not in _PRIVATE_HEADERS]
-    if mask := managed.record.request.extensions.get(convert.HOST_MASK):
+    if mask := managed.record.request.extensions.get(wire.HOST_MASK):
         host = mask.replace("${PORT}", str(port)).encode("ascii", "replace")
         headers = [(name, host if name == b"host" else value) for name, value in headers]
     await endpoints.proxy(managed, port, b"", {**scope, "headers": headers}, receive, send)
@@ -158,8 +172,14 @@ class Dispatcher:
         self._service = service
         self._rest = rest.create_app(service)
         health = Route("/health", _health)
+        daemon = [
+            *processes.routes,
+            *files.routes,
+            Route("/envs", _envs),
+            Route("/metrics", _metrics),
+        ]
         self._own = {
-            DAEMON_PORT: Router([*processes.routes, *files.routes, health], redirect_slashes=False),
+            DAEMON_PORT: Router([*daemon, health], redirect_slashes=False),
             INTERPRETER_PORT: Router([*code.routes, health], redirect_slashes=False),
         }
 
@@ -172,6 +192,23 @@ class Dispatcher:
                 return await self._app(scope, receive, send)
             if address is None:
                 return await self._rest(scope, receive, send)
+        enter = partial(self._answer, connection, address)
+        if address.port == str(DAEMON_PORT) and "origin" in connection.headers:
+            # No cookie opens it, so any page may try a token or a signed URL that it was given.
+            anyone = dict.fromkeys(
+                ("allow_origins", "allow_methods", "allow_headers", "expose_headers"), ("*",)
+            )
+            return await CORSMiddleware(enter, **anyone)(scope, receive, send)  # type: ignore[arg-type]
+        return await enter(scope, receive, send)
+
+    async def _answer(
+        self,
+        connection: HTTPConnection,
+        address: _Target,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+    ) -> None:
         begun = False
 
         async def noting(message: Message) -> None:
@@ -188,7 +225,6 @@ class Dispatcher:
                 raise
             status, _, message = wire.inside(error, scope.get(wire.MANAGED))
             await wire.failure(status, message)(scope, receive, send)
-        return None
 
     async def _enter(
         self, connection: HTTPConnection, address: _Target, receive: Receive, send: Send

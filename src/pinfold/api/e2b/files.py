@@ -15,10 +15,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from pinfold.api.e2b import rpc, wire
+from pinfold.api.e2b.wire import Model
 from pinfold.api.errors import HttpError
 from pinfold.api.flow import allow_body
-from pinfold.api.parsing import Model
-from pinfold.api.streaming import download, json_array
+from pinfold.api.streaming import download_range, json_array
 from pinfold.api.upload import Parts
 from pinfold.service.files.filesystem import Filesystem
 from pinfold.service.files.watches import DirectoryWatch, Seen, Watches
@@ -59,10 +59,9 @@ class Watcher(Model):
 async def _download(request: Request) -> Response:
     tree = await wire.tree_of(request)
     path = tree.absolute(request.query_params.get("path", ""))
-    size = (await tree.files.stat(path)).size
     name = quote(posixpath.basename(path), safe="", errors="replace")
     headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{name}"}
-    return await download(tree.files, path, (0, size), 200, headers)
+    return await download_range(tree.files, path, request.headers.get("range"), headers)
 
 
 async def _unzipped(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:

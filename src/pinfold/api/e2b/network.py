@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pinfold.api.e2b.wire import lacking
-from pinfold.api.parsing import Filled, Items, Map, Model, Text, at_most
+from pinfold.api.e2b.wire import Model, lacking
+from pinfold.api.parsing import Filled, Items, Map, Text, at_most
 from pinfold.service.records.model import Egress
 from pinfold.spec.network import MAX_RULES, Action, Policy, Rule
 from pinfold.spec.secrets import MAX_ENTRIES, Auth, Binding, Credential, Vault
 
 EVERYWHERE = "0.0.0.0/0"
+_SECRET = re.compile(r"\$\{e2b\.secrets\.([^{}]{1,128})\}")
 _HIDDEN = "********"
 
 Targets = Annotated[list[Filled], at_most(MAX_RULES)]
@@ -56,7 +59,13 @@ class Outbound(Model):
         rules += [("deny", target) for target in denied]
         return Egress(default=default, rules=tuple(r for r in rules if r[1] != EVERYWHERE))
 
-    def vault(self) -> Vault:
+    def references(self) -> set[str]:
+        """The stored secrets that its headers name."""
+        transforms = (rule.transform for rules in (self.rules or {}).values() for rule in rules)
+        values = (value for each in transforms if each for value in (each.headers or {}).values())
+        return {word for value in values for word in _SECRET.findall(value)}
+
+    def vault(self, secrets: Mapping[str, str] = {}) -> Vault:
         """The headers that the gateway sets. A later rule for a host wins."""
         credentials: list[Credential] = []
         bindings = []
@@ -64,8 +73,9 @@ class Outbound(Model):
             pairs = (p for r in rules if r.transform for p in (r.transform.headers or {}).items())
             names = {}
             for header, value in {pair[0].lower(): pair for pair in pairs}.values():
-                if "${e2b." in value:
-                    raise lacking("references to E2B's secrets or tokens", "Give the value itself.")
+                if "${e2b." in _SECRET.sub("", value):
+                    raise lacking("references to E2B's tokens", "Give the value itself.")
+                value = _SECRET.sub(lambda found: secrets[found[1]], value)
                 names[header] = f"{len(credentials) + 1} ({header[:64]})"
                 credentials.append(Credential(names[header], value))
             if names:

@@ -11,8 +11,8 @@ from pydantic import BeforeValidator, Field
 from starlette.requests import Request
 
 from pinfold.api.e2b import rpc
-from pinfold.api.e2b.wire import managed_of, user_of
-from pinfold.api.parsing import Items, Map, Model, Short
+from pinfold.api.e2b.wire import Model, managed_of, user_of, variables
+from pinfold.api.parsing import Items, Map, Short
 from pinfold.client.processes import AsyncProcess
 from pinfold.service.files.filesystem import Filesystem
 from pinfold.service.processes.jobs import Jobs
@@ -112,6 +112,7 @@ async def _start(request: Request, body: StartRequest) -> rpc.Messages:
     cwd = await tree.working_folder(config.cwd) if config.cwd else None
     process = await _jobs(request).start(
         Launch((config.cmd, *config.args), config.envs, cwd, body.tag),
+        usual=variables(managed_of(request)),
         user=await user_of(request),
         timeout=rpc.deadline(request),
         stdin=body.stdin,
@@ -123,7 +124,7 @@ async def _start(request: Request, body: StartRequest) -> rpc.Messages:
 
 
 async def _connect(request: Request, body: Selected) -> rpc.Messages:
-    async with aclosing(_events(await _jobs(request).follow(body.name))) as events:
+    async with aclosing(_events(await _jobs(request).follow(body.name, ended_ok=True))) as events:
         async for event in events:
             yield event
 

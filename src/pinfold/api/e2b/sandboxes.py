@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import math
-import shutil
 import time
-from collections import deque
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
@@ -18,14 +15,16 @@ from pinfold.api.access import SandboxId
 from pinfold.api.auth import ServiceOf, TenantOf, api_key, service_of
 from pinfold.api.e2b import convert, network, views, wire
 from pinfold.api.e2b.convert import NewSandbox, Seconds
-from pinfold.api.parsing import MAX_PAGE, Key, Model, wanted_metadata
-from pinfold.service.managed.gauges import Gauges
+from pinfold.api.e2b.metrics import History
+from pinfold.api.e2b.wire import Model
+from pinfold.api.parsing import MAX_PAGE, Key, wanted_metadata
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.managed.vaults import SandboxVault
 from pinfold.service.node.checks import check_policy
 from pinfold.service.records import store
 from pinfold.service.records.model import Egress, SandboxRecord
 from pinfold.service.records.states import ENDED, Status
+from pinfold.service.tasks import suppress_code
 from pinfold.service.tenants.fairness import compute
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError
 from pinfold.spec.network import Policy
@@ -34,7 +33,6 @@ from pinfold.spec.secrets import Vault
 router = APIRouter()
 
 MAX_FORKS = 20
-MAX_READINGS = 720
 _STATES = {
     "running": (Status.PENDING, Status.RUNNING, Status.PAUSING),
     "paused": (Status.PAUSED, Status.RESUMING),
@@ -96,8 +94,13 @@ async def create(
     key: Key = None,
 ) -> Response:
     asked = await convert.create_request(service, tenant, body)
-    vault = await compute(body.network.size(), body.network.vault)
+    secrets = await service.secrets.values(
+        tenant, await compute(body.network.size(), body.network.references)
+    )
+    vault = await compute(body.network.size(), lambda: body.network.vault(secrets))
     record = await service.sandboxes.create(tenant, asked, key)
+    if managed := service.sandboxes.managed(record.id):
+        History.of(service, managed)
     if vault.bindings:
         try:
             await SandboxVault(await settled(request, record.id)).replace(vault)
@@ -138,6 +141,22 @@ async def list_all(
     return await views.page(records, views.listed, size, next_token, order == "asc")
 
 
+@router.get("/sandboxes/metrics")
+async def latest_metrics(
+    request: Request, service: ServiceOf, _: TenantOf, sandbox_ids: Annotated[list[str], Query()]
+) -> Response:
+    if len(ids := set(",".join(sandbox_ids).split(","))) > MAX_PAGE:
+        raise InvalidError(f"ask for at most {MAX_PAGE} sandboxes")
+    found = {}
+    for id in sorted(ids):
+        with suppress_code("sandbox_not_found", "sandbox_ended"):
+            found[id] = History.of(service, await settled(request, id))
+    readings = await asyncio.gather(*(each.all() for each in found.values()))
+    return wire.reply(
+        {"sandboxes": {id: r[-1] for id, r in zip(found, readings, strict=True) if r}}
+    )
+
+
 @router.get("/sandboxes/{sandbox_id}")
 async def get(request: Request, tenant: TenantOf, sandbox_id: SandboxId) -> Response:
     record = await _present(request, tenant, sandbox_id)
@@ -147,7 +166,7 @@ async def get(request: Request, tenant: TenantOf, sandbox_id: SandboxId) -> Resp
     ):
         shown = network.view(gateway.policy, gateway.vault)
         shown["allowPublicTraffic"] = not record.request.secure_access
-        if mask := record.request.extensions.get(convert.HOST_MASK):
+        if mask := record.request.extensions.get(wire.HOST_MASK):
             shown["maskRequestHost"] = mask
         detail |= {"network": shown, "allowInternetAccess": gateway.policy.default == "allow"}
     return wire.reply(detail)
@@ -218,12 +237,16 @@ async def refresh(
 
 @router.put("/sandboxes/{sandbox_id}/network", status_code=204)
 async def update_network(
-    request: Request, _: TenantOf, sandbox_id: SandboxId, body: NetworkUpdate
+    request: Request, tenant: TenantOf, sandbox_id: SandboxId, body: NetworkUpdate
 ) -> None:
+    secrets = await service_of(request).secrets.values(
+        tenant, await compute(body.size(), body.references)
+    )
+
     def parse() -> tuple[Policy, Vault]:
         policy = (body.egress(body.allow_internet_access) or Egress()).policy()
         check_policy(service_of(request).settings, policy)
-        return policy, body.vault()
+        return policy, body.vault(secrets)
 
     policy, vault = await compute(body.size(), parse)
     managed = await settled(request, sandbox_id)
@@ -252,29 +275,9 @@ async def fork(
     return wire.reply(await asyncio.gather(*(one() for _ in range(asked.count))), 201)
 
 
-async def _reading(managed: ManagedSandbox, state: str) -> dict[str, Any]:
-    reading = await managed.part(Gauges).read()
-    disk, now = (await managed.box.usage()).disk_bytes, time.time()
-    return {
-        "timestamp": wire.moment(now),
-        "timestampUnix": int(now),
-        "cpuCount": math.ceil(reading.cpus),
-        "cpuUsedPct": reading.cpu_percent,
-        "memUsed": reading.memory_bytes,
-        "memTotal": reading.memory_limit,
-        "memCache": 0,
-        "diskUsed": disk,
-        "diskTotal": managed.record.request.limits.disk or disk + shutil.disk_usage(state).free,
-    }
-
-
 @router.get("/sandboxes/{sandbox_id}/metrics")
 async def metrics(
     request: Request, _: TenantOf, sandbox_id: SandboxId, start: int = 0, end: int = 2**62
 ) -> Response:
-    """A reading of this moment, after those that earlier calls took."""
-    managed = await settled(request, sandbox_id)
-    readings: deque[dict[str, Any]] = managed.attached(_reading, lambda: deque(maxlen=MAX_READINGS))
-    if managed.record.state is Status.RUNNING:
-        readings.append(await _reading(managed, service_of(request).state))
+    readings = await History.of(service_of(request), await settled(request, sandbox_id)).all()
     return wire.reply([each for each in readings if start <= each["timestampUnix"] <= end])

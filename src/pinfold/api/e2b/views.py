@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from pinfold.api.auth import service_of
 from pinfold.api.e2b import wire
-from pinfold.api.e2b.convert import TEMPLATE
+from pinfold.api.e2b.wire import TEMPLATE
 from pinfold.api.streaming import json_array
 from pinfold.service.managed.gauges import allowance
 from pinfold.service.records.model import BaseRecord, Claim, SandboxRecord, SnapshotRecord
@@ -25,12 +25,12 @@ MAX_LISTED = 100_000
 _NEVER = 253370764800  # The year 9999.
 
 
-def _domain(request: Request) -> str:
+def domain(request: Request) -> str:
     """Always one of ours: given none, the SDKs would turn to E2B's own."""
     settings = service_of(request).settings
-    domain = settings.wildcard_domain or "localhost"
+    name = settings.wildcard_domain or "localhost"
     port = re.search(r":[0-9]{1,5}\Z", settings.public_host or request.headers.get("host", ""))
-    return domain + (port[0] if port and ":" not in domain else "")
+    return name + (port[0] if port and ":" not in name else "")
 
 
 def template_of(record: SandboxRecord) -> str:
@@ -57,7 +57,7 @@ def connection(request: Request, record: SandboxRecord) -> dict[str, Any]:
     return _identity(record) | {
         "envdAccessToken": service.signer.token(record.id),
         "trafficAccessToken": service.signer.traffic_token(record.id),
-        "domain": _domain(request),
+        "domain": domain(request),
     }
 
 
@@ -86,7 +86,7 @@ def detail(request: Request, record: SandboxRecord) -> dict[str, Any]:
         "autoResume": auto_pause.resumes_on_use,
     }
     token = service_of(request).signer.token(record.id)
-    more = {"domain": _domain(request), "envdAccessToken": token, "lifecycle": lifecycle}
+    more = {"domain": domain(request), "envdAccessToken": token, "lifecycle": lifecycle}
     return listed(record) | more
 
 
@@ -109,7 +109,7 @@ async def page(
 
     rest = sorted(records, key=place)
     if after:
-        if not (token := re.fullmatch(r"([0-9]{1,20})\.(\w{1,64})", after)):
+        if not (token := re.fullmatch(r"([0-9]{1,20})\.([\w-]{1,64})", after)):
             raise InvalidError("nextToken is not one that this server gave")
         rest = [record for record in rest if place(record) > (sign * int(token[1]), token[2])]
     headers = {}

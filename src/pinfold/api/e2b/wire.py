@@ -7,10 +7,11 @@ import json
 from datetime import UTC, datetime
 from typing import Any
 
+from pydantic import model_validator
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
 
-from pinfold.api import errors
+from pinfold.api import errors, parsing
 from pinfold.api.errors import HttpError
 from pinfold.api.streaming import INERT
 from pinfold.service.files.filesystem import Filesystem
@@ -20,12 +21,34 @@ from pinfold.spec.errors import InvalidError
 DAEMON_PORT, INTERPRETER_PORT = 49983, 49999
 # The SDKs turn their features on by this. It is the last that they test for.
 DAEMON_VERSION = "0.6.4"
+TEMPLATE, HOST_MASK = "e2b.template", "e2b.host"  # Among a request's extensions.
 MANAGED = "pinfold.e2b.sandbox"
 _USUAL_USER = "user"  # Every E2B template has one, and programs name it.
 
 # The SDKs know a sandbox that is not running by the words "was not found".
 GONE = "the sandbox was not found"
 PAUSED = "a running sandbox was not found: this one is paused, and connect() resumes it"
+
+
+class Model(parsing.Model):
+    @model_validator(mode="before")
+    @classmethod
+    def _without_unknown_nulls(cls, given: Any) -> Any:
+        """A newer SDK sends a new field as null when it is not used, which asks for nothing."""
+        if (
+            not isinstance(given, dict)
+            or len(given) > parsing.MAX_FIELDS
+            or None not in given.values()
+        ):
+            return given
+        known = {word for name, field in cls.model_fields.items() for word in (name, field.alias)}
+        return {name: value for name, value in given.items() if value is not None or name in known}
+
+
+def variables(managed: ManagedSandbox) -> dict[str, str]:
+    """What E2B tells each process. A fork or a pool's sandbox was started without knowing it."""
+    template = managed.record.request.extensions.get(TEMPLATE, "")
+    return {"E2B_SANDBOX": "true", "E2B_SANDBOX_ID": managed.id, "E2B_TEMPLATE_ID": template}
 
 
 def managed_of(connection: HTTPConnection) -> ManagedSandbox:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from typing import Annotated, Any
@@ -26,6 +27,8 @@ from pinfold.spec.values import Result
 
 router = APIRouter()
 
+# Harbor joins events with nothing between, so by lines its model would see `seq 3` as 123.
+_HARBORS_SESSION = re.compile(r"__(env\Z|verifier__|[0-9a-f]{8}\Z)")
 OUTPUT_EXTENSION = "pinfold.output"
 
 Milliseconds = Annotated[int | None, Field(ge=0, le=2**48)]
@@ -62,7 +65,8 @@ def _reason(result: Result) -> str:
 
 
 def _dialect(request: Request, managed: ManagedSandbox) -> type[ExactText]:
-    usual = "exact" if service_of(request).settings.exact_output else "lines"
+    is_harbors = _HARBORS_SESSION.search(managed.record.metadata.get("session_id", ""))
+    usual = "exact" if is_harbors or service_of(request).settings.exact_output else "lines"
     chosen = managed.record.request.extensions.get(OUTPUT_EXTENSION, usual)
     return ExactText if chosen == "exact" else LineText
 

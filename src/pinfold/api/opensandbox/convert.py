@@ -13,6 +13,8 @@ from pinfold.api.opensandbox import schema
 from pinfold.api.parsing import MAX_PAGE
 from pinfold.service.records.model import (
     IDLE,
+    ActivityProbe,
+    AutoPause,
     Bucket,
     Claim,
     CreateRequest,
@@ -25,6 +27,7 @@ from pinfold.spec.checks import shown
 from pinfold.spec.errors import InvalidError
 from pinfold.spec.joins import parse_joins
 from pinfold.spec.limits import Gpus, Limits, parse_gpus, parse_limits
+from pinfold.spec.network import MAX_RULES, Action
 from pinfold.spec.settings import SETTINGS
 
 Page = Annotated[int, Query(ge=1)]
@@ -68,7 +71,10 @@ def create_request(request: schema.CreateSandboxRequest) -> CreateRequest:
         pre_start=_hook(hooks.pre_start, "preStart", "") if hooks.pre_start else None,
         periodic=tuple(_hook(hook, hook.name, hook.schedule) for hook in hooks.periodic or ()),
         timeout=request.timeout,
-        renew_on_access=_renewal(request.extensions or {}),
+        renew_on_access=hooks.renewal_policy.extend_seconds
+        if hooks.renewal_policy
+        else _renewal(request.extensions or {}),
+        auto_pause=_auto_pause(hooks.idle_policy),
         metadata=request.metadata or {},
         extensions=request.extensions or {},
         join=_join(request.extensions or {}),
@@ -89,8 +95,28 @@ def egress(policy: schema.NetworkPolicy | None) -> Egress | None:
     """An empty policy is no policy. In any other, the default is to deny."""
     if policy is None or not (policy.default_action or policy.model_fields_set):
         return None
-    rules = tuple((rule.action, rule.target) for rule in policy.egress)
+    rules = rules_of(policy.egress)
     return Egress(default=policy.default_action or "deny", rules=rules)
+
+
+def rules_of(given: list[schema.NetworkRule]) -> tuple[tuple[Action, str], ...]:
+    if sum(len(rule.ports or [0]) for rule in given) > MAX_RULES:
+        raise InvalidError(f"a policy has at most {MAX_RULES} rules", "network_policy_invalid")
+    return tuple((rule.action, target) for rule in given for target in rule.targets())
+
+
+def _auto_pause(policy: schema.IdlePolicy | None) -> AutoPause:
+    if policy is None:
+        return AutoPause()
+    given = policy.active_probe
+    probe = (
+        ActivityProbe(port=given.port, path=given.path, timeout=given.timeout_seconds)
+        if given
+        else None
+    )
+    return AutoPause(
+        after_idle=policy.idle_timeout_seconds, probe=probe, resumes_on_use=policy.wake_on_access
+    )
 
 
 def _hook(

@@ -84,6 +84,16 @@ async def get_events(
     return _answer(sandbox_id, "events", scope, lines, limit)
 
 
+@router.get("/context")
+async def get_context(service: ServiceOf, tenant: TenantOf, sandbox_id: str) -> dict[str, object]:
+    record = await service.sandboxes.get(tenant, sandbox_id)
+    about = {
+        "backendType": "pinfold",
+        "backendIdentifiers": {"node": record.node} if record.node else {},
+    }
+    return {"sandboxId": record.id, "state": record.state, **about}
+
+
 @router.get("/inspect", response_class=PlainTextResponse)
 async def get_inspection(service: ServiceOf, tenant: TenantOf, sandbox_id: str) -> Response:
     return PlainTextResponse(

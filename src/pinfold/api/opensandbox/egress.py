@@ -14,6 +14,7 @@ from starlette.responses import PlainTextResponse
 from pinfold.api.access import EGRESS_PORT, ReachedEvenPaused
 from pinfold.api.auth import service_of
 from pinfold.api.errors import class_header, describe
+from pinfold.api.opensandbox.convert import rules_of
 from pinfold.api.opensandbox.schema import NetworkPolicy, NetworkRule
 from pinfold.api.parsing import Items
 from pinfold.api.streaming import INERT
@@ -47,7 +48,7 @@ router = APIRouter(tags=["egress"], route_class=SidecarRoute)
 
 async def checked_rules(request: Request, given: list[NetworkRule]) -> tuple[Rule, ...]:
     def parse() -> tuple[Rule, ...]:
-        rules = tuple(Rule(rule.action, rule.target) for rule in given)
+        rules = tuple(Rule(*rule) for rule in rules_of(given))
         check_policy(service_of(request).settings, Policy(rules))
         return rules
 

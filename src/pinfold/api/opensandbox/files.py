@@ -17,7 +17,7 @@ from pinfold.api.errors import HttpError
 from pinfold.api.flow import allow_body
 from pinfold.api.opensandbox.views import rfc3339, text_of
 from pinfold.api.parsing import Items, Map, Strict
-from pinfold.api.streaming import Streamed, download, json_array, primed
+from pinfold.api.streaming import Streamed, download_range, json_array, primed
 from pinfold.api.upload import Parts
 from pinfold.service.files.filesystem import Filesystem, Rights
 from pinfold.service.files.search import search
@@ -191,16 +191,6 @@ async def upload_files(request: Request, tree: Tree) -> Response:
     return Response()
 
 
-def _span(header: str, size: int) -> tuple[int, int] | None:
-    """The start and the end of the first range. None if the file has no such bytes."""
-    found = re.fullmatch(r"(?i)bytes=\s*([0-9]{0,19})-([0-9]{0,19})\s*(,.*)?", header.strip())
-    if not found or not (found[1] or found[2]):
-        return None
-    start = int(found[1]) if found[1] else max(0, size - int(found[2]))
-    end = min(size, int(found[2]) + 1) if found[1] and found[2] else size
-    return (start, end) if start < end else None
-
-
 @router.get("/files/download")
 async def download_file(
     tree: Tree,
@@ -214,16 +204,8 @@ async def download_file(
         if wanted:
             raise InvalidError("give either a Range, or offset and limit in lines")
         return Streamed(await primed(tree.lines(path, offset or 1, limit)), media_type="text/plain")
-    size = (await tree.files.stat(path)).size
     name = quote(text_of(posixpath.basename(path)), safe="")
     headers = {
-        "Accept-Ranges": "bytes",
         "Content-Disposition": f"attachment; filename=\"{name}\"; filename*=UTF-8''{name}",
     }
-    if (span := _span(wanted, size) if wanted else (0, size)) is None:
-        problem = {"code": "RANGE_NOT_SATISFIABLE", "message": f"the file has {size} bytes"}
-        headers = {"Content-Range": f"bytes */{size}"}
-        return Response(json.dumps(problem), 416, headers, "application/json")
-    if wanted:
-        headers["Content-Range"] = f"bytes {span[0]}-{span[1] - 1}/{size}"
-    return await download(tree.files, path, span, 206 if wanted else 200, headers)
+    return await download_range(tree.files, path, wanted, headers)

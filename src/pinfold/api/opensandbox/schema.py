@@ -21,7 +21,9 @@ from pinfold.api.parsing import (
     at_most,
 )
 from pinfold.service.records.model import NAME
-from pinfold.spec.network import MAX_RULES, Action
+from pinfold.spec.network import MAX_RULES, Action, format_endpoint
+
+Port = Annotated[StrictInt, Field(ge=1, le=65535)]
 
 
 class ResourceLimits(RootModel[Map[Short, Short]]):
@@ -101,7 +103,21 @@ class PlatformSpec(Model):
 
 class NetworkRule(Model):
     action: Action
-    target: Short
+    target: Short | None = None
+    ports: Annotated[list[Port], at_most(256)] | None = None
+
+    @model_validator(mode="after")
+    def _has_target(self) -> Self:
+        if self.target is None and not self.ports:
+            raise ValueError("a rule needs a target or ports")
+        return self
+
+    def targets(self) -> list[str]:
+        """One for each port."""
+        if not self.ports:
+            return [self.target or ""]
+        hosts = ["0.0.0.0/0", "::/0"] if self.target is None else [self.target.strip()]
+        return [format_endpoint(host, port) for host in hosts for port in self.ports]
 
 
 class NetworkPolicy(Model):
@@ -125,7 +141,34 @@ class PeriodicLifecycleHook(Model):
     timeout_seconds: Annotated[StrictInt, Field(ge=1, le=300)] | None = None
 
 
+class ActivityProbe(Model):
+    port: Port
+    path: str = Field(pattern=r"^/[!-~]*$", max_length=2048)
+    timeout_seconds: Annotated[StrictInt, Field(ge=1, le=60)] = 2
+
+
+class IdlePolicy(Model):
+    idle_timeout_seconds: Annotated[StrictInt, Field(ge=1, le=2**31)] | None = None
+    on_idle: Literal["pause"] | None = None
+    wake_on_access: StrictBool = True
+    active_probe: ActivityProbe | None = None
+
+    @model_validator(mode="after")
+    def _together(self) -> Self:
+        if (self.idle_timeout_seconds is None) != (self.on_idle is None):
+            raise ValueError("idleTimeoutSeconds and onIdle go together")
+        if self.active_probe and not self.on_idle:
+            raise ValueError("activeProbe needs idleTimeoutSeconds")
+        return self
+
+
+class RenewalPolicy(Model):
+    extend_seconds: Annotated[StrictInt, Field(ge=300, le=86400)]
+
+
 class SandboxLifecycle(Model):
+    idle_policy: IdlePolicy | None = None
+    renewal_policy: RenewalPolicy | None = None
     pre_start: LifecycleHook | None = None
     periodic: Items[PeriodicLifecycleHook] | None = None
 
@@ -184,8 +227,10 @@ class CreateSandboxRequest(Model):
         return self
 
     def _refuse(self, names: tuple[str, ...], source: str) -> None:
+        hooks = self.lifecycle and (self.lifecycle.pre_start or self.lifecycle.periodic)
+        policies = self.lifecycle and (self.lifecycle.idle_policy or self.lifecycle.renewal_policy)
         for name in names:
-            if getattr(self, name):
+            if getattr(self, name) and not (name == "lifecycle" and policies and not hooks):
                 alias = type(self).model_fields[name].alias
                 raise ValueError(f"{alias} cannot be used together with {source}")
 
@@ -263,6 +308,7 @@ class DiagnosticContentResponse(Model):
 
 
 class CreateSnapshotRequest(Model):
+    mode: Literal["full", "rootfsOnly"] | None = None  # Either keeps the files, as on Docker.
     name: Filled | None = None
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Generic, Literal, TypeVar
 
@@ -111,6 +111,11 @@ class CredentialVaultCreateRequest(Strict):
     credentials: Items[Credential]
     bindings: Items[CredentialBinding]
 
+    def parse(self, variables: Mapping[str, str] = {}) -> secrets.Vault:
+        credentials = tuple(each.parse() for each in self.credentials)
+        bindings = tuple(each.parse() for each in self.bindings)
+        return secrets.Vault(credentials, bindings, tuple(variables.items()))
+
 
 class MutationSet(Strict, Generic[T]):
     add: Items[T] = Field(default=[])
@@ -163,12 +168,7 @@ async def create_vault(
 ) -> dict[str, Any]:
     vault = SandboxVault(managed)
     vault.require_absent()
-
-    def make(_: secrets.Vault) -> secrets.Vault:
-        credentials = tuple(each.parse() for each in body.credentials)
-        return secrets.Vault(credentials, tuple(each.parse() for each in body.bindings))
-
-    await vault.change(make, vault.revision)
+    await vault.change(lambda _: body.parse(), vault.revision)
     return _state(vault)
 
 

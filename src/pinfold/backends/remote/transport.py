@@ -6,6 +6,8 @@ import json
 import os
 import re
 import ssl
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -41,7 +43,10 @@ def path_of(kind: str, id: object) -> str:
     return f"/{kind}/{escaped}"
 
 
-def refusal(status: int, body: bytes | bytearray, named: str | None = None) -> PinfoldError:
+def refusal(
+    status: int, body: bytes | bytearray, named: str | None = None, lines: bool = False
+) -> PinfoldError:
+    """With `lines`, the message may have several, as that of a failed build does."""
     try:
         plain = re.fullmatch(r"(?P<code>[A-Z_]+): (?P<message>.*)\n", body.decode())
         found = plain or json.loads(body)  # The vault's routes answer in text.
@@ -57,7 +62,8 @@ def refusal(status: int, body: bytes | bytearray, named: str | None = None) -> P
     elif status >= 500 and not code.startswith(("port_", "sandbox_")):
         former = PinfoldError
     kind = next((k for k in PinfoldError.__subclasses__() if k.__name__ == named), former)
-    return errors.both(kind, former, printable(message), printable(code, 80))
+    message = "\n".join(map(printable, message.split("\n", 100) if lines else [message]))
+    return errors.both(kind, former, message, printable(code, 80))
 
 
 class Transport:
@@ -101,23 +107,32 @@ class Transport:
         message = f"no answer from {self.url}: {printable(str(error))}. Is `pinfold serve` running?"
         return StateError(message, "server_unreachable")
 
-    def request(self, method: str, path: str, body: object = None, **query: Any) -> bytes:
-        content = None if body is None else json.dumps(body)
+    @contextmanager
+    def stream(
+        self, method: str, path: str, content: str | Iterable[bytes] | None = None, **query: Any
+    ) -> Iterator[httpx2.Response]:
+        """Text is JSON. The reply is a good one, whose body has not been read."""
         if self._process != os.getpid():  # A forked child must not speak on its parent's sockets.
             self._http, self._process = self._client(), os.getpid()
         try:
-            reply = self._http.request(
+            with self._http.stream(
                 method,
                 path,
                 content=content,
-                headers={"Content-Type": "application/json"} if content else None,
+                headers={"Content-Type": "application/json"} if isinstance(content, str) else None,
                 params={name: value for name, value in query.items() if value is not None},
-            )
+            ) as reply:
+                if reply.status_code >= 300:
+                    raise refusal(reply.status_code, reply.read(), reply.headers.get(CLASS_HEADER))
+                yield reply
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             raise self.unreachable(error) from None
-        if reply.status_code >= 300:
-            raise refusal(reply.status_code, reply.content, reply.headers.get(CLASS_HEADER))
-        return reply.content
+
+    def request(self, method: str, path: str, body: object = None, **query: Any) -> bytes:
+        with self.stream(
+            method, path, None if body is None else json.dumps(body), **query
+        ) as reply:
+            return reply.read()
 
     def call(self, method: str, path: str, body: object = None, **query: Any) -> Any:
         content = self.request(method, path, body, **query)

@@ -120,11 +120,13 @@ class Interpreter:
         )
         return (await self._open(settings)).value
 
-    async def choose(self, context: object, language: object) -> KernelContext:
-        """The context that was named, or else the language's default one."""
+    async def choose(
+        self, context: object, language: object, env: Mapping[str, str] = {}
+    ) -> KernelContext:
+        """The context that was named, or else the language's own, which starts with `env`."""
         wanted = None if language is None else check_language(language)
         if context is None:
-            return await self._open(Settings(wanted or "python", wanted or "python", env={}))
+            return await self._open(Settings(wanted or "python", wanted or "python", env=dict(env)))
         found = await self.find(context)
         if wanted not in (None, found.settings.language):
             has = printable(found.settings.language)

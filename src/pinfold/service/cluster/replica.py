@@ -22,6 +22,7 @@ from pinfold.images import reference
 from pinfold.service.cluster import placement, reports
 from pinfold.service.cluster.peers import Peer
 from pinfold.service.cluster.placement import Candidate, Wish
+from pinfold.service.node.own_images import find_own
 from pinfold.service.records.model import (
     HOST_IMAGE,
     BaseRecord,
@@ -211,7 +212,8 @@ class Replica(Router):
         self, tenant: str, request: CreateRequest, pool: PoolRecord | None
     ) -> tuple[Wish, dict[str, str]]:
         """What would suit it, and what ties it to which node."""
-        wish, ties = Wish(memory=request.reserved.memory or 0, cpus=request.reserved.cpus or 0), {}
+        wish = Wish(memory=request.reserved.memory or 0, cpus=request.reserved.cpus or 0)
+        ties: dict[str, str] = {}
         if pool:
             request, wish = request.but(**dict(pool.template)), wish._replace(pool=pool.id)
         backing: SnapshotBacked | None = None
@@ -220,10 +222,13 @@ class Replica(Router):
             request = request.but(gpus=built.template.gpus)
         elif request.snapshot:
             backing = await self._store.snapshots.get(tenant, request.snapshot)
-        elif (
-            request.image and request.image != HOST_IMAGE and not reference.id_prefix(request.image)
-        ):
-            wish = wish._replace(image=placement.mark(reference.parse(request.image).full))
+        elif request.image and request.image != HOST_IMAGE:
+            if own := await find_own(self._store, tenant, request.image):
+                wish = wish._replace(near=own.node)
+                if not own.in_registry:
+                    ties["its image"] = own.node
+            elif not reference.id_prefix(request.image):
+                wish = wish._replace(image=placement.mark(reference.parse(request.image).full))
         if backing:
             wish = wish._replace(near=backing.node)
             if backing.stored and not backing.in_registry:
@@ -270,6 +275,8 @@ class Replica(Router):
             store.snapshots.update_in(db, snapshot.but(**failed))
         for template in store.templates.where_in(db, ended=None, node=name, state="Building"):
             store.templates.update_in(db, template.but(**failed))
+        for build in store.builds.where_in(db, ended=None, node=name, state="Building"):
+            store.builds.update_in(db, build.but(**failed, ended=now))
         log.warning("a node is lost", extra={"node": name, "sandboxes": len(records)})
 
 

@@ -7,15 +7,18 @@ import time
 from collections.abc import Callable
 
 from pinfold.backends.base import ENTRYPOINT
+from pinfold.client.processes import AsyncProcess
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node import schedule
 from pinfold.service.records.model import IDLE, Hook
 from pinfold.service.records.states import Status
+from pinfold.service.tasks import race
 from pinfold.service.tenants.fairness import Meter, meter, pace_output
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError, printable
 from pinfold.spec.values import Result
 
 _HOOK_OUTPUT = 16 * 1024
+_REST, _LONGEST_UNREST = 0.2, 20
 _NOT_RUNNING = (Status.PENDING, Status.PAUSING, Status.PAUSED, Status.RESUMING)
 
 
@@ -25,8 +28,42 @@ async def begin(managed: ManagedSandbox) -> None:
         said = printable((result.stderr or result.stdout).strip()[-500:])
         raise InvalidError(f"the {hook.name} hook {outcome(result)}: {said}", "hook_failed")
     # IDLE only keeps a container alive, and a sandbox lives without it.
+    process = None
     if (command := managed.record.request.entrypoint) not in (None, IDLE):
-        (await managed.box.start(command, id=ENTRYPOINT)).detach()
+        process = await managed.box.start(command, id=ENTRYPOINT)
+    try:
+        if ready := managed.record.request.ready:
+            await race(_until_passed(managed, ready), _until_failed(process))
+    finally:
+        if process:
+            process.detach()
+
+
+async def _until_passed(managed: ManagedSandbox, hook: Hook) -> None:
+    try:
+        async with asyncio.timeout(hook.timeout):
+            while not await _passes(managed, hook):
+                await asyncio.sleep(0.05)
+    except TimeoutError:
+        message = f"its ready command did not pass in {hook.timeout} s"
+        raise StateError(message, "not_ready") from None
+
+
+async def _passes(managed: ManagedSandbox, hook: Hook) -> bool:
+    """With no command, it is ready once its processes have come to rest."""
+    if hook.command:
+        return (await managed.box.run(hook.command, max_output=0)).ok
+    before = (await managed.handle.counters())["cpu_seconds"]
+    await asyncio.sleep(_REST)
+    busy = (await managed.handle.counters())["cpu_seconds"] - before > _REST / 10
+    return not busy or time.time() > managed.record.changed + _LONGEST_UNREST
+
+
+async def _until_failed(process: AsyncProcess | None) -> None:
+    if process and not (result := await process.wait()).ok:
+        said = printable((result.stderr or result.stdout).strip()[-500:])
+        raise InvalidError(f"its start command {outcome(result)}: {said}", "hook_failed")
+    await asyncio.Future()
 
 
 def watch(managed: ManagedSandbox, exited: Callable[[Result], object]) -> None:

@@ -6,16 +6,20 @@ An ordinary pause leaves the time of expiry as it is. A suspended sandbox expire
 
 from __future__ import annotations
 
+import asyncio
+import json
+import math
 import time
+from contextlib import closing, suppress
 
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node import checks
-from pinfold.service.records.model import SandboxRecord
+from pinfold.service.records.model import ActivityProbe, SandboxRecord
 from pinfold.service.records.states import Status
 from pinfold.service.settings import ServerSettings
 from pinfold.spec.errors import PinfoldError
 
-_LEAST_RESUMED = 300
+_LEAST_RESUMED, _LONGEST_ANSWER = 300, 16 * 1024
 _REASON = "nap"  # As records have it.
 
 
@@ -74,6 +78,44 @@ def pause_on_expiry(managed: ManagedSandbox) -> bool:
         return False
     if not managed.lock.locked():  # Otherwise it is looked at again soon.
         managed.tasks.spawn(expire())
+    return True
+
+
+def pause_if_idle(managed: ManagedSandbox) -> None:
+    policy = managed.record.request.auto_pause
+
+    def is_due() -> bool:
+        running = managed.record.state is Status.RUNNING and not managed.ending
+        return running and managed.idle_seconds >= (policy.after_idle or math.inf)
+
+    async def rest() -> None:
+        async with managed.lock:
+            if is_due() and not (policy.probe and await _is_active(managed, policy.probe)):
+                with suppress(PinfoldError):
+                    return await pause(managed) if is_due() else None
+            managed.used = time.time()
+        return None
+
+    if is_due() and not managed.lock.locked():
+        managed.tasks.spawn(rest())
+
+
+async def _is_active(managed: ManagedSandbox, probe: ActivityProbe) -> bool:
+    """One that gives no clear answer counts as active."""
+    with suppress(PinfoldError, OSError, ValueError, LookupError, TypeError, RecursionError):
+        async with asyncio.timeout(probe.timeout):
+            reader, writer = await asyncio.open_connection(
+                sock=await managed.box.connect(probe.port)
+            )
+            with closing(writer):
+                writer.write(f"GET {probe.path} HTTP/1.0\r\nHost: localhost\r\n\r\n".encode())
+                answer = b""
+                while len(answer) < _LONGEST_ANSWER and (
+                    more := await reader.read(_LONGEST_ANSWER)
+                ):
+                    answer += more
+        head, _, body = answer.partition(b"\r\n\r\n")
+        return head.split()[1] != b"200" or json.loads(body)["active"] is not False
     return True
 
 

@@ -53,6 +53,8 @@ class ManagedSandbox:
         self.ending: asyncio.Task[None] | None = None
         self.lock = asyncio.Lock()  # For pausing, resuming, forking and taking snapshots.
         self.tasks = Tasks()  # Cancelled when it ends or is rolled back.
+        self.used = time.time()
+        self._callers: set[asyncio.Task[Any]] = set()  # Only if it pauses when idle.
         self._rows = rows
         self._moved = asyncio.Event()
         self._attached: dict[object, Any] = {}
@@ -108,11 +110,24 @@ class ManagedSandbox:
 
     def touch(self) -> None:
         """Someone used it, which puts off its expiry if it was made that way."""
+        if self.record.request.auto_pause.after_idle and (task := asyncio.current_task()):
+            if task not in self._callers:
+                task.add_done_callback(self._left)
+            self._callers.add(task)
         seconds, expires = self.record.request.renew_on_access, self.record.expires
         # Not more than once a second, as each renewal is a write.
         if seconds and expires and not self.ending and time.time() + seconds > expires + 1:
             self.record = self.record.but(expires=time.time() + seconds)
             self.tasks.spawn(self.write_behind())
+
+    def _left(self, task: asyncio.Task[Any]) -> None:
+        self._callers.discard(task)
+        self.used = time.time()
+
+    @property
+    def idle_seconds(self) -> float:
+        """Since it was resumed, or the last request to it ended."""
+        return 0 if self._callers else time.time() - max(self.used, self.record.changed)
 
     def write(self, data: bytes) -> None:
         self.output += data

@@ -70,6 +70,8 @@ def check_metadata(pairs: Mapping[str, str], name: str = "metadata") -> None:
 def check_policy(settings: ServerSettings, policy: Policy) -> None:
     """A rule for a private address opens the operator's own network, so it needs their leave."""
     for rule in policy.trusted + policy.rules:
+        if rule.port and rule.addresses and not rule.addresses.prefixlen:
+            continue  # It means a port on the internet, and opens no private address.
         if rule.action == "allow" and rule.addresses and not may_reach(settings, rule.addresses):
             raise InvalidError(
                 f"'{rule.target}' covers private addresses. The server's operator can allow "

@@ -49,10 +49,13 @@ class LocalNode:
         self.store = store
         self._buckets = f"{state}/server/buckets"
         self._volumes = volumes.Volumes(state)
-        self.images = Images(state, store, shared=bool(settings.tenants))
-        self.transfer: SnapshotTransfer | None = None
+        self.images = Images(settings, state, store)
         # More launches at once only make each slower, and starve the sandboxes that are running.
         self._launches = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)) + 2)
+
+    @property
+    def transfer(self) -> SnapshotTransfer | None:
+        return self.images.own.transfer
 
     async def stored_snapshot(self, tenant: str, id: str) -> str:
         return await self._at_hand(await ready_snapshot(self.store, tenant, id))
@@ -90,8 +93,6 @@ class LocalNode:
             return {"snapshot": await self.stored_snapshot(tenant, request.snapshot)}
         if not request.image or request.image == HOST_IMAGE:
             return {}
-        if self.transfer:
-            self.transfer.check_image(request.image)
         return {"image": await self.images.resolve(tenant, request.image, request.login)}
 
     async def box_settings(

@@ -49,6 +49,9 @@ class SnapshotTransfer:
     async def send(self, snapshot: stored.Snapshot) -> RegistrySnapshot:
         return await offload(partial(self._send, cast(origin.Stored, stored.record_of(snapshot))))
 
+    async def send_image(self, image: str) -> str:
+        return await offload(partial(self._push, image, self._name("base", image)))
+
     def _send(self, record: origin.Stored) -> RegistrySnapshot:
         id, base, sent = record["id"], record["image"], {}
         with scratch.temporary() as holder:

@@ -43,11 +43,16 @@ class Cells:
         self._desks: WeakKeyDictionary[KernelContext, _Desk] = WeakKeyDictionary()
 
     async def begin(
-        self, code: str, context: str | None, language: str | None, env: Mapping[str, str]
+        self,
+        code: str,
+        context: str | None,
+        language: str | None,
+        env: Mapping[str, str],
+        usual: Mapping[str, str] = {},
     ) -> AsyncGenerator[Event, None]:
         """Whatever is wrong with the request is raised here. The cell runs as it is read."""
         code, env = check_code(code), check_env(env)
-        chosen = await interpreter_of(self._box).choose(context, language)
+        chosen = await interpreter_of(self._box).choose(context, language, usual)
         if env and chosen.settings.language != "python":
             raise InvalidError("only a Python cell takes variables; give them to the sandbox")
         return self._run(chosen, code, env)

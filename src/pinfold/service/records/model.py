@@ -6,9 +6,10 @@ or matters only until the sandbox has started. An alias is the name that a field
 
 from __future__ import annotations
 
+import hashlib
 import os
 import time
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -16,7 +17,7 @@ from pinfold.service.records.states import Status
 from pinfold.spec.limits import Gpus, Limits
 from pinfold.spec.network import Action, Policy, Rule
 
-HOST_IMAGE = "host"
+HOST_IMAGE, EMPTY_IMAGE = "host", "scratch"
 IDLE = ("tail", "-f", "/dev/null")
 NAME = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 
@@ -24,6 +25,15 @@ NAME = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 def new_id() -> str:
     """Fits in a host name's label, together with a port and a signature."""
     return os.urandom(10).hex()
+
+
+def handle_for(name: str) -> str:
+    return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:20]
+
+
+T = TypeVar("T")
+# A field that came after the first release. Unless it is set, records and their digests lack it.
+Added = Annotated[T, Field(exclude_if=lambda value: not value)]
 
 
 class Value(BaseModel):
@@ -78,10 +88,20 @@ class Egress(Value):
         return Policy(tuple(Rule(*rule) for rule in self.rules), self.default)
 
 
+class ActivityProbe(Value):
+    """A page in the sandbox that says whether it is at work."""
+
+    port: int
+    path: str
+    timeout: int = 2
+
+
 class AutoPause(Value):
     """See `managed.pausing`. `keep` is the seconds for which it may stay paused."""
 
     on_expiry: bool = False
+    after_idle: Added[int | None] = None
+    probe: Added[ActivityProbe | None] = None
     resumes_on_use: Annotated[bool, Field(alias="wakes")] = False
     keep: int | None = None
 
@@ -105,6 +125,7 @@ class CreateRequest(Value):
     secure_access: bool = False
     mounts: tuple[VolumeMount, ...] = ()
     pre_start: Hook | None = None
+    ready: Added[Hook | None] = None  # Run until it passes. The sandbox outlives its entrypoint.
     periodic: tuple[Hook, ...] = ()
     timeout: int | None = None
     renew_on_access: int | None = None
@@ -157,6 +178,7 @@ class SandboxRecord(BaseRecord):
     family: str  # Forks share their first ancestor's mounts.
     retry_key: str | None = None
     fingerprint: str = ""
+    helper: Added[bool] = False  # The server started it for some work, and it ends with that.
     events: tuple[Event, ...] = ()
     output: str = ""  # The end of the entrypoint's, once the sandbox has ended.
 
@@ -229,6 +251,55 @@ class TemplateRecord(SnapshotBacked):
     probe: str | None = None
     warmup: int | None = None
     remarks: dict[str, str] = {}  # Kept for the edge that made it.
+
+
+class ImageRecord(BaseRecord):
+    """One name of a tenant's own image. That of an image with no name is the image's id."""
+
+    state: Literal["Ready"] = "Ready"
+    name: str
+    image: str
+    in_registry: str | None = None
+    platform: str = ""
+    layers: int = 0
+    size: int = 0
+    config: dict[str, Any] = {}
+
+    @property
+    def handle(self) -> str:
+        return self.image.removeprefix("sha256:")
+
+
+class BuildRecord(BaseRecord):
+    """One build of a named template, or else, if it is `hidden`, the log of one."""
+
+    state: Literal["Waiting", "Building", "Ready", "Failed"]
+    name: str
+    tags: dict[str, float] = {}  # When each was given. Of the builds that have one, the last wins.
+    limits: Limits = Limits()
+    start: str | None = None
+    ready: str | None = None
+    step: int = 0  # The one that failed.
+    log: tuple[tuple[float, str], ...] = ()
+
+    @property
+    def handle(self) -> str:
+        """Its template's id."""
+        return handle_for(self.name)
+
+
+class SecretRecord(BaseRecord):
+    """`sealed` has its value once for each of the tenant's API keys, which are not stored."""
+
+    state: Literal["Ready"] = "Ready"
+    name: str
+    reference: str  # What stands for it in a rule: its name, or a random word.
+    version: int = 1
+    sealed: tuple[str, ...] = Field(repr=False)
+
+    @property
+    def handle(self) -> str:
+        return handle_for(self.name)
 
 
 class NetworkRecord(BaseRecord):

@@ -15,9 +15,12 @@ import sqlalchemy as sa
 from pinfold.service.records.database import Database, take_turn
 from pinfold.service.records.model import (
     BaseRecord,
+    BuildRecord,
+    ImageRecord,
     NetworkRecord,
     PoolRecord,
     SandboxRecord,
+    SecretRecord,
     SnapshotRecord,
     TemplateRecord,
 )
@@ -82,6 +85,7 @@ SANDBOXES = _table(
     *(sa.Column(name, sa.Double) for name in ("memory", "cpus", "gpus")),
 )
 SNAPSHOTS, TEMPLATES, POOLS = map(_table, ("snapshots", "templates", "pools"))
+IMAGES, BUILDS, SECRETS = map(_table, ("images", "builds", "secrets"))
 NETWORKS = _table("networks", sa.Column("family", sa.String(128), nullable=False, index=True))
 
 
@@ -111,6 +115,9 @@ class Store(Database):
         self.templates = Rows(self, TEMPLATES, TemplateRecord, "template")
         self.pools = Rows(self, POOLS, PoolRecord, "pool")
         self.networks = Rows(self, NETWORKS, NetworkRecord, "network")
+        self.images = Rows(self, IMAGES, ImageRecord, "image")
+        self.builds = Rows(self, BUILDS, BuildRecord, "build")
+        self.secrets = Rows(self, SECRETS, SecretRecord, "secret")
 
     async def secret(self) -> bytes:
         """Made on first use, and the same for all who use this database."""

@@ -106,6 +106,9 @@ class Lifecycle:
             entrypoint.watch(managed, partial(self._exited, managed))
 
     def _exited(self, managed: ManagedSandbox, result: Result) -> None:
+        if managed.record.request.ready:
+            managed.tell("process", f"the start command {entrypoint.outcome(result)}")
+            return
         state = Status.TERMINATED if result.ok else Status.FAILED
         reason = "out_of_memory" if result.cause == "out_of_memory" else "entrypoint_exited"
         self.end(managed, state, reason, f"the entrypoint {entrypoint.outcome(result)}")
@@ -159,6 +162,8 @@ class Lifecycle:
             managed
         ):
             self.end(managed, Status.TERMINATED, "ttl_expiry", "it reached its time of expiry")
+        elif managed.record.request.auto_pause.after_idle:
+            pausing.pause_if_idle(managed)
 
     async def recover(self) -> None:
         """Bring the records and what the keeper holds into agreement."""

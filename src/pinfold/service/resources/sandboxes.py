@@ -15,7 +15,7 @@ from pinfold.service.managed import pausing
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node import checks
 from pinfold.service.node.local import ready_snapshot
-from pinfold.service.records.model import Bucket, CreateRequest, SandboxRecord, new_id
+from pinfold.service.records.model import HOST_IMAGE, Bucket, CreateRequest, SandboxRecord, new_id
 from pinfold.service.records.states import ENDED, Status
 from pinfold.service.resources.admission import Admission
 from pinfold.service.resources.lifecycle import Lifecycle, Start
@@ -30,6 +30,9 @@ from pinfold.service.tenants.tokens import Signer
 from pinfold.spec.errors import InvalidError, StateError
 from pinfold.spec.joins import parse_join
 
+HELPER = "pinfold/helper"
+MAX_HELPER_SECONDS = 6 * 3600
+_HELPER_MEMORY = 2 << 30
 _HOLD = 600  # How long a call into a sandbox waits for it to start.
 
 
@@ -77,6 +80,47 @@ class Sandboxes:
             else:
                 managed = await self.begin(tenant, request, retry_key=key, fingerprint=fingerprint)
         return await self._started(managed)
+
+    @asynccontextmanager
+    async def helper(
+        self, tenant: str, purpose: str, request: CreateRequest
+    ) -> AsyncIterator[ManagedSandbox]:
+        """A sandbox for the length of some work of the tenant's, which counts as any other."""
+        quotas, limits = self._settings.tenant(tenant), request.limits
+        if quotas.max_memory is not None and not limits.memory:
+            limits = limits._replace(memory=min(_HELPER_MEMORY, quotas.max_memory))
+        if quotas.max_cpus is not None and not limits.cpus:
+            limits = limits._replace(cpus=min(1, quotas.max_cpus))
+        request = request.but(
+            image=request.image or HOST_IMAGE,
+            limits=limits,
+            timeout=min(self._settings.max_timeout or MAX_HELPER_SECONDS, MAX_HELPER_SECONDS),
+            metadata={HELPER: purpose},
+            secure_access=True,
+        )
+        managed = await self.begin(tenant, request, helper=True)
+        try:
+            await managed.outlast(Status.PENDING)
+            await self._started(managed)
+            yield await self._ready(None, managed.id, False)
+        finally:
+            await self._life.end(managed, Status.TERMINATED, "user_delete", "its work is done")
+
+    def helpers(self, tenant: str | None = None) -> list[ManagedSandbox]:
+        found = (each for each in self._life.managed.values() if each.record.helper)
+        return [each for each in found if tenant in (None, each.record.tenant)]
+
+    async def end_helpers(self) -> None:
+        """Those of an earlier server."""
+        for managed in self.helpers():
+            await self._life.end(managed, Status.TERMINATED, "user_delete", "interrupted")
+
+    def uses_image(self, tenant: str, image: str) -> bool:
+        running = (m for m in self._life.managed.values() if m.started and m.handle.alive)
+        return any(
+            m.record.tenant == tenant and m.handle.instance.rootfs.base.image == image
+            for m in running
+        )
 
     def _fingerprint(self, request: CreateRequest) -> str:
         egress = request.egress and dict(request.egress)
@@ -194,11 +238,22 @@ class Sandboxes:
             return managed
         await managed.outlast(Status.PENDING, Status.PAUSING, Status.RESUMING, seconds=_HOLD)
         state = (await self._unended(tenant, id)).record.state
-        if state is Status.PAUSED and not paused_ok:
-            raise StateError("the sandbox is paused; resume it first", "sandbox_paused")
         if state is Status.PENDING:
             raise StateError("the sandbox is still starting", "sandbox_pending")
+        if not paused_ok:
+            await self.require_awake(managed)
         return managed
+
+    async def require_awake(self, managed: ManagedSandbox) -> None:
+        """For a caller who has been admitted. If it is paused, its policy may resume it."""
+        if seconds := pausing.lifetime_on_use(self._settings, managed.record):
+            async with self.holding(
+                managed.record.tenant, managed.id, Status.RUNNING, Status.PAUSED
+            ):
+                if managed.record.state is Status.PAUSED:
+                    await pausing.resume(managed, seconds)
+        if managed.record.state is Status.PAUSED:
+            raise StateError("the sandbox is paused; resume it first", "sandbox_paused")
 
     @asynccontextmanager
     async def holding(self, tenant: str, id: str, *states: Status) -> AsyncIterator[ManagedSandbox]:

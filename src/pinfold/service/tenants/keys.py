@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import os
 import re
 import secrets
+from contextlib import suppress
+
+from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 
 from pinfold.host.state import write_whole
 from pinfold.service.settings import DEFAULT_TENANT, ServerSettings, Tenant, read_text
@@ -43,6 +47,22 @@ class Keys:
 
     def find(self, key: str | None) -> str | None:
         return self._tenants.get(_digest(key)) if key else None
+
+    def _ciphers(self, tenant: str) -> list[Fernet]:
+        digests = (digest for digest, whose in self._tenants.items() if whose == tenant)
+        return [
+            Fernet(base64.urlsafe_b64encode(hashlib.sha256(b"seal" + d).digest())) for d in digests
+        ]
+
+    def seal(self, tenant: str, value: str) -> tuple[str, ...]:
+        """Once with each of its keys, so that any one of them opens it."""
+        return tuple(cipher.encrypt(value.encode()).decode() for cipher in self._ciphers(tenant))
+
+    def unseal(self, tenant: str, sealed: tuple[str, ...]) -> str | None:
+        for token in sealed:
+            with suppress(InvalidToken):
+                return MultiFernet(self._ciphers(tenant)).decrypt(token).decode()
+        return None
 
     def tenant(self, key: str | None) -> str:
         if tenant := self.find(key):

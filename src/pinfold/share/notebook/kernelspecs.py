@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import json
 import os
 import shutil
@@ -26,6 +27,12 @@ _NATIVE = {
     "display_name": "Python 3",
     "language": "python",
 }
+_BASH = {
+    "argv": ["python", "-m", "bash_kernel", "-f", "{connection_file}"],
+    "display_name": "Bash",
+    "language": "bash",
+    "env": {"PS1": "$"},
+}
 
 
 def read(folders: Any) -> dict[str, dict[str, Any]]:
@@ -47,6 +54,8 @@ def installed() -> dict[str, dict[str, Any]]:
 
     found = read(jupyter_path("kernels"))
     found.setdefault("python3", {**_NATIVE, "folder": ""})
+    if importlib.util.find_spec("bash_kernel") and shutil.which("bash"):  # Its wheel has no spec.
+        found.setdefault("bash", {**_BASH, "folder": ""})
     return found
 
 
