@@ -103,6 +103,13 @@ class Docker:
             if error := json.loads(line).get("error"):
                 raise DockerError(error)
 
+    def pull(self, name, login):
+        how = {"fromImage": name, "headers": {"X-Registry-Auth": login}}
+        if b'"error"' in (
+            said := _request(self._connection, "POST", "/images/create", None, **how)
+        ):
+            raise DockerError(said[-500:].decode())
+
     def start(self, image, command=("sleep", "2147483647"), **host):
         """Create and start a container, by default with no network and our limits. Gives its id."""
         limits = {"Memory": LIMITS["memory"], "NanoCpus": LIMITS["cpus"] * 10**9}
@@ -143,10 +150,10 @@ class Docker:
         return json.loads(_request(self._connection, method, path, data, **query) or "null")
 
 
-def _request(connection, method, path, body, **query):
+def _request(connection, method, path, body, headers=None, **query):
     kind = "application/x-tar" if hasattr(body, "read") else "application/json"
     url = f"/v1.41{path}?{urllib.parse.urlencode(query)}"
-    connection.request(method, url, body, {"Content-Type": kind})
+    connection.request(method, url, body, {"Content-Type": kind, **(headers or {})})
     response = connection.getresponse()
     data = response.read()
     if response.status >= 400:

@@ -19,6 +19,7 @@ apiKeys:
 # The registries that sandboxes' images and snapshots come from.
 registries:
   secret: ""  # A Secret of the type kubernetes.io/dockerconfigjson.
+  credHelpers: {}  # REGISTRY: NAME, for a docker-credential-NAME that your image has.
   mirrors: []  # [REGISTRY=]URL
   insecure: []  # HOST[:PORT]
 

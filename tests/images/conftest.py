@@ -2,6 +2,7 @@ import pytest
 
 from pinfold.host.keeper_client import owner
 from pinfold.images import registry as client
+from pinfold.images import unpacking
 from pinfold.trees.remove import remove_tree
 from tests.images.rig import Bench
 from tests.rigs.registry import ScriptedRegistry
@@ -15,6 +16,9 @@ def docker_folder(tmp_path, monkeypatch):
     for name in ("REGISTRY_MIRRORS", "INSECURE_REGISTRIES", "MAX_LAYER_BYTES"):
         monkeypatch.delenv(f"PINFOLD_{name}", raising=False)
     monkeypatch.setattr(client, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(unpacking, "LEAST_FOR_STUBS", 0)  # The tests' layers are tiny.
+    for name in ("IMAGE_STORES", "KEEP_BLOBS", "MAX_IMAGES_SIZE"):
+        monkeypatch.delenv(f"PINFOLD_{name}", raising=False)
     return path
 
 

@@ -7,7 +7,7 @@ import stat
 import subprocess
 
 from pinfold.kernel.libc import syscall
-from pinfold.trees.stubs import object_folders
+from pinfold.trees.stubs import Stack
 
 CLONE_NEWNS = 0x20000
 
@@ -42,10 +42,7 @@ def mount(layers, scratch):
     os.chown(f"{scratch}/upper", top.st_uid, top.st_gid)
     os.chmod(f"{scratch}/upper", top.st_mode)
     os.utime(f"{scratch}/upper", ns=(top.st_mtime_ns, top.st_mtime_ns))
-    # Descriptor numbers as relative paths, because the options must fit in one page.
-    lowers = ":".join(str(os.open(layer, os.O_PATH)) for layer in reversed(layers))
-    lowers += "".join(f"::{os.open(data, os.O_PATH)}" for data in object_folders(layers))
-    os.chdir("/proc/self/fd")
+    lowers = Stack(layers, lambda path: os.open(path, os.O_PATH)).lowerdir(f"{scratch}/layer")
     options = f"userxattr,lowerdir={lowers},upperdir={scratch}/upper,workdir={scratch}/work"
     syscall("mount", b"overlay", f"{scratch}/root".encode(), b"overlay", 0, options.encode())
     return f"{scratch}/root"

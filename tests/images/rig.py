@@ -144,6 +144,7 @@ class Bench(ImageStore):
     def stored(self):
         """Everything that the store holds, complete or not."""
         kinds = ["blobs", "partial", "images", "names", "work", "trash", "trees/*", "ready/*"]
+        kinds += ["objects/*", "recipes", "pulled"]
         return {str(p.relative_to(self.root)) for k in kinds for p in self.root.glob(f"{k}/*")}
 
     def trees(self):

@@ -25,6 +25,8 @@ PULL = """
 import sys
 from pinfold.images.store import ImageStore
 from pinfold.host.keeper_client import owner
+from pinfold.images import unpacking
+unpacking.LEAST_FOR_STUBS = 0
 print(ImageStore(sys.argv[1], owner).acquire(sys.argv[2]).image.id)
 """
 

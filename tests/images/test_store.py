@@ -94,7 +94,7 @@ def test_a_copy_of_a_leases_descriptor_keeps_it_alive(store):
 
 
 def test_shared_layers_go_with_the_last_image_that_has_them(store):
-    one, two = (store.put(BASE, [file(n, bytes(50_000))], name=n) for n in ("one", "two"))
+    one, two = (store.put(BASE, [file(n, n.encode() * 20_000)], name=n) for n in ("one", "two"))
     store.tag("one", "also")
     assert len(store.trees()) == 3
     assert store.remove("one") == (["one:latest"], [], 0, "")
@@ -148,15 +148,18 @@ def test_a_very_long_name_works(store):
 def test_a_new_id_mapping_unpacks_again_from_the_blobs(store):
     store.put([file("f", b"x", uid=5)])
     with ImageStore(str(store.root), Rekeyed()).acquire("test", pull=False) as lease:
-        assert "/other/" in lease.layers[0]
-        row = rows(owner(inside.listing, lease.layers[0]))["f"]
+        assert "/trees/other" in lease.layers[0]
+        row = rows(owner(inside.view, lease.layers, str(store.scratch())))["f"]
         assert (row.uid, row.content) == (0, b"x")
     store.remove("test")
     assert store.stored() == set()
 
 
 @pytest.mark.parametrize("use", ["export", "unpack"])
-def test_a_blob_that_rotted_is_noticed_and_the_next_pull_replaces_it(store, server, use):
+def test_a_blob_that_rotted_is_noticed_and_the_next_pull_replaces_it(
+    store, server, use, monkeypatch
+):
+    monkeypatch.setenv("PINFOLD_IMAGE_SHARING", "none")  # Otherwise unpacking reads no blob.
     made = Made(BASE)
     store.pull(name := server.add(made))
     (store.root / "blobs" / made.layers[0]["digest"][7:]).write_bytes(b"rot")
@@ -172,9 +175,12 @@ def test_a_blob_that_rotted_is_noticed_and_the_next_pull_replaces_it(store, serv
 def test_a_tree_that_was_not_on_disk_when_the_power_went_is_not_trusted(store):
     store.put(BASE)
     (tree,) = store.trees()
-    shutil.rmtree(store.root / "ready" / owner.key)
-    (tree / "synced").unlink()
-    next(tree.glob("boot-*")).rename(tree / "boot-earlier")
+    shutil.rmtree(store.root / "ready" / tree.parent.name)
+    for folder in (tree, *store.root.glob("recipes/*")):
+        (folder / "synced").unlink()
+        next(folder.glob("boot-*")).rename(folder / "boot-earlier")
+    for path in store.root.glob("objects/*/*"):
+        owner(os.truncate, str(path), 0)
     owner(os.truncate, f"{tree}/fs/base", 0)
     assert store.contents() == {"base": b"base"}
 

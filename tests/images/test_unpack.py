@@ -266,8 +266,9 @@ def test_the_number_of_entries_is_bounded(monkeypatch):
 def test_what_a_layer_leaves_in_memory_is_bounded(hog, monkeypatch, tmp_path):
     monkeypatch.setattr(limits, "MAX_REMEMBERED", 1_000_000)
     (tmp_path / "blob").write_bytes(tar(hog))
+    source = {"name": "", "path": f"{tmp_path}/blob", "objects": None, "mode": "none"}
     with fails("layer_too_large", "to hold"):
-        unpack_layers([], [[f"{tmp_path}/blob", "", f"{tmp_path}/fs"]], 1, 1 << 30)
+        unpack_layers([], [(source, f"{tmp_path}/fs")], 1, 1 << 30)
 
 
 @settings(max_examples=300)

@@ -44,6 +44,8 @@ class RealRegistry:
             base_url=base, auth=(USER, PASSWORD), trust_env=False, timeout=60
         ) as client:
             for digest, data in image.blobs.items():
+                if client.head(f"blobs/{digest}").is_success:
+                    continue
                 location = client.post("blobs/uploads/").headers["Location"]
                 client.put(f"{location}&digest={digest}", content=data).raise_for_status()
             kind = {"Content-Type": json.loads(image.manifest)["mediaType"]}

@@ -213,6 +213,21 @@ def make_docker(number):
     (HERE / f"docker-{number}.json").write_text(json.dumps({"ids": ids().key}) + "\n")
 
 
+def make_store(number):
+    """A shared store, which has a layer's recipe and its objects."""
+    archive = HERE / f"store-{number}.tar.gz"
+    assert not archive.exists(), f"{archive} exists"
+    with tempfile.TemporaryDirectory() as temporary:
+        os.environ["PINFOLD_HOME"] = f"{temporary}/home"
+        (root := Path(temporary, "root")).mkdir()
+        for name in ("one", "two"):
+            (root / name).write_bytes(b"shared\n" * 40_000)
+        pinfold("image", "import", root, "published:1")
+        pinfold("image", "publish", "published:1", "--to", f"{temporary}/store")
+        with tarfile.open(archive, "w:gz") as tar:
+            tar.add(f"{temporary}/store", ".")
+
+
 def make_records(number):
     from e2b import Secret, Template
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import sqlite3
+import subprocess
 from contextlib import closing, contextmanager
 
 import pytest
@@ -215,3 +216,10 @@ def test_stored_templates_images_and_secrets_are_listed(tmp_path):
         assert server.images.list()[0].config["config"]["User"] == "user"
         with plain(served, {"X-API-Key": served.key}) as http:
             assert http.get("/secrets/token").json()["currentVersion"] == 1
+
+
+def test_a_published_image_runs(tmp_path, monkeypatch):
+    subprocess.run(["tar", "-xf", HERE / "store-1.tar.gz", "-C", tmp_path], check=True)
+    monkeypatch.setenv("PINFOLD_IMAGE_STORES", str(tmp_path))
+    with Sandbox(image="published:1") as box:
+        assert box.rootfs.read("/one") == box.rootfs.read("/two") == b"shared\n" * 40_000

@@ -89,6 +89,10 @@ def in_fixtures(scratch):
             for module, pattern in NAMED.items():
                 for name in filter(re.compile(rf"\./{pattern}").fullmatch, tar.getnames()):
                     yield module, json.load(tar.extractfile(name))["format"]
+    for archive in HERE.glob("store-*.tar.gz"):
+        with tarfile.open(archive) as tar:
+            for name in filter(re.compile(r"\./recipes/\w+/info").fullmatch, tar.getnames()):
+                yield "images/recipes.py", json.load(tar.extractfile(name))["format"]
     for archive in HERE.glob("state-*.tar.gz"):
         with tarfile.open(archive) as tar:
             for module, (pattern, keys) in STATE.items():

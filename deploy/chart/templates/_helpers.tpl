@@ -97,6 +97,9 @@ livenessProbe:
 {{- if $.Values.registries.secret }}
 - {name: DOCKER_CONFIG, value: /run/pinfold/docker}
 {{- end }}
+{{- with $.Values.registries.credHelpers }}
+- {name: DOCKER_AUTH_CONFIG, value: {{ dict "credHelpers" . | toJson | quote }}}
+{{- end }}
 {{- with $.Values.registries.mirrors }}
 - {name: PINFOLD_REGISTRY_MIRRORS, value: {{ join "," . | quote }}}
 {{- end }}

@@ -29,7 +29,7 @@ from pinfold.host.keeper_client import owner
 from pinfold.host.state import state_dir
 from pinfold.images import limits, reference
 from pinfold.images.model import Image, Lease
-from pinfold.images.unpack import unpack_layers
+from pinfold.images.unpack import Source, unpack_layers
 from pinfold.keeper import scratch
 from pinfold.spec.checks import check_env
 from pinfold.spec.errors import ImageError, PinfoldWarning, printable
@@ -315,7 +315,8 @@ class _Build:
 
 def _unpack(copy: copying.Copy, tar: str, digest: str, layer: str) -> str:
     try:
-        owner(unpack_layers, copy["onto"], [[tar, digest, layer]], owner.ids, copy["limit"])
+        source = Source(name="of this step", path=tar, diff_id=digest, objects=None, mode="none")
+        owner(unpack_layers, copy["onto"], [(source, layer)], owner.ids, copy["limit"])
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         why = f"cannot write the layer: {error.strerror}"

@@ -20,6 +20,12 @@ from pinfold.spec.sandbox import RuntimeName, check_runtime
 if TYPE_CHECKING:
     from pinfold.host.doctor import Finding
 
+_SHARING = {
+    "overlay": "each file's content is stored and cached once",
+    "reflink": "each file's content is stored once, and cached for each layer",
+    "links": "files that are the same in every way are stored once",
+    "none": "only whole layers are shared; more takes Linux 6.16, XFS or Btrfs",
+}
 _COLOURS = {"ok": "green", "warning": "yellow", "failure": "red"}
 
 
@@ -73,6 +79,18 @@ def _image_trial() -> Finding:
     return Finding("images", "ok", "started one, and its root used a capability")
 
 
+def _sharing() -> Finding:
+    from pinfold.backends.local.origin import image_store
+    from pinfold.host.doctor import Finding
+    from pinfold.host.state import state_dir
+
+    try:
+        mode = image_store(state_dir()).sharing()
+    except PinfoldError as error:
+        return Finding("image sharing", "warning", str(error).partition("\n")[0])
+    return Finding("image sharing", "ok", f"{mode}: {_SHARING[mode]}")
+
+
 def show_findings(findings: list[Finding]) -> None:
     for name, status, detail, fix in findings:
         click.echo(f"{click.style(f'{status:8}', fg=_COLOURS[status])} {name}: {detail}")
@@ -95,7 +113,7 @@ def doctor(as_json: bool) -> None:
     from pinfold.runtimes.base import runtime_named
 
     with working("Checking"):
-        findings, chosen = [*examine(), _image_trial()], check_runtime(None)
+        findings, chosen = [*examine(), _image_trial(), _sharing()], check_runtime(None)
         for each in RUNTIMES:  # The default's trial is the last word.
             findings.append(runtime_named(each).examine(partial(_trial, each), each == chosen))
     if as_json:

@@ -25,6 +25,7 @@ _MODULES = {
     "setup": "setup",
     "doctor": "doctor",
     "gc": "gc",
+    "df": "df",
     "approve": "approve",
     "review": "review_command",
     "trust": "trust",

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pinfold.cli.flags import PATH, file_option, given, json_flag, run_option
-from pinfold.cli.listing import show_json, show_table, when
+from pinfold.cli.listing import show_json, show_table, size, when
 from pinfold.cli.progress import build_progress, pull_progress, working
 from pinfold.spec.errors import InvalidError, PinfoldError, printable
 from pinfold.spec.settings import BUILD, has_allowlist, having
@@ -237,7 +237,7 @@ def _cells(row: ListedImage) -> tuple[str, str, str, str, str, str]:
     marks = {"in use": row.in_use, "held": row.holds, "build cache": row.cached}
     status = ", ".join(word for word, applies in marks.items() if applies)
     platform = printable(row.platform, 40)
-    return row.id[7:19], platform, str(row.layers), _size(row.size), when(row.added), status
+    return row.id[7:19], platform, str(row.layers), size(row.size), when(row.added), status
 
 
 @image.command()
@@ -283,7 +283,47 @@ def prune(named: bool, as_json: bool) -> None:
         show_json({"names": removed.names, "images": removed.images, "freed": removed.freed})
         return
     _report(removed)
-    click.echo(f"Freed {_size(removed.freed)}")
+    click.echo(f"Freed {size(removed.freed)}")
+
+
+@image.command()
+def compact() -> None:
+    """Store each file's content once, and drop the layers as they were downloaded.
+
+    Images keep their ids, and can still be exported and pushed. Those in use keep their old files
+    until the next time.
+
+    \b
+    Example:
+      pinfold image compact
+    """
+    with working("Compacting"):
+        before = _store().space().total
+        _store().compact()
+        after = _store().space().total
+    click.echo(f"The images take {size(after)}, and took {size(before)}")
+
+
+@image.command()
+@click.argument("refs", metavar="REF...", nargs=-1, required=True)
+@click.option("--to", "root", metavar="DIR", type=PATH, required=True, help="The shared store.")
+def publish(refs: Sequence[str], root: str) -> None:
+    """Put images in a shared store, and print their ids.
+
+    Anyone who sets PINFOLD_IMAGE_STORES=DIR can then run them, with no pull.
+
+    \b
+    Example:
+      pinfold image publish python:3.12-slim --to /shared/images
+    """
+    from pinfold.host.keeper_client import enter
+
+    for ref in refs:
+        _store().get(ref)
+    for ref in refs:
+        with working(f"Publishing {printable(ref)}"):
+            published = _store().publish(ref, root, enter)
+        click.echo(published.id)
 
 
 def _report(removed: Removed) -> None:
@@ -293,11 +333,3 @@ def _report(removed: Removed) -> None:
         click.echo(f"Deleted {image_id}")
     if removed.kept:
         click.echo(f"Its files stay: {removed.kept}")
-
-
-def _size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} TB"

@@ -24,3 +24,11 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 def when(seconds: float) -> str:
     """RFC 3339, as the server writes its dates."""
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"

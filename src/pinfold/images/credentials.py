@@ -1,4 +1,4 @@
-"""Logins from Docker's config file and credential helpers. No error repeats what they hold."""
+"""Logins from Docker's and Podman's files and helpers. No error repeats what they hold."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from pinfold.spec.errors import ImageError, printable
 
 MAX_FILE = 16 << 20
 HELPER_SECONDS = 120  # Long enough to unlock a keyring.
+_VARIABLE = "DOCKER_AUTH_CONFIG"
 _HUB_KEY = "https://index.docker.io/v1/"
 
 
@@ -39,10 +40,26 @@ def docker_folder() -> str:
     return os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker")
 
 
-def find_login(registry: str) -> Login:
-    path = os.path.join(docker_folder(), "config.json")
-    config = _read(path)
-    helper = _entry(config, "credHelpers", registry, path)
+def find_login(registry: str, repository: str = "") -> Login:
+    """The first that any source has. If none has one, it says why Docker's file has not."""
+    docker = os.path.join(docker_folder(), "config.json")
+    given = _parse(os.fsencode(os.environ.get(_VARIABLE, "")), _VARIABLE)
+    if found := _login_in(given, _VARIABLE, registry, repository):
+        return found
+    own = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    podmans = [
+        f"{top}/containers/auth.json" for top in (os.environ.get("XDG_RUNTIME_DIR"), own) if top
+    ]
+    logins = {}
+    for path in filter(None, [os.environ.get("REGISTRY_AUTH_FILE"), docker, *podmans]):
+        logins[path] = _login_in(_read(path), path, registry, repository)
+        if logins[path]:
+            return logins[path]
+    return logins[docker]
+
+
+def _login_in(config: dict[str, Any], path: str, registry: str, repository: str) -> Login:
+    helper = _entry(config, "credHelpers", registry, repository, path)
     helper = config.get("credsStore") if helper is None else helper
     missing = Login(f"{path} has no login for it")
     if helper:
@@ -53,7 +70,7 @@ def find_login(registry: str) -> Login:
             return found
         # A config copied from a desktop names a helper that is absent. Public images still pull.
         missing = found
-    entry = _entry(config, "auths", registry, path)
+    entry = _entry(config, "auths", registry, repository, path)
     return (_from_file(entry, path) if entry else missing) or missing
 
 
@@ -65,14 +82,19 @@ def _read(path: str) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_FILE + 1)
-        if len(data) > MAX_FILE:
-            raise _invalid(path, "it is over the limit of 16 MiB")
-        # From bytes, json tells UTF-8 from UTF-16 and passes over a byte order mark.
-        config = json.loads(data) if data.strip() else {}
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as error:
         raise _invalid(path, str(error.strerror)) from None
+    return _parse(data, path)
+
+
+def _parse(data: bytes, path: str) -> dict[str, Any]:
+    if len(data) > MAX_FILE:
+        raise _invalid(path, "it is over the limit of 16 MiB")
+    try:
+        # From bytes, json tells UTF-8 from UTF-16 and passes over a byte order mark.
+        config = json.loads(data) if data.strip() else {}
     except json.JSONDecodeError as error:
         raise _invalid(path, f"it is not valid JSON at line {error.lineno}") from None
     except (ValueError, RecursionError):
@@ -82,17 +104,20 @@ def _read(path: str) -> dict[str, Any]:
     return config
 
 
-def _entry(config: dict[str, Any], section: str, registry: str, path: str) -> Any:
+def _entry(config: dict[str, Any], section: str, registry: str, repository: str, path: str) -> Any:
+    """That of the longest key that covers the repository. A URL's path is no scope."""
     table = config.get(section) or {}
     if not isinstance(table, dict):
         raise _invalid(path, f"'{section}' is not an object")
-    if registry in table:
-        return table[registry]
+    found = []
     for key, value in table.items():
-        host = key.removeprefix("https://").removeprefix("http://").partition("/")[0]
-        if canonical_registry(host) == canonical_registry(registry):
-            return value
-    return None
+        host, _, scope = key.rpartition("://")[2].strip("/").partition("/")
+        scope = "" if "://" in key or scope in ("v1", "v2") else scope
+        if canonical_registry(host) == canonical_registry(registry) and f"{repository}/".startswith(
+            scope and f"{scope}/"
+        ):
+            found.append((len(scope), key == registry, value))
+    return max(found, key=lambda each: each[:2])[2] if found else None
 
 
 def _from_file(entry: object, path: str) -> Login:

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
 from pinfold.images import manifest
+from pinfold.images.contents import Contents
+from pinfold.images.intake import Intake
 from pinfold.images.layout import StoreLayout, explained, hex_of, unlink
 from pinfold.images.reference import Reference
 from pinfold.images.streams import chunks_of
@@ -25,10 +27,10 @@ class _File(NamedTuple):
 
 
 def export_image(
-    layout: StoreLayout, image_id: str, name: Reference | None, target: str | BinaryIO, folder: bool
+    intake: Intake, image_id: str, name: Reference | None, target: str | BinaryIO, folder: bool
 ) -> None:
     """The caller keeps the image from removal. A failure leaves nothing at a target path."""
-    files = _files(layout, image_id, None if name and name.digest else name)
+    files = _files(intake, image_id, None if name and name.digest else name)
     if not isinstance(target, str | os.PathLike):
         if folder:
             raise InvalidError("a layout folder cannot be written to a stream")
@@ -52,13 +54,12 @@ def _blob_name(digest: str) -> str:
     return f"blobs/sha256/{hex_of(digest)}"
 
 
-def _files(layout: StoreLayout, image_id: str, name: Reference | None) -> list[_File]:
-    top, config, layers = stored_plan(layout, image_id)
-    for layer in layers:
-        if not os.path.exists(layout.blob(layer.digest)):
-            raise damaged_blob(layer.digest)
-    if b"application/vnd.docker." in top:  # Readers of OCI layouts know only OCI's media types.
-        top = oci_manifest(layout, config, layers)
+def _files(intake: Intake, image_id: str, name: Reference | None) -> list[_File]:
+    top, config, stored = stored_plan(layout := intake.layout, image_id)
+    layers, paths = Contents(intake).as_blobs(stored)
+    # Readers of OCI layouts know only OCI's media types.
+    if layers != stored or not manifest.is_oci(top):
+        top = oci_manifest(layout, config, layers, paths)
     digest = manifest.digest_of(top)
     notes = {"org.opencontainers.image.ref.name": name.version if name else "latest"}
     if name:
@@ -83,15 +84,14 @@ def _files(layout: StoreLayout, image_id: str, name: Reference | None) -> list[_
         _blob_name(image_id): config,
     }
     files = [_File(path, len(data), [data]) for path, data in documents.items()]
-    for blob in dict.fromkeys(layer.digest for layer in layers):
-        size = os.path.getsize(layout.blob(blob))
-        files.append(_File(_blob_name(blob), size, _verified(layout, blob)))
+    for blob, path in paths.items():
+        files.append(_File(_blob_name(blob), os.path.getsize(path), _verified(layout, blob, path)))
     return files
 
 
-def _verified(layout: StoreLayout, digest: str) -> Iterator[bytes]:
+def _verified(layout: StoreLayout, digest: str, path: str) -> Iterator[bytes]:
     seen = hashlib.sha256()
-    with open(layout.blob(digest), "rb") as file:
+    with open(path, "rb") as file:
         for chunk in chunks_of(file):
             seen.update(chunk)
             yield chunk

@@ -8,28 +8,34 @@ from __future__ import annotations
 
 import errno
 import fcntl
-import json
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from pinfold.images import limits, sweep
-from pinfold.images.layout import FORMAT, StoreLayout, hex_of, read_bytes, sync_folder, unlink
-from pinfold.images.manifest import ImagePlan, Layer, chain_ids, decode, digest_of, platform_of
+from pinfold.images import limits, space, sweep
+from pinfold.images.contents import Contents, Wait
+from pinfold.images.layout import (
+    StoreLayout,
+    hex_of,
+    read_bytes,
+    read_record,
+    sync_folder,
+)
+from pinfold.images.manifest import ImagePlan, Layer, decode, digest_of, platform_of
 from pinfold.images.model import RUN_FIELDS, Progress
-from pinfold.images.streams import Decompressed, file_digest
-from pinfold.images.unpack import check_diff_id, make_empty, unpack_layers
+from pinfold.images.streams import file_digest
+from pinfold.images.unpacking import Unpacking
 from pinfold.kernel.atfork import FileLock, close_private
 from pinfold.kernel.paths import Fd, syncfs
 from pinfold.spec.errors import ImageError, PinfoldError
+from pinfold.trees.stubs import MARK
 
 if TYPE_CHECKING:
     from pinfold.spec.ids import Owner
 
-# Small layers share one call to the owner, which costs more than unpacking them does.
-_BATCH_BYTES = 16 << 20
 # Trying again is the remedy for these, and what was fetched so far makes it shorter.
 _PASSING = ("registry_unreachable", "registry_rate_limited", "registry_error", "registry_auth")
 
@@ -44,6 +50,8 @@ class Intake:
         self._pins: set[str] = set()
         self._held = ExitStack()
         self._surplus = False
+        self._proven: set[tuple[str, str]] | None = None
+        self._trees: list[str] | None = None
         self.shown: set[str] | None = None
         """For a stranger, the blobs that they have brought. Knowing a digest gets them no other."""
 
@@ -66,7 +74,7 @@ class Intake:
                 if unwanted:
                     sweep.collect(self.layout, only=self._pins)
             if self._trash or unwanted:
-                sweep.empty_trash(self.layout, self.owner)
+                sweep.finish(self.layout, self.owner)
         except (OSError, PinfoldError):
             # The next prune takes what is left. It must not hide how the work itself went.
             self._held.close()
@@ -75,10 +83,13 @@ class Intake:
         if self._progress:
             self._progress(layer.digest, stage, done, layer.size)
 
-    def scratch(self) -> str:
-        """A new, empty file."""
+    def scratch(self, folder: bool = False) -> str:
+        """A new, empty file or folder."""
         path = f"{self.folder}/{os.urandom(8).hex()}"
-        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+        if folder:
+            os.mkdir(path, 0o700)
+        else:
+            _touch(path)
         return path
 
     def pin(self, digests: Iterable[str]) -> None:
@@ -97,7 +108,16 @@ class Intake:
 
     def has(self, layer: Layer) -> bool:
         known = self.shown is None or layer.digest in self.shown
-        return known and os.path.exists(self.layout.blob(layer.digest))
+        if known and os.path.exists(self.layout.blob(layer.digest)):
+            return True
+        return known and Contents(self).recipe(layer) is not None and self.is_proven(layer)
+
+    def is_proven(self, layer: Layer) -> bool:
+        """Whether a stored image has shown that a blob of that digest has that content."""
+        if self._proven is None:
+            records = sweep.records(self.layout).values()
+            self._proven = {(blob, diff) for each in records for blob, _, diff in each["layers"]}
+        return (layer.digest, layer.diff_id) in self._proven
 
     def begin(self, plan: ImagePlan) -> ImagePlan:
         """Pin an image's parts. If it is here already, however compressed, that copy is used."""
@@ -108,8 +128,7 @@ class Intake:
         for layer in plan.layers:
             if layer.size > self.limit:
                 raise limits.too_large(self.limit, f"layer {hex_of(layer.digest)[:12]}")
-        blobs = [plan.id, digest_of(plan.manifest), *(layer.digest for layer in plan.layers)]
-        self.pin([*blobs, *sweep.trees_of(plan.layers)])
+        self.pin(sweep.parts_of(plan))
         for layer in plan.layers:
             self.report(layer, "waiting")
         return plan
@@ -125,38 +144,30 @@ class Intake:
             self.shown.add(digest)
         return digest
 
-    def unpack(self, layers: list[Layer], wait: Callable[[Layer], None] | None = None) -> None:
+    def unpack(self, layers: list[Layer], wait: Wait | None = None, anew: bool = False) -> None:
         """Make every missing tree. `wait` returns once a layer's blob is in the store."""
-        os.makedirs(self._tree(""), 0o700, exist_ok=True)
-        if not layers:
-            self._make_empty()
-        chains = chain_ids(layers)
-        proven: set[tuple[str, str]] | None = None
-        at = 0
-        while at < len(layers):
-            if wait:
-                wait(layers[at])
-            # Whoever wants a later tree of this batch wants this one first, and so waits here.
-            with self.layout.turn(f"unpack:{self.owner.key}:{chains[at]}"):
-                count = 0 if self._usable(chains[at]) else self._unpack_batch(layers, chains, at)
-            if not count:
-                proven = self._proven() if proven is None else proven
-                self._prove(layers[at], proven)
-            for layer in layers[at : at + (count or 1)]:
-                self.report(layer, "done", layer.size)
-            at += count or 1
-        self._sync(sweep.trees_of(layers))
+        (unpacking := Unpacking(self, layers, anew)).run(wait)
+        self._trees = unpacking.trees
+        folders = [f"{self.layout.root}/trees/{tree}" for tree in unpacking.trees]
+        self.sync(folders + [self.layout.recipe(layer.diff_id) for layer in layers])
 
-    def unpack_stored(self, image_id: str) -> None:
+    def unpack_stored(self, image_id: str, anew: bool = False) -> ImagePlan:
         plan = self.keep(image_id)
         assert plan, "the caller holds a lease"
-        self.unpack(plan.layers, self._require_blob)
+        self.unpack(plan.layers, anew=anew)
         with self.layout.locked():
             self._mark_ready(plan)
+        return plan
 
-    def publish(
-        self, plan: ImagePlan, pointers: Mapping[str, str | None], unpacked: bool = True
-    ) -> str:
+    def drop_blobs(self, plan: ImagePlan) -> int:
+        """Those that its recipes can stand for. It has been unpacked. Gives the bytes freed."""
+        layers = [each for each in plan.layers if os.path.exists(self.layout.blob(each.digest))]
+        spared = [each for each in dict.fromkeys(layers) if Contents(self).spares_blob(each)]
+        self.sync([self.layout.recipe(layer.diff_id) for layer in spared])
+        with self.layout.locked():
+            return space.drop_blobs(self.layout, spared, self.folder)
+
+    def publish(self, plan: ImagePlan, pointers: Mapping[str, str | None]) -> str:
         for document in (plan.config, plan.manifest):
             if not os.path.exists(self.layout.blob(digest := digest_of(document))):
                 with open(path := self.scratch(), "wb") as file:
@@ -174,103 +185,45 @@ class Intake:
                     added=time.time(),
                 )
             self.keep(plan.id)
-            if unpacked:
+            if self._trees is not None:
                 self._mark_ready(plan)
+            if (name := pointers.get("names")) and "pulled" not in pointers:
+                sweep.forget_pull(self.layout, name, plan.id)
             for kind, key in pointers.items():
                 if key is not None:
                     self.layout.point(kind, key, plan.id)
+        self._proven = None
         return plan.id
 
     def _mark_ready(self, plan: ImagePlan) -> None:
-        path = self.layout.ready(self.owner.key, plan.id)
-        if not os.path.exists(path):
+        key, trees = self.owner.key, self._trees or []
+        if not (stubs := any(MARK in tree for tree in trees)):
+            trees = [tree.removeprefix(f"{key}/") for tree in trees]
+        # One string, because parsing 500 short ones would be most of what a lease costs.
+        path, text = self.layout.ready(key, plan.id, stubs), " ".join(trees)
+        if (read_record(path) or {}).get("trees") != text:
             os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-            # One string, because parsing 500 short ones would be most of what a lease costs.
-            trees = " ".join(sweep.trees_of(plan.layers))
-            self.layout.write_record(path, trees=trees, run=_run(plan))
+            self.layout.write_record(path, trees=text, run=_run(plan))
 
-    def _tree(self, chain: str) -> str:
-        return f"{self.layout.root}/trees/{self.owner.key}/{chain}"
+    def usable(self, folder: str) -> bool:
+        """A tree or a recipe is shared before it is on disk, but not across a boot."""
+        return os.path.exists(f"{folder}/synced") or os.path.exists(f"{folder}/{_boot()}")
 
-    def _usable(self, chain: str) -> bool:
-        """Needs the tree's turn. A tree is shared before it is on disk, but not across a boot."""
-        tree = self._tree(chain)
-        if os.path.exists(f"{tree}/synced") or os.path.exists(f"{tree}/{_boot()}"):
-            return True
-        if os.path.exists(tree):
-            self._trash |= sweep.discard(self.layout, tree)
-        return False
+    def place(self, draft: str, folder: str) -> None:
+        """Needs that tree's or recipe's turn. Whatever was there is of no use."""
+        _touch(f"{draft}/{_boot()}")
+        if os.path.exists(folder):
+            self._trash |= sweep.discard(self.layout, folder)
+        os.rename(draft, folder)
 
-    def _require_blob(self, layer: Layer) -> None:
-        if not self.has(layer):
-            raise sweep.damaged_blob(layer.digest)
-
-    def _unpack_batch(self, layers: list[Layer], chains: list[str], at: int) -> int:
-        end, size = at + 1, layers[at].size
-        while end < len(layers) and self.has(layers[end]):
-            size += layers[end].size
-            if size > _BATCH_BYTES or os.path.exists(self._tree(chains[end])):
-                break
-            end += 1
-        jobs = []
-        for layer, chain in zip(layers[at:end], chains[at:end], strict=True):
-            os.mkdir(f"{self.folder}/{chain}", 0o700)
-            target = f"{self.folder}/{chain}/fs"
-            jobs.append([self.layout.blob(layer.digest), layer.diff_id, target])
-            self.report(layer, "unpacking", layer.size)
-        lowers = [f"{self._tree(chain)}/fs" for chain in chains[:at]]
-        try:
-            sizes = self.owner(unpack_layers, lowers, jobs, self.owner.ids, self.limit)
-        except ImageError:
-            self._drop_rotten(layers[at:end])
-            raise
-        # Top first: until the bottom one appears, others are still waiting for their turn at it.
-        for chain, unpacked in reversed(list(zip(chains[at:end], sizes, strict=True))):
-            self._place(chain, unpacked)
-        return end - at
-
-    def _make_empty(self) -> None:
-        with self.layout.turn(f"unpack:{self.owner.key}:{sweep.EMPTY}"):
-            if not self._usable(sweep.EMPTY):
-                os.mkdir(f"{self.folder}/{sweep.EMPTY}", 0o700)
-                self.owner(make_empty, f"{self.folder}/{sweep.EMPTY}/fs")
-                self._place(sweep.EMPTY, 0)
-
-    def _place(self, chain: str, size: int) -> None:
-        with open(f"{self.folder}/{chain}/info", "w") as file:
-            json.dump({"format": FORMAT, "bytes": size}, file)
-        _touch(f"{self.folder}/{chain}/{_boot()}")
-        os.rename(f"{self.folder}/{chain}", self._tree(chain))
-
-    def _sync(self, chains: list[str]) -> None:
+    def sync(self, folders: list[str]) -> None:
         """One flush for the whole image, where one for each file would take minutes."""
-        marks = [f"{self._tree(chain)}/synced" for chain in chains]
+        marks = [f"{folder}/synced" for folder in folders if self.usable(folder)]
         if missing := [mark for mark in marks if not os.path.exists(mark)]:
             with Fd(os.open(self.layout.root, os.O_RDONLY)) as fd:
                 syncfs(fd)
             for mark in missing:
                 _touch(mark)
-
-    def _drop_rotten(self, layers: list[Layer]) -> None:
-        """A blob that the disk has changed must go, or no later pull would replace it."""
-        for layer in layers:
-            if file_digest(path := self.layout.blob(layer.digest)) != layer.digest:
-                unlink(path)
-                raise sweep.damaged_blob(layer.digest)
-
-    def _proven(self) -> set[tuple[str, str]]:
-        records = sweep.records(self.layout).values()
-        return {(blob, diff) for record in records for blob, _, diff in record["layers"]}
-
-    def _prove(self, layer: Layer, proven: set[tuple[str, str]]) -> None:
-        """Naming a tree that is here must not be enough to get it: it may be a private image's."""
-        if (layer.digest, layer.diff_id) not in proven:
-            with open(self.layout.blob(layer.digest), "rb") as file:
-                try:
-                    check_diff_id(Decompressed(file, self.limit), layer.diff_id)
-                except ImageError as error:
-                    name = hex_of(layer.digest)[:12]
-                    raise ImageError(f"layer {name}: {error}", error.code) from None
 
 
 def _run(plan: ImagePlan) -> dict[str, Any]:
@@ -278,6 +231,7 @@ def _run(plan: ImagePlan) -> dict[str, Any]:
     return {field: run[field] for field in RUN_FIELDS if field in run}
 
 
+@cache
 def _boot() -> str:
     return "boot-" + read_bytes("/proc/sys/kernel/random/boot_id").decode().strip()
 

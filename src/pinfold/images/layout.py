@@ -2,10 +2,15 @@
 
     blobs/HEX               manifests, configs and compressed layers, by sha256
     partial/HEX             downloads that can be resumed
-    images/HEX              one record for each image; never rewritten; a lease is a lock on it
+    objects/                files' contents; see `objects`. `unswept` says that some may be unused
+    recipes/HEX/            each layer in terms of objects, by its diff id; see `recipes`
+    images/HEX              one record for each image; never rewritten; a lease is a lock on it,
+                            and its time is that of the last
     names/ holds/ cache/    pointers from a key to an image id
+    pulled/                 the same, for the names that a registry or a shared store can give again
     trees/KEY/CHAIN/fs      a layer unpacked onto its parents, for one id mapping
     ready/KEY/HEX           every tree of this image is there, and on disk
+    sharing, links/         see `sharing`. With stubs, KEY has a suffix: see `trees.stubs`
     work/RANDOM/            one operation's scratch space and pins, locked while it runs
     locks/ trash/
 
@@ -27,9 +32,12 @@ from typing import Any
 
 from pinfold.kernel.atfork import close_private, open_private
 from pinfold.spec.errors import ImageError, printable
+from pinfold.trees.stubs import MARK
 
 FORMAT = 1
-_FOLDERS = "blobs partial images names holds cache trees ready work locks trash"
+_FOLDERS = (
+    "blobs partial objects recipes images names holds cache trees ready work locks trash pulled"
+)
 _PLAIN_KEY = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.:@/-]{0,200}")
 
 
@@ -98,7 +106,7 @@ def read_bytes(path: str) -> bytes:
         return file.readall()
 
 
-def read_record(path: str) -> dict[str, Any] | None:
+def read_record(path: str, newest: int = FORMAT) -> dict[str, Any] | None:
     try:
         record = json.loads(read_bytes(path))
     except FileNotFoundError:
@@ -107,9 +115,9 @@ def read_record(path: str) -> dict[str, Any] | None:
         record = None
     if not isinstance(record, dict) or not isinstance(record.get("format"), int):
         raise ImageError(f"{path} is damaged; delete it and try again", "store_damaged")
-    if record["format"] > FORMAT:
+    if record["format"] > newest:
         raise ImageError(
-            f"{path} has format {record['format']}, and this Pinfold reads up to {FORMAT}; "
+            f"{path} has format {record['format']}, and this Pinfold reads up to {newest}; "
             "upgrade Pinfold, or use another PINFOLD_HOME",
             "store_too_new",
         )
@@ -128,6 +136,11 @@ def hex_of(digest: str) -> str:
     return digest.removeprefix("sha256:")
 
 
+def recipe_name(diff_id: str) -> str:
+    """Cut short, so that it is never a blob's or a tree's name too."""
+    return hex_of(diff_id)[:56]
+
+
 class StoreLayout:
     def __init__(self, root: str) -> None:
         self.root = os.path.abspath(root)
@@ -139,7 +152,7 @@ class StoreLayout:
             os.makedirs(f"{self.root}/{name}", 0o700, exist_ok=True)
 
     def locked(self) -> AbstractContextManager[None]:
-        if not os.path.isdir(f"{self.root}/trash"):
+        if not os.path.isdir(f"{self.root}/pulled"):
             self.create()
         return lock(self.root)
 
@@ -153,8 +166,11 @@ class StoreLayout:
     def image(self, image_id: str) -> str:
         return f"{self.root}/images/{hex_of(image_id)}"
 
-    def ready(self, key: str, image_id: str) -> str:
-        return f"{self.root}/ready/{key}/{hex_of(image_id)}"
+    def recipe(self, diff_id: str) -> str:
+        return f"{self.root}/recipes/{recipe_name(diff_id)}"
+
+    def ready(self, key: str, image_id: str, stubs: bool = False) -> str:
+        return f"{self.root}/ready/{key}{MARK * stubs}/{hex_of(image_id)}"
 
     def write_record(self, path: str, **fields: object) -> None:
         """Needs the store's lock, which also guards the one temporary name."""

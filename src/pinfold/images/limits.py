@@ -33,3 +33,18 @@ def too_large(limit: int, what: str = "it") -> ImageError:
         "raise PINFOLD_MAX_LAYER_BYTES",
         "layer_too_large",
     )
+
+
+def keeps_blobs() -> bool:
+    text = os.environ.get("PINFOLD_KEEP_BLOBS", "").strip().lower()
+    if text not in ("", "1", "true", "0", "false"):
+        raise InvalidError("PINFOLD_KEEP_BLOBS is 1 or 0")
+    return text not in ("0", "false")
+
+
+def store_bytes() -> int | None:
+    """The size past which images are evicted."""
+    from pinfold.spec.limits import parse_size
+
+    text = os.environ.get(name := "PINFOLD_MAX_IMAGES_SIZE", "").strip()
+    return parse_size(name, text) if text else None

@@ -23,7 +23,8 @@ ACCEPT = (
     "application/vnd.docker.distribution.manifest.list.v2+json",
     "application/vnd.docker.distribution.manifest.v2+json",
 )
-_CONFIGS = (CONFIG, "application/vnd.docker.container.image.v1+json")
+_CONFIGS: tuple[str, ...] = (CONFIG, "application/vnd.docker.container.image.v1+json")
+_CONFIGS += ("application/octet-stream", "application/json", "text/html", "")  # As Docker takes.
 _LAYERS = [
     f"application/vnd.{family}.tar{compression}"
     for family, compressions in [
@@ -255,3 +256,11 @@ def compose(config: bytes, blobs: Sequence[Blob], compressions: Sequence[str]) -
     described = {"mediaType": CONFIG, "digest": digest_of(config), "size": len(config)}
     document = {"schemaVersion": 2, "mediaType": MANIFEST, "config": described, "layers": layers}
     return encode(document)
+
+
+def is_oci(manifest: bytes) -> bool:
+    document = decode(manifest, "the manifest")
+    kinds = {layer["mediaType"] for layer in objects(document, "layers")}
+    ours = {kind for kind in _LAYERS if kind.startswith("application/vnd.oci.")}
+    outer = document.get("mediaType", MANIFEST), document["config"]["mediaType"]
+    return outer == (MANIFEST, CONFIG) and kinds <= ours

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from pinfold.images import limits
 from pinfold.kernel.paths import RESOLVE_BENEATH, RESOLVE_NO_SYMLINKS, RESOLVE_NO_XDEV, Fd, openat2
 from pinfold.spec.errors import ImageError
-from pinfold.trees import links
+from pinfold.trees import links, stubs
 from pinfold.trees.tree import is_opaque, is_whiteout, make_opaque
 
 FOLDER = os.O_RDONLY | os.O_DIRECTORY
@@ -211,11 +211,17 @@ class Merged:
             each.lowers = []
             each.children = {name: child for name, child in each.children.items() if child.made}
 
-    def write_deletions(self) -> None:
+    def write_deletions(self) -> bool:
+        """True if there are any."""
+        written = False
         for folder in list(self.root.walk()):
             if folder.opaque and folder.made:
                 make_opaque(self.fd(folder))
+                written = True
             for name in folder.hidden:
                 # A whiteout that covers nothing can show up in a listing of its folder.
                 if self.find_lower(folder, name) and not self.find(folder, name):
                     os.mknod(name, stat.S_IFCHR, 0, dir_fd=self.fd(folder))
+                    stubs.hide_whiteouts(self.fd(folder))
+                    written = True
+        return written

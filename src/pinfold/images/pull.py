@@ -55,7 +55,9 @@ def pull_image(
             intake.unpack(plan.layers, downloads.wait)
     except ImageError as error:
         raise ImageError(f"cannot pull {wanted}: {error}", error.code) from None
-    return intake.publish(plan, {"holds": hold} if hold else {"names": wanted.full})
+    return intake.publish(
+        plan, {"holds": hold} if hold else {"pulled": wanted.full, "names": wanted.full}
+    )
 
 
 def _first(

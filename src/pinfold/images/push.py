@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
@@ -13,6 +14,7 @@ import httpx2
 
 from pinfold.concurrency import cancellation
 from pinfold.images import manifest, reference
+from pinfold.images.contents import Contents
 from pinfold.images.credentials import Login
 from pinfold.images.endpoints import Route, routed
 from pinfold.images.intake import Intake
@@ -44,17 +46,16 @@ def push_image(
     with explained(f"push {wanted}", root), Intake(layout, owner, progress) as intake:
         if (plan := intake.keep(image_id)) is None:
             raise ImageError("the image has been removed", "image_not_found")
-        document = oci_manifest(layout, plan.config, plan.layers)
+        layers, paths = Contents(intake).as_blobs(plan.layers)
+        document = oci_manifest(layout, plan.config, layers, paths)
         with closing(
             _Target(wanted, Login("the caller", *login) if login else None, route)
         ) as target:
-            for layer in plan.layers:
+            for layer in layers:
                 intake.report(layer, "waiting")
-            for layer in dict.fromkeys(plan.layers):
+            for layer in dict.fromkeys(layers):
                 sent = partial(intake.report, layer, "uploading")
-                target.retrying(
-                    partial(target.put_blob, layer.digest, layout.blob(layer.digest), sent)
-                )
+                target.retrying(partial(target.put_blob, layer.digest, paths[layer.digest], sent))
                 intake.report(layer, "done", layer.size)
             target.retrying(partial(target.put_blob, image_id, layout.blob(image_id), int))
             target.retrying(partial(target.put_manifest, document))
@@ -62,9 +63,10 @@ def push_image(
 
 
 def delete_manifest(name: str) -> None:
-    """`name` has a digest. One that is already gone is no error."""
+    """`name` has a digest, after any tag. One that is already gone is no error."""
+    tag = re.fullmatch(r".*:([^:/]+)@.*", name)
     with closing(_Target(reference.parse(name))) as target:
-        target.delete_manifest()
+        target.delete_manifest(tag and tag[1])
 
 
 def _chunks(path: str, sent: Callable[[int], object]) -> Iterator[bytes]:
@@ -133,5 +135,12 @@ class _Target(Repository):
         url = self._url(f"manifests/{self._wanted.version}")
         self._ask("PUT", url, (201,), {"Content-Type": manifest.MANIFEST}, lambda: document)
 
-    def delete_manifest(self) -> None:
-        self._ask("DELETE", self._url(f"manifests/{self._wanted.version}"), (200, 202, 404))
+    def delete_manifest(self, tag: str | None) -> None:
+        """Google's registry refuses while there is a tag. Most others cannot delete a tag."""
+        url, gone = self._url(f"manifests/{self._wanted.version}"), (200, 202, 404)
+        status = self._ask("DELETE", url, (*gone, 400)).status_code
+        if status == 400 and tag:
+            self._ask("DELETE", self._url(f"manifests/{tag}"), (*gone, 400))
+            status = self._ask("DELETE", url, (*gone, 400)).status_code
+        if status == 400:
+            raise ImageError(f"{self.endpoint.host} will not delete it", "registry_refused")

@@ -170,7 +170,7 @@ class Repository:
 
     def _answer(self, response: httpx2.Response) -> str:
         if self._login is None:
-            self._login = find_login(canonical_registry(self.endpoint.host))
+            self._login = find_login(canonical_registry(self.endpoint.host), self._name)
         offered = challenges(response.headers.get("www-authenticate", ""))
         if "realm" in offered.get("bearer", {}):
             token = self._login.token or self._token(response.url, offered["bearer"], self._login)
@@ -216,6 +216,19 @@ class Repository:
 
     def _refusal(self, response: httpx2.Response, part: str) -> ImageError:
         host, status, said = host_of(response.url), response.status_code, self._said(response)
+        elsewhere = host.lower() not in (
+            self.endpoint.host.lower(),
+            self.endpoint.host.lower().removesuffix(":443"),
+        )
+        if (
+            status == 403
+            and not said
+            and (elsewhere or "html" in response.headers.get("content-type", ""))
+        ):
+            what = f"{host}, to which {self.endpoint.host} sent us," if elsewhere else host
+            return ImageError(
+                f"{what} answered HTTP 403; a firewall or a proxy may block it", "registry_error"
+            )
         if status in (401, 403):
             return self._denied(said)
         if status == 404 and part:

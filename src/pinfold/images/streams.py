@@ -61,7 +61,8 @@ def _decoder(file: BinaryIO, how: str) -> tuple[Readable, tuple[type[Exception],
 class Decompressed:
     """The plain content of a seekable file. `read` comes short only at the end."""
 
-    def __init__(self, file: BinaryIO, limit: int) -> None:
+    def __init__(self, file: BinaryIO, limit: int, hashed: bool = True) -> None:
+        self._hashed = hashed
         self.compression = compression(file.read(10))
         file.seek(0)
         self._source, errors = _decoder(file, self.compression)
@@ -94,7 +95,8 @@ class Decompressed:
         self._size += len(chunk)
         if self._size > self._limit:
             raise limits.too_large(self._limit)
-        self._hash.update(chunk)
+        if self._hashed:
+            self._hash.update(chunk)
         self._buffer = io.BytesIO(chunk)
         return bool(chunk)
 

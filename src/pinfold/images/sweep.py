@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import fcntl
 import os
+import time
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pinfold.images import reference
+from pinfold.images import objects, reference
 from pinfold.images.layout import (
     StoreLayout,
     hex_of,
@@ -17,9 +19,10 @@ from pinfold.images.layout import (
     lock,
     read_bytes,
     read_record,
+    recipe_name,
     unlink,
 )
-from pinfold.images.manifest import Blob, ImagePlan, Layer, chain_ids, compose
+from pinfold.images.manifest import Blob, ImagePlan, Layer, chain_ids, compose, digest_of
 from pinfold.images.streams import compression_of
 from pinfold.kernel.atfork import FileLock
 from pinfold.spec.errors import ImageError, PinfoldError, PinfoldWarning, printable
@@ -28,6 +31,8 @@ from pinfold.trees.remove import remove_tree
 if TYPE_CHECKING:
     from pinfold.spec.ids import Owner
 
+UNKNOWN_COMPRESSION = "dropped"  # No manifest that says so is ever sent.
+_PATIENCE = 30
 EMPTY = "empty"  # The one tree of an image that has no layers.
 
 
@@ -69,14 +74,24 @@ def stored_plan(layout: StoreLayout, image_id: str) -> ImagePlan:
     return ImagePlan(manifest, config, [Layer(*layer) for layer in record["layers"]])
 
 
-def oci_manifest(layout: StoreLayout, config: bytes, layers: Sequence[Blob | Layer]) -> bytes:
-    """For layers that are in the store, with media types that match their content."""
-    blobs = [Blob(layer.digest, layer.size) for layer in layers]
-    return compose(config, blobs, [compression_of(layout.blob(blob.digest)) for blob in blobs])
+def oci_manifest(
+    layout: StoreLayout,
+    config: bytes,
+    layers: Sequence[Blob | Layer],
+    paths: Mapping[str, str] = {},
+) -> bytes:
+    """With media types that match the blobs, which are in the store or at `paths`."""
+    blobs, kinds = [Blob(layer.digest, layer.size) for layer in layers], []
+    for blob in blobs:
+        try:
+            kinds.append(compression_of(paths.get(blob.digest) or layout.blob(blob.digest)))
+        except FileNotFoundError:
+            kinds.append(UNKNOWN_COMPRESSION)
+    return compose(config, blobs, kinds)
 
 
 @contextmanager
-def _claim(path: str) -> Iterator[bool]:
+def claim(path: str) -> Iterator[bool]:
     """Whether nobody has `path` locked. If so, nobody gets it until the block ends."""
     with ExitStack() as held:
         free = False
@@ -91,7 +106,7 @@ def records(layout: StoreLayout) -> dict[str, dict[str, Any]]:
     return {each: record for each in ids if (record := read_record(layout.image(each)))}
 
 
-def _by_image(layout: StoreLayout, kind: str) -> dict[str, list[str]]:
+def by_image(layout: StoreLayout, kind: str) -> dict[str, list[str]]:
     keys: dict[str, list[str]] = {}
     for key, image_id in sorted(layout.pointers(kind).items()):
         keys.setdefault(image_id, []).append(key)
@@ -102,50 +117,81 @@ def _short(names: Iterable[str]) -> list[str]:
     return sorted(str(reference.parse(name)) for name in names)
 
 
-def list_images(layout: StoreLayout) -> list[ListedImage]:
-    rows = []
+def _listed(image_id: str, record: dict[str, Any], names: Iterable[str]) -> ListedImage:
+    size = sum(size for _, size, _ in record["layers"])
+    about = record["platform"], len(record["layers"]), size, record["added"]
+    return ListedImage(image_id, _short(names), *about, in_use=False, holds=[], cached=False)
+
+
+def list_images(layout: StoreLayout, shared: Sequence[StoreLayout]) -> list[ListedImage]:
+    """A name is that of the first store to have it."""
+    rows, names = {}, dict[str, list[str]]()
     with layout.locked():
-        names, holds, cache = (_by_image(layout, kind) for kind in ("names", "holds", "cache"))
+        holds, cache = (by_image(layout, kind) for kind in ("holds", "cache"))
+        pointers = ChainMap(*(each.pointers("names") for each in (layout, *shared)))
+        for name, image_id in pointers.items():
+            names.setdefault(image_id, []).append(name)
         for image_id, record in records(layout).items():
-            with _claim(layout.image(image_id)) as free:
-                row = ListedImage(
-                    id=image_id,
-                    names=_short(names.get(image_id, ())),
-                    platform=record["platform"],
-                    layers=len(record["layers"]),
-                    size=sum(size for _, size, _ in record["layers"]),
-                    added=record["added"],
-                    in_use=not free,
-                    holds=holds.get(image_id, []),
-                    cached=image_id in cache,
+            with claim(layout.image(image_id)) as free:
+                rows[image_id] = _listed(image_id, record, names.get(image_id, ()))._replace(
+                    in_use=not free, holds=holds.get(image_id, []), cached=image_id in cache
                 )
-            rows.append(row)
-    return sorted(rows, key=lambda row: -row.added)
+    for store in shared:
+        for image_id, record in records(store).items():
+            if image_id in names:
+                rows.setdefault(image_id, _listed(image_id, record, names[image_id]))
+    return sorted(rows.values(), key=lambda row: -row.added)
+
+
+def _names_of(documents: list[str], layers: list[Layer]) -> set[str]:
+    blobs = map(hex_of, [*documents, *(layer.digest for layer in layers)])
+    return {*blobs, *(recipe_name(layer.diff_id) for layer in layers), *trees_of(layers)}
+
+
+def parts_of(plan: ImagePlan) -> set[str]:
+    """The names of its blobs, recipes and trees."""
+    return _names_of([plan.id, digest_of(plan.manifest)], plan.layers)
 
 
 def _parts(image_id: str, record: dict[str, Any]) -> set[str]:
-    layers = [Layer(*layer) for layer in record["layers"]]
-    blobs = [image_id, record["manifest"], *(layer.digest for layer in layers)]
-    return {*map(hex_of, blobs), *trees_of(layers)}
+    return _names_of([image_id, record["manifest"]], [Layer(*layer) for layer in record["layers"]])
+
+
+def forget_pull(layout: StoreLayout, name: str, image_id: str) -> None:
+    """It got this name in another way, so it is never evicted. Needs the store's lock."""
+    for key in (name, image_id):
+        layout.unpoint("pulled", key)
+
+
+def evict(layout: StoreLayout, image_id: str) -> Removed | None:
+    """None if it is in use. Needs the store's lock."""
+    try:
+        return remove(layout, image_id, None, False)
+    except ImageError as error:
+        if error.code != "image_in_use":
+            raise
+    return None
 
 
 def _forget(layout: StoreLayout, image_id: str) -> None:
     for key in listdir(f"{layout.root}/ready"):
         unlink(layout.ready(key, image_id))
+    for key in by_image(layout, "pulled").get(image_id, ()):
+        layout.unpoint("pulled", key)
     unlink(layout.image(image_id))
 
 
 def remove(layout: StoreLayout, image_id: str, name: str | None, force: bool) -> Removed:
     """Needs the store's lock. With no `name`, the image was asked for by its id."""
     names, holds, cache = (
-        _by_image(layout, kind).get(image_id, []) for kind in ("names", "holds", "cache")
+        by_image(layout, kind).get(image_id, []) for kind in ("names", "holds", "cache")
     )
     if name and len(names) > 1:
         layout.unpoint("names", name)
         return Removed(_short([name]), [], 0)
     record = read_record(layout.image(image_id))
     assert record
-    with _claim(layout.image(image_id)) as free:
+    with claim(layout.image(image_id)) as free:
         kept = f"it is held by {printable(', '.join(holds), 300)}" if holds else ""
         kept = kept if free else "it is in use"
         if kept and not (force and names) and not (free and name):
@@ -166,14 +212,14 @@ def remove(layout: StoreLayout, image_id: str, name: str | None, force: bool) ->
 
 def prune(layout: StoreLayout, named: bool) -> Removed:
     """Needs the store's lock."""
-    names, holds = _by_image(layout, "names"), _by_image(layout, "holds")
+    names, holds = by_image(layout, "names"), by_image(layout, "holds")
     for entry in listdir(f"{layout.root}/cache"):
         unlink(f"{layout.root}/cache/{entry}")
     untagged, gone = [], []
     for image_id in records(layout):
         if image_id in holds or (image_id in names and not named):
             continue
-        with _claim(layout.image(image_id)) as free:
+        with claim(layout.image(image_id)) as free:
             if free:
                 for name in names.get(image_id, ()):
                     layout.unpoint("names", name)
@@ -197,15 +243,12 @@ def tidy(layout: StoreLayout) -> int:
 def collect(layout: StoreLayout, only: Collection[str] | None = None) -> int:
     """Drop blobs and trees that no image has and nobody has pinned. Needs the store's lock."""
     discard_abandoned(layout)
-    live: set[str] = set()
+    live = pins(layout)
     for image_id, record in records(layout).items():
         live |= _parts(image_id, record)
-    for work in listdir(f"{layout.root}/work"):
-        if os.path.exists(pins := f"{layout.root}/work/{work}/pins"):
-            live.update(read_bytes(pins).decode().split())
 
     def dead(folder: str) -> list[str]:
-        unused = (name for name in listdir(folder) if name not in live)
+        unused = (name for name in listdir(folder) if name not in live and name[0] != ".")
         return [f"{folder}/{name}" for name in unused if only is None or name in only]
 
     freed = 0
@@ -215,25 +258,99 @@ def collect(layout: StoreLayout, only: Collection[str] | None = None) -> int:
         os.unlink(path)
     for key in listdir(f"{layout.root}/trees"):
         for tree in dead(f"{layout.root}/trees/{key}"):
-            freed += _tree_size(tree)
+            freed += tree_info(tree).get("bytes", 0)
             discard(layout, tree)
+            if os.path.isdir(f"{layout.root}/links"):
+                mark_unswept(layout)
+    for recipe in dead(f"{layout.root}/recipes"):
+        mark_unswept(layout)
+        discard(layout, recipe)
     return freed
 
 
-def _tree_size(tree: str) -> int:
+def pins(layout: StoreLayout, own_work: str = "") -> set[str]:
+    """What other work in hand relies on. Needs the store's lock."""
+    found: set[str] = set()
+    for work in listdir(f"{layout.root}/work"):
+        if (folder := f"{layout.root}/work/{work}") != own_work and os.path.exists(
+            f"{folder}/pins"
+        ):
+            found.update(read_bytes(f"{folder}/pins").decode().split())
+    return found
+
+
+def tree_info(tree: str) -> dict[str, int]:
     try:
-        size: int = (read_record(f"{tree}/info") or {}).get("bytes", 0)
+        return read_record(f"{tree}/info") or {}
     except ImageError:  # Power was lost before it was written out.
+        return {}
+
+
+def mark_unswept(layout: StoreLayout) -> None:
+    with suppress(OSError):  # On a full disk, `prune` sweeps without being told.
+        os.close(os.open(f"{layout.root}/unswept", os.O_WRONLY | os.O_CREAT, 0o600))
+
+
+@contextmanager
+def adding_objects(layout: StoreLayout, draft: str) -> Iterator[None]:
+    """No object is swept until the recipe at `draft` is in its place."""
+    with ExitStack() as held:
+        with layout.turn("objects"):  # A sweep that waits is not overtaken.
+            held.enter_context(FileLock(f"{layout.root}/objects", fcntl.LOCK_SH))
+        try:
+            yield
+        finally:
+            if os.path.exists(draft):
+                mark_unswept(layout)
+
+
+def finish(
+    layout: StoreLayout, owner: Owner, patient: bool = False, always: bool = False
+) -> int | None:
+    """Delete the trash, and the objects that no recipe names. Gives the bytes of those.
+
+    None if objects are being added, after waiting a while if it is `patient`.
+    """
+    empty_trash(layout, owner)
+    if not (always or os.path.exists(f"{layout.root}/unswept")):
         return 0
-    return size
+    deadline = time.monotonic() + _PATIENCE * patient
+    with layout.turn("objects"):
+        while True:
+            with claim(f"{layout.root}/objects") as free:
+                if free:
+                    unlink(f"{layout.root}/unswept")
+                    return _sweep_objects(layout, owner)
+            if time.monotonic() > deadline:
+                return None
+            time.sleep(0.05)
+
+
+def _sweep_objects(layout: StoreLayout, owner: Owner) -> int:
+    if os.path.isdir(f"{layout.root}/links"):
+        owner(remove_lone_links, f"{layout.root}/links")
+    unused = objects.stored(f"{layout.root}/objects")
+    for name in listdir(f"{layout.root}/recipes") if unused else ():
+        with suppress(FileNotFoundError):  # It has just been removed.
+            unused.difference_update(read_bytes(f"{layout.root}/recipes/{name}/names").split())
+    return objects.remove(f"{layout.root}/objects", unused)
+
+
+def remove_lone_links(pool: str) -> None:
+    for folder, _, names in os.walk(pool):
+        for name in names:
+            if os.lstat(f"{folder}/{name}").st_nlink == 1:
+                os.unlink(f"{folder}/{name}")
 
 
 def discard_abandoned(layout: StoreLayout) -> bool:
     """Clear up after processes that died. Needs the store's lock."""
     trashed = False
     for name in listdir(f"{layout.root}/work"):
-        with _claim(path := f"{layout.root}/work/{name}") as free:
-            trashed |= free and discard(layout, path)
+        with claim(path := f"{layout.root}/work/{name}") as free:
+            if free:
+                mark_unswept(layout)
+                trashed |= discard(layout, path)
     return trashed
 
 
@@ -248,14 +365,6 @@ def discard(layout: StoreLayout, folder: str) -> bool:
         os.rename(folder, f"{layout.root}/trash/{os.urandom(8).hex()}")
         return True
     return False
-
-
-@contextmanager
-def sweeping(layout: StoreLayout, owner: Owner) -> Iterator[None]:
-    """Hold the store's lock for a block, and then delete the trees that it discarded."""
-    with layout.locked():
-        yield
-    empty_trash(layout, owner)
 
 
 def empty_trash(layout: StoreLayout, owner: Owner) -> None:

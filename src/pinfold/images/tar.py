@@ -128,6 +128,10 @@ class Reader:
             self._left -= len(chunk)
             yield chunk
 
+    def absent(self) -> None:
+        """The stream lacks the current entry's content, and goes on with its padding."""
+        self.offset, self._left = self.offset + self._left, 0
+
     def _exactly(self, size: int) -> bytes:
         data = self._stream.read(size)
         self.offset += size

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
@@ -88,12 +89,13 @@ def _along(route: Route, url: httpx2.URL, tls: ssl.SSLContext) -> httpx2.HTTPTra
         return httpx2.HTTPTransport(tls, uds=route.tunnel(url.host, port))
     given = {
         n.lower().removesuffix("_proxy"): v
-        for n, v in route.environ.items()
+        for n, v in sorted(route.environ.items())  # The lower-case name wins.
         if n.lower().endswith("_proxy")
     }
-    direct = is_loopback(url.host) or proxy_bypass_environment(url.host, given)
+    direct = is_loopback(url.host) or proxy_bypass_environment(url.netloc.decode(), given)
+    proxy = None if direct else given.get(url.scheme) or given.get("all")
     return httpx2.HTTPTransport(
-        tls, proxy=None if direct else given.get(url.scheme) or given.get("all") or None
+        tls, proxy=(proxy and ("" if "://" in proxy else "http://") + proxy) or None
     )
 
 
@@ -155,17 +157,17 @@ class RegistryTransport:
     def _client(self, url: httpx2.URL) -> httpx2.Client:
         # An insecure registry is no reason to trust the hosts that it sends us on to.
         verify = self._endpoint.verify or url.netloc != self._netloc
-        proxied, route = not is_loopback(url.host), self._endpoint.route
-        key = verify, origin(url) if route else proxied
+        key, route = (verify, origin(url)), self._endpoint.route or Route(os.environ)
         with self._lock:
             if key not in self._clients:
                 try:
                     tls = self._tls(verify)
                     client = httpx2.Client(
-                        verify=tls,
-                        trust_env=proxied and not route,
+                        trust_env=False,
+                        # The Harbor registry takes a client with a cookie for a browser.
+                        cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
                         timeout=_TIMEOUT,
-                        transport=route and _along(route, url, tls),
+                        transport=_along(route, url, tls),
                     )
                 except (ValueError, ImportError, httpx2.InvalidURL):
                     message = "HTTPS_PROXY, HTTP_PROXY or ALL_PROXY is not a proxy that we can use"
@@ -176,6 +178,7 @@ class RegistryTransport:
     def _tls(self, verify: bool) -> ssl.SSLContext:
         """The system's authorities, with those and the client certificate in Docker's certs.d."""
         context = ssl.create_default_context() if verify else httpx2.create_ssl_context(False)
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Which refuses `openssl req -x509`'s.
         if route := self._endpoint.route:
             if os.path.isfile(bundle := route.environ.get("SSL_CERT_FILE", "")):
                 context.load_verify_locations(bundle)

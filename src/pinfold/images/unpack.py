@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import errno
+import filecmp
+import hashlib
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import TypeVar
+from typing import TypedDict, TypeVar
 
-from pinfold.images import limits
+from pinfold.images import limits, objects, recipes, sharing
 from pinfold.images.merged import (
     FOLDER,
     Attributes,
@@ -26,31 +28,55 @@ from pinfold.images.streams import Decompressed
 from pinfold.images.tar import Reader, TarEntry, corrupt, show
 from pinfold.kernel.paths import Fd
 from pinfold.spec.errors import ImageError
+from pinfold.trees import stubs
+from pinfold.trees.content import copy_content
 from pinfold.trees.failures import Suppress
 from pinfold.trees.remove import remove_tree
 
 T = TypeVar("T")
 
 NOBODY = 65534
+_BLOCK = 4096
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
 _LAYERS_FAULT = (errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL, errno.EMLINK)
 
 
-def unpack_layers(lowers: list[str], jobs: list[list[str]], ids: int, limit: int) -> list[int]:
-    """Unpack each [blob, diff id, new folder] on `lowers` and the jobs before it. Gives sizes."""
-    sizes = []
+class Source(TypedDict):
+    """A tar, or with a folder of `objects` a recipe. `name` is for messages."""
+
+    name: str
+    path: str
+    diff_id: str
+    objects: str | None
+    mode: str  # One of `sharing`'s.
+
+
+def unpack_layers(
+    lowers: list[str],
+    jobs: list[tuple[Source, str]],
+    ids: int,
+    limit: int,
+    pool: str = "",
+) -> list[dict[str, int]]:
+    """Unpack each into its new folder, on `lowers` and the jobs before it. Gives their sizes.
+
+    `pool` is where the mode "links" finds files to link to.
+    """
+    sizes, contents = [], {}
     with ExitStack() as stack:
         below = [stack.enter_context(Fd(os.open(path, FOLDER))) for path in reversed(lowers)]
-        for blob, diff_id, target in jobs:
+        for fd, path in zip(below, reversed(lowers), strict=True):
+            contents[fd] = stubs.object_folders([path])
+        for source, target in jobs:
             os.mkdir(target, 0o700)
             tree = Merged(stack.enter_context(Fd(os.open(target, FOLDER))), below)
             stack.callback(tree.close)
             try:
-                sizes.append(_Unpacker(tree, target, ids, limit).run(blob, diff_id))
+                sizes.append(_Unpacker(tree, target, ids, limit, contents).run(source, pool))
             except ImageError as error:
-                name = os.path.basename(blob)[:12]
-                raise ImageError(f"layer {name}: {error}", error.code) from None
+                raise ImageError(f"layer {source['name']}: {error}", error.code) from None
             tree.close()
+            contents[tree.upper] = [source["objects"]] if source["objects"] else []
             below = [tree.upper, *below]
     return sizes
 
@@ -58,11 +84,6 @@ def unpack_layers(lowers: list[str], jobs: list[list[str]], ids: int, limit: int
 def make_empty(target: str) -> None:
     os.mkdir(target)
     os.chmod(target, 0o755)
-
-
-def check_diff_id(stream: Decompressed, diff_id: str) -> None:
-    if stream.finish() != diff_id:
-        raise corrupt("its content is not what the image's config says")
 
 
 def _parts(path: bytes) -> list[bytes]:
@@ -79,34 +100,64 @@ def _parts(path: bytes) -> list[bytes]:
     return parts
 
 
+def _write(fd: int, entry: TarEntry, reader: Reader) -> None:
+    for offset, length in entry.extents:
+        for chunk in reader.content(length):
+            while chunk:
+                written = os.pwrite(fd, chunk, offset)
+                chunk, offset = chunk[written:], offset + written
+    if entry.extents != [(0, entry.size)]:
+        os.ftruncate(fd, entry.size)
+
+
 class _Unpacker:
-    def __init__(self, tree: Merged, target: str, ids: int, limit: int) -> None:
+    """`contents` has the folders of objects for each lower layer that may hold stubs."""
+
+    def __init__(
+        self, tree: Merged, target: str, ids: int, limit: int, contents: dict[int, list[str]]
+    ) -> None:
         self._tree = tree
         self._target = target
         self._ids = ids
         self._limit = limit
+        self._contents = contents
         self._size = 0
+        self._sizes = dict.fromkeys(("bytes", "content", "cloned"), 0)  # As the disk counts them.
 
-    def run(self, blob: str, diff_id: str) -> int:
-        with open(blob, "rb") as file:
-            stream = Decompressed(file, self._limit)
-            reader = Reader(stream)
-            for entry in reader:
-                try:
-                    self._add(entry, reader)
-                except OSError as error:
-                    code = "layer_corrupt" if error.errno in _LAYERS_FAULT else "image_io"
-                    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                        raise
-                    why = f"cannot create {show(entry.name)}: {error.strerror}"
-                    raise ImageError(why, code) from None
-            check_diff_id(stream, diff_id)
+    def run(self, source: Source, pool: str) -> dict[str, int]:
+        self._objects, self._mode, self._pool = source["objects"] or "", source["mode"], pool
+        if self._objects:
+            with recipes.reading(source["path"]) as (reader, entries):
+                self._add_all(reader, entries)
+        else:
+            with open(source["path"], "rb") as file:
+                reader = Reader(stream := Decompressed(file, self._limit))
+                self._add_all(reader, ((entry, None) for entry in reader))
+                recipes.check_diff_id(stream, source["diff_id"])
         self._finish()
-        return self._size
+        return self._sizes
+
+    def _add_all(self, reader: Reader, entries: Iterable[tuple[TarEntry, bytes | None]]) -> None:
+        for entry, self._object in entries:
+            try:
+                self._add(entry, reader)
+            except OSError as error:
+                code = "layer_corrupt" if error.errno in _LAYERS_FAULT else "image_io"
+                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                why = f"cannot create {show(entry.name)}: {error.strerror}"
+                raise ImageError(why, code) from None
+
+    def _count(self, size: int, shared: str = "") -> None:
+        blocks = -(-size // _BLOCK) * _BLOCK
+        self._sizes["content"] += blocks
+        if shared != "stub":
+            self._sizes[shared or "bytes"] += blocks
 
     def _finish(self) -> None:
         try:
-            self._tree.write_deletions()
+            if self._tree.write_deletions() and self._mode == "overlay":
+                os.mknod(f"{os.path.dirname(self._target)}/{stubs.DELETES}", 0o644)
         except OSError as error:
             if error.errno not in (errno.ENOTSUP, errno.EPERM):
                 raise
@@ -118,6 +169,7 @@ class _Unpacker:
         # Last, so that adding entries neither moves a folder's time nor inherits its ACL.
         for folder in self._tree.root.walk():
             if folder.made:
+                self._count(_BLOCK)
                 self._apply(self._tree.fd(folder), folder.attributes)
 
     def _add(self, entry: TarEntry, reader: Reader) -> None:
@@ -201,15 +253,39 @@ class _Unpacker:
         return Fd(self._create(folder, name, lambda at: os.open(name, _NEW_FILE, 0o600, dir_fd=at)))
 
     def _file(self, folder: Folder, name: bytes, entry: TarEntry, reader: Reader) -> None:
+        wanted = self._attributes(entry)
         with self._new_file(folder, name, entry.size) as fd:
-            for offset, length in entry.extents:
-                for chunk in reader.content(length):
-                    while chunk:
-                        written = os.pwrite(fd, chunk, offset)
-                        chunk, offset = chunk[written:], offset + written
-            if entry.extents != [(0, entry.size)]:
-                os.ftruncate(fd, entry.size)
-            self._apply(fd, self._attributes(entry))
+            if self._object and self._mode == "overlay":
+                stubs.make_stub(fd, entry.size, self._object)
+                self._count(entry.size, "stub")
+            elif self._object:
+                with stubs.open_object([self._objects], self._object) as source:
+                    if not (cloned := self._mode == "reflink" and sharing.clone(source, fd)):
+                        copy_content(source, os.fstat(source), fd)
+                self._count(entry.size, "cloned" * cloned)
+            else:
+                _write(fd, entry, reader)
+                self._count(sum(length for _, length in entry.extents))
+            self._apply(fd, wanted)
+        if self._mode == "links" and entry.size:
+            self._link_to_twin(
+                os.path.join(os.fsencode(self._target), folder.join(name)),
+                folder.join(name),
+                wanted,
+            )
+
+    def _link_to_twin(self, path: bytes, inside: bytes, wanted: Attributes) -> None:
+        """A twin has the same path too, so two of an image's files never become one."""
+        facts = hashlib.sha256(objects.hash_file(path) + ascii((inside, wanted)).encode())
+        twin = os.fsencode(self._pool) + b"/" + objects.name_of(facts.digest())
+        os.makedirs(os.path.dirname(twin), 0o700, exist_ok=True)
+        with Suppress(errno.EMLINK, errno.ENOENT, errno.ENAMETOOLONG):  # Then it stays a copy.
+            try:
+                os.link(path, twin)
+            except FileExistsError:
+                if filecmp.cmp(path, twin, shallow=False):
+                    os.link(twin, spare := f"{self._target}.link")
+                    os.rename(spare, path)
 
     def _special(self, folder: Folder, name: bytes, link: bytes | None, wanted: Attributes) -> None:
         """A symbolic link, or else a named pipe."""
@@ -250,8 +326,9 @@ class _Unpacker:
             beneath(found.layer, path, os.O_RDONLY) as old,
             self._new_file(folder, name, found.status.st_size) as new,
         ):
-            while os.sendfile(new, old, None, 1 << 30):
-                pass
+            stored = stubs.object_name(old) if (folders := self._contents[found.layer]) else None
+            with stubs.open_object(folders, stored) if stored else Fd(os.dup(old)) as content:
+                self._count(copy_content(content, os.fstat(content), new))
             self._apply(new, Attributes.of(found.status, read_xattrs(old)))
 
     def _attributes(self, entry: TarEntry) -> Attributes:

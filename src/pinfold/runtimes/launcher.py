@@ -21,7 +21,7 @@ from pinfold.rootfs.scaffold import open_source
 from pinfold.runtimes import bubblewrap
 from pinfold.spec.errors import HostError, printable
 from pinfold.spec.ids import ID_COUNT
-from pinfold.trees.stubs import object_folders
+from pinfold.trees.stubs import Stack
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -183,11 +183,7 @@ def _stage(plan: Plan, mounts: list[Mount], spaces: Namespaces) -> dict[str, str
     tops = {path: next(top for top in plan["owners"] if within(path, top)) for path in wanted}
     copies = {top: _copy(top, spaces, wanted[top]) for top in dict.fromkeys(tops.values())}
     storage = os.open(plan["storage"], os.O_PATH)
-    lowers = {name: [*map(open_source, tree["layers"])] for name, tree in plan["trees"].items()}
-    objects: dict[str, list[int]] = {
-        name: [*map(open_source, object_folders(tree["layers"]))]
-        for name, tree in plan["trees"].items()
-    }
+    stacks = {name: Stack(tree["layers"], open_source) for name, tree in plan["trees"].items()}
     plain = {name: _prepare_tree(plan, name, spaces) for name in plan["trees"]}
     kernel.mount("tmpfs", _STAGE, kernel.MS_NOSUID | kernel.MS_NODEV, "mode=755")
     for name in (_BENCH, _SPARE):
@@ -207,8 +203,9 @@ def _stage(plan: Plan, mounts: list[Mount], spaces: Namespaces) -> dict[str, str
         if (copy := plain[name]) is not None:
             trees[name] = attach(copy, f"{_STAGE}/{name}")
         else:
-            review = [os.open(places[tree["review"]], os.O_PATH)] if tree["review"] else []
-            trees[name] = _mount_overlay(plan, name, review + lowers[name], objects[name], storage)
+            if tree["review"]:
+                stacks[name].lay_on(os.open(places[tree["review"]], os.O_PATH))
+            trees[name] = _mount_overlay(plan, name, stacks[name], storage)
     if spaces.sandbox is not None and spaces.idmapped:
         become_root(spaces.sandbox)
     return trees
@@ -258,25 +255,17 @@ def _prepare_tree(plan: Plan, name: str, spaces: Namespaces) -> int | None:
     return kernel.open_tree(os.open(path, os.O_PATH))
 
 
-def _mount_overlay(
-    plan: Plan, name: str, lowers: list[int], objects: list[int], storage: int
-) -> str:
+def _mount_overlay(plan: Plan, name: str, stack: Stack, storage: int) -> str:
     place = f"{_STAGE}/{name}"
     os.mkdir(place)
     os.fchdir(storage)
-    os.chmod(name, os.fstat(lowers[-1]).st_mode & 0o7777)
-    # Naming layers by descriptor fits 500 of them in the one page that options may take.
-    os.chdir("/proc/self/fd")
-    stack = "::".join([":".join(map(str, reversed(lowers))), *map(str, objects)])
-    # With userxattr, only a lower layer's file can point into the data-only layers after "::".
-    options = (
-        f"lowerdir={stack},upperdir={storage}/{name},"
-        f"workdir={storage}/{name}.work,userxattr,index=off"
-    )
+    os.chmod(name, os.fstat(stack.top()).st_mode & 0o7777)
+    options = f"upperdir={storage}/{name},workdir={storage}/{name}.work,userxattr,index=off"
     if plan["storage"] == plan["scratch"]:
         options += ",volatile"  # fsync does nothing, and unmounting does not sync the whole disk.
     nosuid = 0 if plan["setuid"] and name == "root" else kernel.MS_NOSUID
     try:
+        options += f",lowerdir={stack.lowerdir(f'{place}-layer')}"
         kernel.mount("overlay", place, nosuid | kernel.MS_NODEV, options)
     except OSError as error:
         hint = "Overlays need Linux 5.11, and PINFOLD_HOME on ext4, XFS or Btrfs"

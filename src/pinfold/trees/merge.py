@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import stat
 
 from pinfold.spec.errors import FileError
+from pinfold.trees import stubs
 from pinfold.trees.failures import failure
 from pinfold.trees.layer import LayerWriter
 from pinfold.trees.stack import Forest, StackEntry, names_in, resolve, survey
@@ -47,9 +47,7 @@ def _merge_folder(
             by_tree.setdefault(child.tree, []).append(name)
     with node.tree.folder(folder) as top, writer.folder(folder, node.info, top, opaque) as target:
         if folder and any(is_whiteout(child.info) for child in children.values()):
-            # The layer that these whiteouts hid files of may now be merged away. The kernel lists
-            # whiteouts as names in a folder that only one layer has, unless it has an origin.
-            os.setxattr(target, "user.overlay.origin", b"")
+            stubs.hide_whiteouts(target)  # The layer that they hid files of may be merged away.
         for tree, names in by_tree.items():
             with tree.folder(folder) as source:
                 for name in names:

@@ -23,6 +23,7 @@ from pinfold.trees.capture import capture
 from pinfold.trees.changes import changes, changes_since_index
 from pinfold.trees.index import Index
 from pinfold.trees.merge import merge
+from pinfold.trees.stubs import depth
 
 Untracked = Callable[[str], object]
 
@@ -143,7 +144,8 @@ class History:
             os.unlink(instance.index(tree.last))
         tree.last = layer
         stack = [*tree.inherited, layer]
-        room = _MAX_LAYERS - len(self._image_layers) if tree.name == "root" else _MAX_LAYERS
+        below = depth(self._image_layers)
+        room = _MAX_LAYERS - below if tree.name == "root" else _MAX_LAYERS
         if len(stack) <= min(_MAX_DEPTH, room):
             return stack
         merged = layers.new(drafts)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from pinfold.trees import stubs
 from pinfold.trees.capture import capture
 from pinfold.trees.merge import merge
 from pinfold.trees.remove import remove_tree
@@ -14,6 +15,9 @@ from pinfold.trees.view import View
 
 def swapped_copy(layer: str, copy: str, swap: tuple[int, int], draft: str) -> None:
     capture(layer, draft, overlay=True, swap=swap)
+    if os.path.exists(f"{os.path.dirname(layer)}/{stubs.DELETES}"):
+        for _, _, _, folder in os.fwalk(draft):
+            stubs.hide_whiteouts(folder)
     try:
         os.rename(draft, copy)
     except OSError:

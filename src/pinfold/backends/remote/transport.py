@@ -92,6 +92,8 @@ class Transport:
             raise InvalidError("an API key has only visible ASCII characters", "unauthorized")
         self._headers = {"OPEN-SANDBOX-API-KEY": key.strip()}
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
+        if self._tls:
+            self._tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # It refuses `openssl req -x509`'s.
         self._http, self._process = self._client(), os.getpid()
 
     def _client(self) -> httpx2.Client:

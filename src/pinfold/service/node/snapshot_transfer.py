@@ -77,7 +77,7 @@ class SnapshotTransfer:
         from pinfold.images import push
 
         image = self._images.get(ref).id
-        return f"{self._repository}@{push.push_image(f'{self._state}/images', owner, image, name)}"
+        return f"{name}@{push.push_image(f'{self._state}/images', owner, image, name)}"
 
     async def fetch(self, record: SnapshotBacked) -> None:
         """Have it in this node's state directory."""

@@ -16,7 +16,8 @@ from pinfold.service.processes.table import Kind, Launch, ProcessTable
 from pinfold.spec.errors import StateError
 from pinfold.spec.values import ProcessInfo
 
-MAX_ENDED, _ENDED_SECONDS = 1024, 30
+MAX_ENDED = 1024
+_ENDED_SECONDS = 30
 _SLACK = 64  # Starts after which the jobs that have ended are forgotten.
 
 

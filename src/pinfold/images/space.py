@@ -1,0 +1,117 @@
+"""What a store takes on disk, and making that less."""
+
+from __future__ import annotations
+
+import glob
+import os
+import warnings
+from typing import TYPE_CHECKING, NamedTuple
+
+from pinfold.images import sweep
+from pinfold.images.layout import StoreLayout, listdir, read_record, unlink
+from pinfold.images.manifest import Layer
+from pinfold.spec.errors import PinfoldWarning
+from pinfold.trees.usage import usage
+
+if TYPE_CHECKING:
+    from pinfold.spec.ids import Owner
+
+
+class Space(NamedTuple):
+    """In bytes. `content` is what the layers' files would take with no sharing."""
+
+    blobs: int
+    files: int
+    content: int
+
+    @property
+    def total(self) -> int:
+        return self.blobs + self.files
+
+
+def measure(layout: StoreLayout, owner: Owner, quick: bool = False) -> Space:
+    """With `quick`, the trees are not walked: their records are believed."""
+    root, own, content = layout.root, 0, 0
+    for tree in glob.glob(f"{glob.escape(root)}/trees/*/*"):
+        info = sweep.tree_info(tree)
+        own, content = (
+            own + info.get("bytes", 0),
+            content + info.get("content", info.get("bytes", 0)),
+        )
+    blobs = usage([f"{root}/blobs", f"{root}/partial"])
+    stored = [f"{root}/objects", f"{root}/recipes"]
+    if quick:
+        return Space(blobs, usage(stored) + own, content)
+    clones = sum(
+        sweep.tree_info(tree).get("cloned", 0)
+        for tree in glob.glob(f"{glob.escape(root)}/trees/*/*")
+    )
+    return Space(blobs, owner(usage, [*stored, f"{root}/trees", f"{root}/links"]) - clones, content)
+
+
+def _next_to_go(layout: StoreLayout) -> list[str]:
+    """Those that can be had again, the least recently used first. Needs the store's lock."""
+    pulled, names = layout.pointers("pulled"), sweep.by_image(layout, "names")
+    kept = {*layout.pointers("holds").values(), *layout.pointers("cache").values()}
+    found = [
+        id
+        for id in {*pulled.values()} - kept
+        if all(pulled.get(name) == id for name in names.get(id, [id]))
+        and os.path.exists(layout.image(id))
+    ]
+    return sorted(found, key=lambda id: os.stat(layout.image(id)).st_mtime_ns)
+
+
+def evict(layout: StoreLayout, owner: Owner, most: int) -> list[str]:
+    """Remove images until the store is within `most` bytes. Gives their ids."""
+    gone = []
+    with layout.turn("evict"):
+        sweep.finish(layout, owner, patient=True)
+        over = measure(layout, owner, quick=True).total - most
+        while over > 0:
+            with layout.locked():
+                removed = next(
+                    filter(None, (sweep.evict(layout, id) for id in _next_to_go(layout))), None
+                )
+            if removed is None:
+                message = (
+                    f"the images take {over + most:,} bytes, over the cap of {most:,}, and "
+                    "the rest are in use or cannot be pulled again"
+                )
+                warnings.warn(message, PinfoldWarning, stacklevel=3)
+                break
+            gone += removed.images
+            if (freed := sweep.finish(layout, owner, patient=True)) is None:
+                break  # A long pull is in the way, and will do this when it ends.
+            over -= removed.freed + freed
+    return gone
+
+
+def drop_blobs(layout: StoreLayout, layers: list[Layer], own_work: str) -> int:
+    """Less those that other work relies on. Needs the store's lock."""
+    pinned, freed = sweep.pins(layout, own_work), 0
+    for layer in layers:
+        path = layout.blob(layer.digest)
+        if layer.digest[7:] not in pinned and os.path.exists(path):
+            freed += os.path.getsize(path)
+            os.unlink(path)
+    return freed
+
+
+def drop_copies(layout: StoreLayout, key: str) -> None:
+    """Remove the trees of copies that stubs have replaced. Needs the store's lock."""
+    needed = sweep.pins(layout)
+    for id, record in sweep.records(layout).items():
+        stubbed = read_record(layout.ready(key, id, stubs=True))
+        with sweep.claim(layout.image(id)) as free:
+            if free and stubbed:
+                unlink(layout.ready(key, id))
+                needed |= {
+                    tree.partition("/")[2]
+                    for tree in stubbed["trees"].split()
+                    if tree.startswith(f"{key}/")
+                }
+            else:
+                needed |= {*sweep.trees_of([Layer(*layer) for layer in record["layers"]])}
+    for chain in {*listdir(f"{layout.root}/trees/{key}")} - needed:
+        sweep.discard(layout, f"{layout.root}/trees/{key}/{chain}")
