@@ -21,7 +21,7 @@ _PARTS = {
 @click.command()
 @json_flag
 def df(as_json: bool) -> None:
-    """Show what takes disk space, and what sharing between images has saved.
+    """Show what takes disk space, and what sharing has saved.
 
     \b
     Example:
