@@ -75,11 +75,10 @@ class Corpus:
 
     def layer(self, sources, mtime):
         """Each install gives its files new times, so no two layers are the same."""
-        words = [
-            w
-            for path, inside in sources
-            for w in (f"--transform=s,^{str(path)[1:]},{inside},", path)
-        ]
+        words = []
+        for path, inside in sources:  # Docker refuses a layer that names a folder twice.
+            own = [each for each in sorted(path.iterdir()) if each.name not in ("bin", "share")]
+            words += [f"--transform=s,^{str(path)[1:]},{inside},", *own]
         tar = ["tar", "-c", "--owner=0", "--group=0", f"--mtime=@{mtime}", *words]
         return self.counted(subprocess.run(tar, check=True, capture_output=True).stdout)
 
