@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks import measure
 
 GROUPS = ["core", "images", "server", "streams", "workloads", "crowd", "tenants"]
-GROUPS += ["named", "docker", "harbor", "store", "notebook", "network", "evals"]
+GROUPS += ["named", "docker", "harbor", "store", "live", "notebook", "network", "evals"]
 
 
 def main():

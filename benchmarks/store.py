@@ -44,6 +44,7 @@ PACKAGES = {
     "pytest": ["8.3.5", "8.4.1"],
 }
 SITE = "usr/local/lib/python3.11/dist-packages"
+_NOT_OWN = ("bin", "share", "installed")
 WORK = {
     "import numpy and sympy": "python3 -B -c 'import numpy, sympy'",
     "read every file": "tar -c /usr/local /testbed | wc -c",
@@ -77,7 +78,7 @@ class Corpus:
         """Each install gives its files new times, so no two layers are the same."""
         words = []
         for path, inside in sources:  # Docker refuses a layer that names a folder twice.
-            own = [each for each in sorted(path.iterdir()) if each.name not in ("bin", "share")]
+            own = [each for each in sorted(path.iterdir()) if each.name not in _NOT_OWN]
             words += [f"--transform=s,^{str(path)[1:]},{inside},", *own]
         tar = ["tar", "-c", "--owner=0", "--group=0", f"--mtime=@{mtime}", *words]
         return self.counted(subprocess.run(tar, check=True, capture_output=True).stdout)

@@ -26,6 +26,7 @@ PARTS = {
 }
 _TRIES = 40  # For a moment at which there is something to hit.
 _SLOW = ("server", "everything")  # Each costs a start of the server.
+_LIVE = ("live", "hibernate")
 
 
 def pairs(part, stage, options, rng):
@@ -34,6 +35,8 @@ def pairs(part, stage, options, rng):
         scenes = [name for name in stage.scenes if (fault, name) not in stage.impossible]
         if options.quick and part.startswith("server"):
             scenes = rng.sample(scenes, 1 if fault in _SLOW else 3)
+        elif options.quick:  # These start gVisor several times.
+            scenes = [name for name in scenes if name not in _LIVE or fault == "everything"]
         for name, _ in itertools.product(scenes, range(options.rounds)):
             if options.only in f"{fault}/{name}":
                 yield fault, name

@@ -12,14 +12,17 @@ from itertools import product
 
 from pinfold import PinfoldError, PinfoldWarning, Sandbox, Snapshot
 from pinfold.backends.local.origin import image_store
+from pinfold.backends.named.backend import NamedBackend
 from pinfold.execd.root import is_staged
 from pinfold.host.keeper_client import keeper, owner
 from pinfold.trees.remove import remove_tree
 from tests.faults import fuse
 from tests.faults.census import any_on_host, descendants, until
 from tests.faults.ground import FILES, IMAGE, Child, Span, content, diff, lines
+from tests.live.rig import add, counting
 from tests.rigs.images import busybox_rootfs
 from tests.rigs.named import remove_all
+from tests.rigs.runsc import newer_runsc
 
 
 class Scene:
@@ -160,6 +163,54 @@ class Named(Scene):
         self.ground.gc()
 
 
+class Live(Capture):
+    """Memory is saved in a snapshot and for a fork, and resumed from both."""
+
+    def prepare(self):
+        self.settings |= {"runtime": "gvisor"}
+        super().prepare()
+        counting(self.box, 10)
+
+    def act(self):
+        yield (taken := self.box.snapshot(live=True)).id
+        self.box.fork(live=True).close()
+        self.box.rollback(taken)
+
+    def verify(self, acknowledged):
+        stored = [each for each in Snapshot.all() if each.name != "bystander"]
+        assert set(acknowledged) <= {each.id for each in stored}, "a snapshot is lost"
+        for snapshot in stored:
+            with Sandbox(snapshot=snapshot, tools=False, runtime="gvisor") as box:
+                assert add(box, 1) == 11 and box.rootfs.read("/tmp/root") == content("root", 0)
+
+
+class Hibernate(Named):
+    """It goes on from where it was saved, or has lost only its processes, as any that ran would."""
+
+    def prepare(self):
+        box = Sandbox(name="dev", runtime="gvisor", **self.settings)
+        box.files.write("kept", content("kept", 0))
+        counting(box, 10).detach()
+
+    def act(self):
+        Sandbox.open("dev").stop(keep_memory=True)
+        yield "hibernated"
+        yield "waking"
+        with Sandbox.open("dev") as box:
+            yield "woken"
+            box.files.write("after", "")
+
+    def verify(self, acknowledged):
+        saved = NamedBackend().open("dev").info().is_hibernated
+        assert saved or acknowledged != ["hibernated"], "the memory is lost"
+        with Sandbox.open("dev") as box:
+            assert box.files.read("kept") == content("kept", 0)
+            if saved:
+                assert add(box, 1) == 11 and not box.run("test -e after").ok
+        remove_all()
+        self.ground.gc()
+
+
 class Library:
     scenes = {  # noqa: RUF012
         "create": Create,
@@ -168,13 +219,20 @@ class Library:
         "snapshot": Capture,
         "pull": Pull,
         "delete": Delete,
+        "live": Live,
         "named": Named,
+        "hibernate": Hibernate,
     }
     faults = ("caller", "keeper", "daemon", "job", "template", "execd", "everything", "gc")
-    impossible = (("job", "write"), ("job", "patch"), *product(["daemon"], [*scenes][:-1]))
+    impossible = (
+        *product(["job"], ["write", "patch"]),
+        *product(["daemon"], [*scenes][:-2]),
+        *product(["template", "execd"], ["live", "hibernate"]),  # Neither is the host's process.
+    )
 
     def __init__(self, ground):
         warnings.simplefilter("ignore", PinfoldWarning)
+        os.environ["PINFOLD_RUNSC"] = newer_runsc()
         self.ground = ground
         self.store = image_store(str(ground.home))
         self.image = self.store.import_image(str(busybox_rootfs()), IMAGE).id
@@ -220,7 +278,9 @@ class Library:
         (record := ground.folder / "acknowledged").write_text("")
         (step, seconds), spared = ground.choose(span), self._spared()
         # A keeper's first sandbox also starts the zygote.
-        scene.warm = name != "named" and (fault == "template" or ground.rng.random() < 0.5)
+        scene.warm = name not in ("named", "hibernate") and (
+            fault == "template" or ground.rng.random() < 0.5
+        )
         caller = Child(lambda pipe: self._call(scene, step, pipe))
         caller.hear()
         started = time.monotonic()

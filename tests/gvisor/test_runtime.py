@@ -9,7 +9,7 @@ import tempfile
 import pytest
 
 from pinfold import HostError, InvalidError, Pool, Sandbox, StateError
-from pinfold.runtimes.gvisor import runtime as gvisor
+from pinfold.runtimes.gvisor import runsc as gvisor
 from tests.cli.rig import User
 from tests.gvisor.differences import DIFFERENCES
 from tests.sandbox.rig import instance, output, read_until, refused
@@ -192,16 +192,13 @@ def test_the_newer_of_a_packaged_runsc_and_one_installed_by_hand_is_used(
         (tmp_path / str(date)).chmod(0o755)
     monkeypatch.setattr(gvisor, "find_program", lambda _: f"{tmp_path}/{packaged}")
     monkeypatch.setattr(gvisor, "_BY_HAND", f"{tmp_path}/{by_hand}")
-    assert gvisor.find() == (f"{tmp_path}/{chosen}", chosen)
+    assert gvisor.find()[:2] == (f"{tmp_path}/{chosen}", chosen)
 
 
 def test_runsc_has_the_programs_that_are_installed_beside_it(slow, monkeypatch):
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
-        os.chmod(folder, 0o755)  # Root's sandboxes start under other ids.
         os.makedirs(f"{folder}/gvisor-bin/sidecar")
-        runsc, release = gvisor.find()
-        copy = shutil.copy(runsc, f"{folder}/runsc")
-        monkeypatch.setattr(gvisor, "find", lambda: (copy, release))
+        monkeypatch.setenv("PINFOLD_RUNSC", shutil.copy(gvisor.find().path, f"{folder}/runsc"))
         with Sandbox(runtime="gvisor") as box:
             assert os.listdir(f"/proc/{instance(box).machine.pid}/root/gvisor-bin") == ["sidecar"]
             assert not box.run("ls /gvisor-bin").ok
@@ -285,3 +282,16 @@ def test_every_test_that_is_left_out_exists(request):
     for name in DIFFERENCES:
         file, _, test = name.partition("[")[0].partition("::")
         assert f"def {test}(" in (request.config.rootpath / "tests" / file).read_text()
+
+
+def test_a_runsc_that_is_named_wrongly_is_not_passed_over(monkeypatch, tmp_path):
+    monkeypatch.setenv("PINFOLD_RUNSC", str(tmp_path))
+    with refused("missing_program", HostError, "PINFOLD_RUNSC"):
+        Sandbox(runtime="gvisor")
+
+
+def test_another_runtime_refuses_to_copy_memory_and_names_this_one():
+    with Sandbox(runtime="namespaces") as box:
+        for call in (box.fork, box.snapshot):
+            with refused("live_unsupported", InvalidError, "gvisor"):
+                call(live=True)

@@ -80,6 +80,8 @@ def in_fixtures(scratch):
         yield "backends/local/manifest.py", manifest["format"]
         yield "service/managed/sandbox.py", dig(manifest["server"]["note"], ["format"])
         yield "trees/index.py", marshal.loads((folder / "root.index").read_bytes())[0]
+    for record in HERE.glob("checkpoint-*.json"):  # The rest of one fits only the CPU that made it.
+        yield "backends/local/checkpoints.py", json.loads(record.read_text())["format"]
     for script in HERE.glob("records-*.sql"):
         with closing(sqlite3.connect(":memory:")) as db:
             db.executescript(script.read_text())

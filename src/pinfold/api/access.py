@@ -23,6 +23,7 @@ async def _reach(connection: HTTPConnection, id: str, paused_ok: bool) -> Manage
     managed = await sandboxes.reach(id, key=api_key(connection), token=token, paused_ok=paused_ok)
     admit(connection, managed.record.tenant)
     await managed.share.stagger()
+    await sandboxes.require_loaded(managed)
     return managed
 
 

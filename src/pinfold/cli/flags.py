@@ -76,3 +76,8 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
         for name, value in flags.items()
         if value not in (None, False, ())
     }
+
+
+live_flag = click.option(
+    "--live", is_flag=True, help="Include the running processes and their memory. It needs gVisor."
+)

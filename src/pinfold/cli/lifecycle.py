@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pinfold.cli.flags import json_flag, sandbox_argument, sandboxes_argument
+from pinfold.cli.flags import json_flag, live_flag, sandbox_argument, sandboxes_argument
 from pinfold.cli.listing import show_json, when
 from pinfold.cli.progress import working
 from pinfold.cli.targets import Targets, for_each, with_targets
@@ -26,13 +26,21 @@ if TYPE_CHECKING:
     metavar="SECONDS",
     help="Kill it after this long. Default: 10.",
 )
+@click.option(
+    "--keep-memory",
+    is_flag=True,
+    help="Hibernate: write its processes to disk, to go on at the next start. It needs gVisor.",
+)
 @json_flag
 @sandboxes_argument
 @with_targets
-def stop(targets: Targets, sandboxes: tuple[str, ...], timeout: float, as_json: bool) -> None:
+def stop(
+    targets: Targets, sandboxes: tuple[str, ...], timeout: float, keep_memory: bool, as_json: bool
+) -> None:
     """Stop named sandboxes, and keep their files.
 
-    Every process gets SIGTERM first. A plain `pinfold run` ends, and keeps nothing.
+    Every process gets SIGTERM first. A plain `pinfold run` ends, and keeps nothing. A sandbox
+    that is hibernated loses its saved processes.
 
     \b
     Example:
@@ -41,7 +49,7 @@ def stop(targets: Targets, sandboxes: tuple[str, ...], timeout: float, as_json: 
     seconds = timeout and (check_timeout(timeout) or 0)
 
     def act(ref: str) -> str:
-        (handle := targets.only_local(ref, "stop")).stop(seconds)
+        (handle := targets.only_local(ref, "stop")).stop(seconds, keep_memory)
         return handle.id
 
     for_each(sandboxes, act, as_json)
@@ -160,6 +168,7 @@ def _facts(handle: NamedHandle) -> dict[str, Any]:
         "pid": status.get("pid") or None,
         "command": main["command"] if (main := stored["entrypoint"]) else None,
         "cause": status.get("cause"),
+        "hibernated": info.is_hibernated,
         "error": status.get("error") or None,
         "image_id": stored["base"]["image"] if info.name else None,
         "directory": handle.folder if info.name else None,
@@ -170,14 +179,17 @@ def _facts(handle: NamedHandle) -> dict[str, Any]:
 
 @click.command()
 @click.option("--share-workspace", is_flag=True, help="Use the same host folder, and not a copy.")
+@live_flag
 @sandbox_argument
 @click.argument("name", required=False)
 @with_targets
-def fork(targets: Targets, sandbox: str, name: str | None, share_workspace: bool) -> None:
+def fork(
+    targets: Targets, sandbox: str, name: str | None, share_workspace: bool, live: bool
+) -> None:
     """Make a new sandbox from a copy of one's files.
 
-    The copy is called NAME, has the same settings, and is stopped. That of a server's sandbox has
-    no name, and runs.
+    The copy is called NAME, has the same settings, and is stopped, or with --live,
+    hibernated. That of a server's sandbox has no name, and runs.
 
     \b
     Example:
@@ -189,13 +201,13 @@ def fork(targets: Targets, sandbox: str, name: str | None, share_workspace: bool
         if name is None:
             raise click.UsageError("give a NAME for the new sandbox")
         with working("Copying"):
-            id = NamedBackend().fork(handle, name, share_workspace).id
+            id = NamedBackend().fork(handle, name, share_workspace, live).id
     elif name is not None:
         targets.remote_id(sandbox)
         raise InvalidError("the fork of a server's sandbox cannot have a name")
     else:
         with targets.server.get(targets.remote_id(sandbox)) as box, working("Copying"):
-            id = (child := box.fork(share_workspace=share_workspace)).id
+            id = (child := box.fork(share_workspace=share_workspace, live=live)).id
             child.detach()
     click.echo(id)
 
@@ -207,7 +219,8 @@ def fork(targets: Targets, sandbox: str, name: str | None, share_workspace: bool
 def rollback(targets: Targets, sandbox: str, snapshot: str) -> None:
     """Put a sandbox's files back as a snapshot has them.
 
-    Its processes end. A workspace on the host is put back too, whoever has changed it since.
+    Its processes end, and those of a live snapshot go on. A workspace on the host is put back too,
+    whoever has changed it since.
 
     \b
     Example:

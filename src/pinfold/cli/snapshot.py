@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 import pinfold
-from pinfold.cli.flags import json_flag, sandbox_argument
+from pinfold.cli.flags import json_flag, live_flag, sandbox_argument
 from pinfold.cli.listing import show_json, show_table, when
 from pinfold.cli.progress import working
 from pinfold.cli.targets import Targets, with_targets
@@ -25,10 +25,11 @@ def snapshot() -> None:
 
 
 @snapshot.command()
+@live_flag
 @sandbox_argument
 @click.argument("name", required=False)
 @with_targets
-def create(targets: Targets, sandbox: str, name: str | None) -> None:
+def create(targets: Targets, sandbox: str, name: str | None, live: bool) -> None:
     """Store a sandbox's files as they are now.
 
     \b
@@ -36,7 +37,7 @@ def create(targets: Targets, sandbox: str, name: str | None) -> None:
       pinfold snapshot create dev ready
     """
     with targets.handle(sandbox) as handle, working("Storing"):
-        id = handle.snapshot(None if name is None else check_snapshot_ref(name)).id
+        id = handle.snapshot(None if name is None else check_snapshot_ref(name), live).id
     click.echo(id)
 
 
@@ -54,12 +55,18 @@ def ls(as_json: bool) -> None:
         show_json(
             [
                 {"id": s.id, "name": s.name, "created": when(s.created), "image": s.image}
+                | ({"live": True} if s.live else {})
                 for s in found
             ]
         )
         return
     table = [
-        (s.id, when(s.created), s.image[7:19] if s.image else "host", printable(s.name or ""))
+        (
+            s.id + " (live)" * s.live,
+            when(s.created),
+            s.image[7:19] if s.image else "host",
+            printable(s.name or ""),
+        )
         for s in found
     ]
     show_table(("ID", "CREATED", "IMAGE", "NAME"), table)

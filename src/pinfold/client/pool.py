@@ -22,6 +22,11 @@ MAX_SIZE = 4096
 _LONGEST_BACKOFF = 30.0
 _HEAD_START = 0.005  # Refilling would take the GIL from the taker's first command.
 
+_RESEED = """[
+    __import__("sys").modules[name].seed()
+    for name in ("random", "numpy.random", "torch") if name in __import__("sys").modules
+]"""
+
 
 class Stock:
     """Keeps `size` unused sandboxes, making one on its own thread whenever one is taken."""
@@ -44,8 +49,13 @@ class Stock:
     async def _make(self) -> AsyncSandbox:
         box = await sandbox_over(await offload(self.template.create))
         try:
-            if self._kernels:
+            if self.template.is_copy(handle_of(box)):
+                await interpreter_of(box).warm({"python": _RESEED})
+            elif self._kernels:
                 await interpreter_of(box).warm(self._kernels)
+                # Copies share their random state. Python's can be renewed, unless it is meant.
+                if [*self._kernels] == ["python"] and "seed" not in self._kernels["python"]:
+                    await offload(lambda: self.template.copy_from(handle_of(box)))
         except BaseException:
             await box.close()
             raise

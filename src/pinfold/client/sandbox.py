@@ -68,7 +68,8 @@ class AsyncSandbox:
         userns: Let commands make user namespaces, as browsers do.
         filesystem: With "host", the host's files are writable, and only the network is confined.
         image: An OCI image to use as the root. It is pulled if it is not stored.
-        snapshot: A snapshot to start from, or its id or name.
+        snapshot: A snapshot to start from, or its id or name. A live one's processes go on,
+            unless ":files" follows the id or name.
         user: The image's user that runs commands, as `name`, `uid` or `name:group`.
         memory: The memory limit, such as "512Mi".
         cpus: The CPU limit, such as 1.5.
@@ -223,17 +224,20 @@ class AsyncSandbox:
         await offload(self._lasting("detach").detach)
         await self.close()
 
-    async def stop(self, timeout: float = 10) -> None:
+    async def stop(self, timeout: float = 10, *, keep_memory: bool = False) -> None:
         """End a named sandbox's processes, whoever else uses it, and close it. Its files stay.
 
         Args:
             timeout: Seconds between SIGTERM and SIGKILL.
+            keep_memory: Write the processes to disk instead, to go on at the next start.
 
         Raises:
-            InvalidError: It has no name.
+            InvalidError: It has no name, or its runtime cannot save memory.
         """
         seconds = 0 if timeout == 0 else check_timeout(timeout) or 0
-        await offload(partial(self._lasting("stop").stop, seconds))
+        await offload(
+            partial(self._lasting("stop").stop, seconds, check_flag("keep_memory", keep_memory))
+        )
         await self.close()
 
     async def remove(self) -> None:
@@ -777,11 +781,12 @@ class AsyncSandbox:
         review: AsyncReview = await offload(self._handle.review)
         return review
 
-    async def snapshot(self, name: str | None = None) -> pinfold.Snapshot:
-        """Store the files, but not the processes, as they are at one moment.
+    async def snapshot(self, name: str | None = None, *, live: bool = False) -> pinfold.Snapshot:
+        """Store the files as they are at one moment.
 
         Args:
             name: A name to find it by. If it is used again, it means the newest snapshot.
+            live: Also store the processes, with their memory. It needs the gVisor runtime.
 
         Returns:
             The snapshot, which is kept until it is deleted.
@@ -789,25 +794,29 @@ class AsyncSandbox:
         Raises:
             InvalidError: The name is wrong, or the sandbox has `review` or `filesystem="host"`.
             FileError: It cannot be stored.
+            StateError: A process has something open that cannot be saved.
         """
-        work = partial(self._handle.snapshot, None if name is None else check_snapshot_ref(name))
+        name = None if name is None else check_snapshot_ref(name)
+        work = partial(self._handle.snapshot, name, check_flag("live", live))
         taken: Snapshot = await offload(work, lambda taken: taken.delete(), interrupted="stop")
         return taken
 
-    async def fork(self, *, share_workspace: bool = False) -> Self:
+    async def fork(self, *, share_workspace: bool = False, live: bool = False) -> Self:
         """Start a new sandbox with these settings and a copy of these files.
 
         Args:
             share_workspace: Give it the same host directory, in place of a copy of it.
+            live: Also copy the processes, with their memory. It needs the gVisor runtime.
 
         Returns:
-            The new sandbox, which has none of this one's processes.
+            The new sandbox. Unless it is live, it has none of this one's processes.
 
         Raises:
             InvalidError: The sandbox has `review` or `filesystem="host"`.
             StateError: The sandbox is closed or lost.
         """
-        work = partial(self._handle.fork, check_flag("share_workspace", share_workspace or False))
+        shares = check_flag("share_workspace", share_workspace or False)
+        work = partial(self._handle.fork, shares, check_flag("live", live))
         child = await offload(work, lambda child: child.close(), interrupted="stop")
         return object.__new__(type(self))._bind(child)
 
@@ -815,7 +824,7 @@ class AsyncSandbox:
         """End every process and put the files back, those of a host workspace included.
 
         Args:
-            snapshot: A snapshot, or its id or name.
+            snapshot: A snapshot, or its id or name. A live one's processes go on.
 
         Raises:
             ImageError: There is no such snapshot.

@@ -58,11 +58,14 @@ class AsyncRemoteSandbox(AsyncSandbox):
         asked = check_int("port", port, 1, 65535), check_int("lifetime", lifetime, 1, 2**31)
         return await offload(lambda: self._handle.url(*asked))
 
-    async def snapshot(self, name: str | None = None) -> RemoteSnapshot:  # type: ignore[override]
-        """Have the server store the files, but not the processes, as they are at one moment.
+    async def snapshot(  # type: ignore[override]
+        self, name: str | None = None, *, live: bool = False
+    ) -> RemoteSnapshot:
+        """Have the server store the files as they are at one moment.
 
         Args:
             name: A name to find it by. If it is used again, it means the newest snapshot.
+            live: Also store the processes, with their memory. It needs the gVisor runtime.
 
         Returns:
             The snapshot, which is kept until it is deleted.
@@ -70,7 +73,16 @@ class AsyncRemoteSandbox(AsyncSandbox):
         Raises:
             ImageError: It cannot be stored.
         """
-        return cast(RemoteSnapshot, await super().snapshot(name))
+        return cast(RemoteSnapshot, await super().snapshot(name, live=live))
+
+    async def hibernate(self) -> None:
+        """Pause it by writing it to disk, which frees its memory. `resume` wakes it.
+
+        Raises:
+            InvalidError: The server's runtime cannot save memory.
+            StateError: A process has something open that cannot be saved, or the sandbox is closed.
+        """
+        await self._complete(self._handle.hibernate)
 
 
 class RemoteSandbox(Sandbox):
@@ -82,6 +94,7 @@ class RemoteSandbox(Sandbox):
         self._adopt(drive(twin.__aenter__()))
 
     detach = _blocking(AsyncRemoteSandbox.detach)
+    hibernate = _blocking(AsyncRemoteSandbox.hibernate)
     url = _blocking(AsyncRemoteSandbox.url)
     snapshot = _blocking(AsyncRemoteSandbox.snapshot)  # type: ignore[arg-type]
     fork = _giving(lambda twin: RemoteSandbox(twin), AsyncRemoteSandbox.fork)

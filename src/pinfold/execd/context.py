@@ -28,15 +28,13 @@ class Context:
             if f"{found.st_dev}:{found.st_ino}" != identity:
                 raise Refusal("bad_mount", f"{path} was replaced while the sandbox was starting")
         self.loop, self.platform, self.clock = loop, platform, SharedClock()
-        self.image, self.env, self.cwd = setup["image"], setup["env"], setup["cwd"]
-        self.home_declared, self._shared = setup["home_declared"], setup["shared"]
+        self.image = setup["image"]
         self.account, self.switches_users = setup["account"], setup["switches_users"]
         self.emulates_users = "one_id" in setup["intercepts"]
         self.whole = Root("/", True, self._shows, platform.openat)
         workspace = os.path.realpath(setup["workspace"])
         self.workspace = Root(workspace, workspace == "/", self._shows, platform.openat)
-        if not os.path.isdir(self.cwd):
-            raise Refusal("invalid_argument", f"cwd {self.cwd} is not a folder in the sandbox")
+        self._take(setup)
         self._groups: list[int] = []
         self.held: set[int] = set()  # Processes that were already stopped when all were.
         self.check_setuid: Callable[[int], None] | None = None  # The guard's, if there is one.
@@ -45,6 +43,17 @@ class Context:
                 os.setgroups([])
             except PermissionError:
                 raise Refusal("permission_denied", "the image's root has no capabilities") from None
+
+    def _take(self, setup: ops.Setup) -> None:
+        self.env, self.cwd = setup["env"], setup["cwd"]
+        self.home_declared, self._shared = setup["home_declared"], setup["shared"]
+        if not os.path.isdir(self.cwd):
+            raise Refusal("invalid_argument", f"cwd {self.cwd} is not a folder in the sandbox")
+
+    def renew(self, setup: ops.Setup) -> None:
+        """After a checkpoint is restored, the settings are those of the new sandbox."""
+        self._take(setup)
+        self.platform.renew(setup)
 
     def add_groups(self, groups: list[int]) -> None:
         self._groups, self.account = groups, self._with_groups(self.account, groups)

@@ -24,12 +24,15 @@ class LimitMonitor:
     ) -> None:
         self._loop, self._jobs, self._counters = loop, jobs, counters
         self._refused = 0
-        self.largest_file = largest_file
-        if largest_file:
-            self.largest_file = min(largest_file, process.getrlimit(process.RLIMIT_FSIZE)[1])
-            process.setrlimit(process.RLIMIT_FSIZE, self.largest_file, self.largest_file)
+        self.limit_files(largest_file)
         if "too_many_processes" in counters:
             loop.watch(counters["too_many_processes"], select.EPOLLPRI, self._fork_refused)
+
+    def limit_files(self, largest: int | None) -> None:
+        self.largest_file = largest
+        if largest:
+            self.largest_file = min(largest, process.getrlimit(process.RLIMIT_FSIZE)[1])
+            process.setrlimit(process.RLIMIT_FSIZE, self.largest_file, self.largest_file)
 
     def _count(self, cause: str) -> int:
         try:

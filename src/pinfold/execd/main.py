@@ -43,6 +43,7 @@ _OPS = {
     "terminate": ("control", "terminate", False),
     "disk": ("control", "disk", True),
     "usage": ("control", "usage", False),
+    "route": ("relay", "route", False),
     "stat": ("files", "describe", False),
     "list": ("files", "listing", False),
     "read": ("files", "read", False),
@@ -80,6 +81,9 @@ class _Daemon:
             raise Refusal("invalid_argument", f"{op} {stream.action}: {error}") from None
         if op == "setup" and self._processes is None:
             return self._set_up(stream, fields)
+        if op == "setup" and self._processes and fields.get("resumed"):
+            self._processes.context.renew(fields)
+            return stream.finish({"version": VERSION})
         if op == "reset":
             stream.reset_others()
             return stream.finish({})

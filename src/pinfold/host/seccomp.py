@@ -40,12 +40,12 @@ _GET_IDS = "getuid geteuid getgid getegid getuid32 geteuid32 getgid32 getegid32"
 _ASK_EXECD = 0x7FC00000  # SECCOMP_RET_USER_NOTIF
 _ON_OVERLAY = ((), ("high_ids",), ("one_id",), ("one_id", "no_userns"))
 # Every set of parts that execd, or a program of its, may ask for.
-INTERCEPTIONS = [("setuid_guard",), ("one_id",), ("as_root",)] + [
+INTERCEPTIONS = [("setuid_guard",), ("setuid_guard", "no_xattrs"), ("one_id",), ("as_root",)] + [
     (*guard, "renames", *ids) for guard in ((), ("setuid_guard",)) for ids in _ON_OVERLAY
 ]
 _TERMINAL_INJECTION = (0x5412, 0x541C)  # TIOCSTI, TIOCLINUX
 _FAMILIES = (38, 40)  # AF_ALG, and AF_VSOCK, which reaches the hypervisor from any namespace.
-_FCHMODAT2 = 452  # Newer than many a libseccomp.
+_FCHMODAT2, _SETXATTRAT = 452, 463  # Newer than many a libseccomp.
 _O_CREAT_OR_TMPFILE = (0o100, 0o20000000)
 _INT = 0xFFFFFFFF  # The kernel ignores the upper half of an int, so a rule must too.
 
@@ -117,6 +117,10 @@ def compile_interception(parts: tuple[str, ...]) -> bytes:
     stranger = seccomp.Arg(5, seccomp.NE, COOKIE_PLACEHOLDER)
     if "setuid_guard" in parts:
         _guard_setuid(seccomp, rules, stranger)
+    if "no_xattrs" in parts:  # For a program that needs CAP_SETFCAP, and must leave no file one.
+        unsupported = seccomp.ERRNO(errno.EOPNOTSUPP)
+        _add(seccomp, rules, unsupported, "setxattr lsetxattr fsetxattr")
+        rules.add_rule(unsupported, _SETXATTRAT)
     if "renames" in parts:
         _add(seccomp, rules, _ASK_EXECD, "rename renameat")
         rules.add_rule(_ASK_EXECD, "renameat2", stranger)

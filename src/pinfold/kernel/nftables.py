@@ -27,7 +27,8 @@ _VERDICT_REGISTER, _REGISTER = 0, 1
 _META_MARK, _META_L4PROTO = 3, 16
 _LINK_HEADER, _NETWORK_HEADER, _TRANSPORT_HEADER = 0, 1, 2
 _DESTINATION_OFFSET = {4: 16, 16: 24}  # By the length of an address.
-_PORT_IS_GIVEN = 2
+_SOURCE_OFFSET, _PORT_IS_GIVEN = 12, 2
+PREROUTING, POSTROUTING = 0, 4
 _LOG_GROUP, _LOGGED_BYTES = 1, 2048
 
 
@@ -77,7 +78,13 @@ def to_network(address: bytes, prefix: int | None = None) -> bytes:
     """With no `prefix`, that one address."""
     size = len(address)
     mask = b"" if prefix is None else ((1 << prefix) - 1 << 8 * size - prefix).to_bytes(size)
+    address = bytes(map(int.__and__, address, mask)) or address
     return _header_has(_NETWORK_HEADER, _DESTINATION_OFFSET[size], address, mask)
+
+
+def from_address(address: bytes) -> bytes:
+    """For IPv4."""
+    return _header_has(_NETWORK_HEADER, _SOURCE_OFFSET, address)
 
 
 def frame_has(offset: int, value: bytes, mask: bytes = b"") -> bytes:
@@ -88,6 +95,18 @@ def frame_has(offset: int, value: bytes, mask: bytes = b"") -> bytes:
 def redirect(port: int) -> bytes:
     load = _expression(b"immediate", _REGISTER, [_attribute(1, port.to_bytes(2))])
     return load + _expression(b"redir", _REGISTER, _REGISTER, _PORT_IS_GIVEN)
+
+
+def translate(address: bytes, port: int | None = None) -> bytes:
+    """Give an IPv4 connection another destination."""
+    values = [address] if port is None else [address, port.to_bytes(2)]
+    loads = [_expression(b"immediate", n, [_attribute(1, v)]) for n, v in enumerate(values, 1)]
+    ports = [] if port is None else [2, 2]
+    return b"".join(loads) + _expression(b"nat", 1, _socket.AF_INET, 1, 1, *ports)
+
+
+def masquerade() -> bytes:
+    return _expression(b"masq")
 
 
 def hold(mark: int) -> bytes:
@@ -150,9 +169,11 @@ def unfilter_device(link: _socket.socket, device: str) -> None:
     _apply(link, _NETDEV, [(_DELTABLE, 0, [_attribute(1, device.encode() + b"\0")])])
 
 
-def _commit(family: int, first: int, name: bytes, priority: int, rules: list[bytes]) -> None:
-    """Give a NAT chain for outgoing packets these rules, whole or not at all."""
-    table, hook = _attribute(1, _NAME), [_attribute(1, _LOCAL_OUT), _attribute(2, priority)]
+def _commit(
+    family: int, first: int, name: bytes, priority: int, rules: list[bytes], at: int = _LOCAL_OUT
+) -> None:
+    """Give a NAT chain these rules, whole or not at all."""
+    table, hook = _attribute(1, _NAME), [_attribute(1, at), _attribute(2, priority)]
     kind, chain = (_attribute(4, hook), _attribute(7, b"nat\0")), _attribute(2, name)
     changes = [(_NEWTABLE, _CREATE | first, [table])]
     changes.append((_NEWCHAIN, _CREATE, [table, _attribute(3, name), *kind]))
@@ -178,9 +199,9 @@ def load(family: int, rules: list[bytes]) -> bool:
     return True
 
 
-def replace(family: int, chain: str, rules: list[bytes]) -> None:
+def replace(family: int, chain: str, rules: list[bytes], hook: int = _LOCAL_OUT) -> None:
     """Set the rules of one more chain, which a connection meets before that of `load`."""
-    _commit(family, 0, chain.encode() + b"\0", _NAT_PRIORITY - 1, rules)
+    _commit(family, 0, chain.encode() + b"\0", _NAT_PRIORITY - 1, rules, hook)
 
 
 def open_log() -> _socket.socket:

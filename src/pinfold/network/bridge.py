@@ -19,8 +19,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from ipaddress import IPv4Address, IPv4Interface, IPv4Network
 from typing import TYPE_CHECKING
 
-from pinfold.kernel import nftables
-from pinfold.network import netlink, netns
+from pinfold.kernel import netlink, nftables
+from pinfold.network import netns
+from pinfold.protocol import link
 from pinfold.spec.errors import HostError, StateError, raise_if_exhausted
 
 if TYPE_CHECKING:
@@ -161,6 +162,9 @@ class Inside:
         netlink.add_subnet(
             self._links, index, address.ip.packed, subnet.prefixlen, subnet.broadcast_address.packed
         )
+        with suppress(OSError):  # There is one only if the sandbox has a network stack of its own.
+            netlink.link_state(self._links, link.DEVICE)
+            netlink.forward_from(self._links, device)
         netlink.set_up(self._links, device, True)
         for group in map(IPv4Network, netns.GROUPS):
             netlink.add_route(self._links, index, group.network_address.packed, group.prefixlen)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeVar
 
-from pinfold.network import netlink
+from pinfold.kernel import netlink
 from pinfold.network.answers import Answers
 from pinfold.network.local import LocalNetwork
 from pinfold.network.loop import in_thread

@@ -40,6 +40,7 @@ MAX_MIRRORS = 128
 _SOCKETS_AT_ONCE = 16  # Entering the namespace costs a fork.
 
 Plug = Callable[[list[int]], None]
+Relay = Callable[[list[tuple[str, int, int]]], None]
 
 
 def _mirrored(policy: Policy) -> set[Endpoint]:
@@ -58,7 +59,7 @@ def _mirrored(policy: Policy) -> set[Endpoint]:
 
 
 def _subnets(places: Sequence[Place]) -> list[str]:
-    return [str(place.network.subnet) for place in places]
+    return [f"{place.address}/{place.network.subnet.prefixlen}" for place in places]
 
 
 def require_allowed(policy: Policy | None, vault: Vault) -> None:
@@ -113,7 +114,10 @@ class Gateway:
         self._sandbox: Enter | None = None
         self._host_environ = environ or {}
         self._held_families: list[int] = []
-        self._revision = 1 if vault != Vault() else 0
+        self._relay: Relay | None = None
+        self._routes: dict[Endpoint, int] = {}
+        self.vault_revision = 1 if vault != Vault() else 0
+        """0 until there has been a vault, then one more with each change."""
         verdict_log = VerdictLog(limits, audit)
         try:
             self._enforcer = Enforcer(policy, vault, verdict_log, limits, environ, allow_private)
@@ -159,6 +163,11 @@ class Gateway:
         bundle = (authority.certificate if authority else b"") + self._enforcer.certificates
         return files | {CA_BUNDLE: bundle} if bundle else files
 
+    def adopt_authority(self, saved: bytes) -> None:
+        """Take the CA that the sandbox's processes already trust, if it is to have one."""
+        if authority := self._enforcer.authority:
+            self._enforcer.authority = type(authority)(saved)
+
     @property
     def saved_authority(self) -> bytes | None:
         """The CA with its private key, which is as secret as the vault."""
@@ -174,12 +183,13 @@ class Gateway:
                     return
         raise StateError("the sandbox's gateway is closed, or belongs to another process")
 
-    def attach(self, enter: Enter, plug: Plug | None = None) -> None:
+    def attach(self, enter: Enter, plug: Plug | None = None, relay: Relay | None = None) -> None:
         """Serve a sandbox's network namespace, in place of any earlier one.
 
         `enter(function, *args)` calls a function of `netns` in a new single-threaded process,
         with the sandbox's pidfd first, and returns its data and descriptors. `plug` takes over
-        the descriptors with which the sandbox is connected to its networks.
+        the descriptors with which the sandbox is connected to its networks. If the sandbox is
+        linked, `relay` is given each loopback address and port, with the port that it leads to.
         """
         with self._open():
             self._detach()
@@ -199,7 +209,8 @@ class Gateway:
                 return [socket.socket(fileno=fd) for fd in fds]
 
             loop.run(self._listeners.open(roles, facts["ipv6"], facts["resumed"], make))
-            self._held_families = facts["held"]
+            self._held_families, self._enforcer.local.linked = facts["held"], facts["linked"]
+            self._relay, self._routes = relay if facts["linked"] else None, {}
             self._sandbox, self.redirect_problem = enter, facts["problem"]
             try:
                 self.replace_policy(self.policy)
@@ -239,10 +250,28 @@ class Gateway:
                 missing = sorted(wanted - self._listeners.mirrors.keys())
                 _, fds = self._sandbox(netns.listen, missing, sorted(wanted), self._held_families)
                 fresh = {at: socket.socket(fileno=fd) for at, fd in zip(missing, fds, strict=True)}
+            if self._sandbox and self._relay:
+                self._reroute(self._relay, wanted, fresh)
             loop.run(self._listeners.set_policy(policy, wanted, fresh))
         if self.on_policy:
             self.on_policy()
         return policy
+
+    def _reroute(
+        self, relay: Relay, wanted: set[Endpoint], fresh: dict[Endpoint, socket.socket]
+    ) -> None:
+        routes = {
+            at: fresh[at].getsockname()[1] if at in fresh else self._routes[at] for at in wanted
+        }
+        routes["127.0.0.1", netns.PROXY_PORT] = netns.PROXY_PORT
+        try:
+            if routes != self._routes:
+                relay([(*at, port) for at, port in routes.items()])
+        except BaseException:
+            for sock in fresh.values():
+                sock.close()
+            raise
+        self._routes = routes
 
     def patch_policy(self, rules: Iterable[Rule] = (), *, remove: Iterable[str] = ()) -> Policy:
         """Drop the rules whose targets are in `remove`, then put `rules` first."""
@@ -257,19 +286,14 @@ class Gateway:
     def vault(self) -> Vault:
         return self._enforcer.vault
 
-    @property
-    def vault_revision(self) -> int:
-        """0 until there has been a vault, then one more with each change."""
-        return self._revision
-
     def replace_vault(
         self, vault: Vault | Callable[[Vault], Vault], *, expected_revision: int | None = None
     ) -> int:
         """Set the vault, or apply a function to it, from the next request on."""
         with self._open():
-            if expected_revision not in (None, self._revision):
+            if expected_revision not in (None, self.vault_revision):
                 raise StateError(
-                    f"the vault is at revision {self._revision}, not {expected_revision}",
+                    f"the vault is at revision {self.vault_revision}, not {expected_revision}",
                     "vault_revision_conflict",
                 )
             vault = vault if isinstance(vault, Vault) else vault(self.vault)
@@ -281,8 +305,8 @@ class Gateway:
                     "vault_not_prepared",
                 )
             loop.run(self._listeners.set_vault(vault))
-            self._revision += 1
-            return self._revision
+            self.vault_revision += 1
+            return self.vault_revision
 
     def log(self) -> NetworkLog:
         """The verdicts so far. It can be read after `close`."""

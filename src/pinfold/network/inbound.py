@@ -9,6 +9,7 @@ import threading
 from typing import TYPE_CHECKING
 
 from pinfold.network import netns
+from pinfold.protocol import OWN_ADDRESS, link
 from pinfold.spec.checks import check_port
 from pinfold.spec.errors import StateError
 
@@ -34,7 +35,7 @@ class Inbound:
     def attach(self, enter: Enter | None) -> None:
         """Lead to another sandbox from now on. Published ports stay open."""
         with self._lock:
-            self._enter = enter
+            self._enter, self._linked = enter, False
             self._drop_spares()
 
     def _drop_spares(self) -> None:
@@ -52,7 +53,7 @@ class Inbound:
             if self._enter is None:
                 return socket.socket(family)
             if not self._spare.get(family):
-                _, fds = self._enter(netns.sockets, int(family), BATCH)
+                self._linked, fds = self._enter(netns.sockets, int(family), BATCH)
                 self._spare[family] = [socket.socket(fileno=fd) for fd in fds]
             return self._spare[family].pop()
 
@@ -65,7 +66,11 @@ class Inbound:
             try:
                 sock = self._socket(family)
                 sock.settimeout(timeout)
-                sock.connect((address, port))
+                sock.connect((OWN_ADDRESS, link.RELAY_PORT) if self._linked else (address, port))
+                if self._linked:
+                    sock.sendall(link.request(address, port))
+                    if sock.recv(1) != link.CONNECTED:
+                        raise ConnectionRefusedError(errno.ECONNREFUSED, "")
                 sock.settimeout(None)
                 return sock
             except OSError as error:

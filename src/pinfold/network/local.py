@@ -17,6 +17,7 @@ from typing import NamedTuple, Protocol
 from pinfold.network import netns
 from pinfold.network.loop import in_thread
 from pinfold.network.streams import Tcp
+from pinfold.protocol import OWN_ADDRESS, link
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.network import Address, AddressRange, as_address
 
@@ -51,6 +52,7 @@ class LocalNetwork:
         self.ranges: list[AddressRange] = [*map(ip_network, _OWN)]
         self.hostname = "pinfold"
         self.joined: Sequence[Place] = ()
+        self.linked = False  # See netns.py.
         self._make: MakeSockets | None = None
         self._spare: dict[int, list[socket.socket]] = {}
         self._refilling = asyncio.Lock()
@@ -63,6 +65,8 @@ class LocalNetwork:
         if host.endswith(".localhost"):
             return [_IPV4]
         if host == self.hostname:  # A server that binds it can then be reached by the members.
+            if self.linked and self.joined:
+                return [ip_address(OWN_ADDRESS)]
             return [place.address for place in self.joined] or [_IPV4]
         for network, _ in self.joined:
             if found := network.addresses(host):
@@ -95,10 +99,19 @@ class LocalNetwork:
             family = socket.AF_INET if address.version == 4 else socket.AF_INET6
             stream = Tcp(await self._socket(int(family)))
             try:
-                await stream.connect(str(address), port)
+                await self._connect(stream, str(address), port)
                 return stream
             except BaseException as error:
                 stream.close()
                 if not isinstance(error, OSError):
                     raise
         raise ConnectionRefusedError
+
+    async def _connect(self, stream: Tcp, address: str, port: int) -> None:
+        if not self.linked:
+            return await stream.connect(address, port)
+        await stream.connect(OWN_ADDRESS, link.RELAY_PORT)
+        await stream.send(link.request(address, port))
+        if await asyncio.get_running_loop().sock_recv(stream.sock, 1) != link.CONNECTED:
+            raise ConnectionRefusedError
+        return None

@@ -6,6 +6,9 @@ return `(plain data, descriptors)`. A socket stays in the namespace that it was 
 holds it afterwards.
 
 The redirect is a convenience, not the barrier: no device in the namespace leads out.
+
+A sandbox with a network stack of its own is *linked*: it lies beyond a device of this namespace,
+which routes for it. See `protocol.link`.
 """
 
 from __future__ import annotations
@@ -14,11 +17,10 @@ import _socket as socket  # `socket` would take longer to import than all of thi
 import fcntl
 import os
 
-from pinfold.kernel import nftables
+from pinfold.kernel import netlink, nftables
 from pinfold.kernel.mounts import CLONE_NEWNET, CLONE_NEWUSER, setns, unshare
 from pinfold.kernel.pidfd import Pidfd
-from pinfold.network import netlink
-from pinfold.protocol import OWN_ADDRESS
+from pinfold.protocol import OWN_ADDRESS, link
 from pinfold.spec.errors import HostError, StateError
 
 TYPE_CHECKING = False
@@ -62,7 +64,7 @@ def _join(pidfd: int) -> None:
 def _bound(address: str, port: int, kind: int = socket.SOCK_STREAM) -> socket.socket:
     made = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, kind)
     try:
-        if kind == socket.SOCK_STREAM:
+        if kind == socket.SOCK_STREAM or address == link.GATEWAY_ADDRESS:
             made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         made.bind((address, port))
         if kind == socket.SOCK_STREAM:
@@ -84,13 +86,20 @@ def _has_ipv6() -> bool:
     return True
 
 
+def _is_linked() -> bool:
+    return any(name == link.DEVICE for _, name in socket.if_nameindex())
+
+
+def _within(family: int, target: str) -> bytes:
+    address, _, prefix = target.partition("/")
+    return nftables.to_network(socket.inet_pton(family, address), int(prefix) if prefix else None)
+
+
 def _rules(family: int, hold: bool, subnets: Subnets) -> list[bytes]:
-    """`subnets` are those of the networks that the sandbox has joined."""
+    """`subnets` are the sandbox's addresses, with their prefixes, on its networks."""
 
     def spare(target: str) -> bytes:
-        address, _, prefix = target.partition("/")
-        packed = socket.inet_pton(family, address)
-        return nftables.to_network(packed, int(prefix) if prefix else None) + nftables.RETURN
+        return _within(family, target) + nftables.RETURN
 
     ipv4 = family == socket.AF_INET
     udp, tcp = nftables.protocol(socket.IPPROTO_UDP), nftables.protocol(socket.IPPROTO_TCP)
@@ -107,6 +116,31 @@ def _rules(family: int, hold: bool, subnets: Subnets) -> list[bytes]:
     ]
 
 
+def _load_linked(hold: bool, subnets: Subnets) -> bool:
+    """As `_rules`, for packets that come over the link. Members' packets are passed on to it."""
+    family, to = socket.AF_INET, nftables.translate
+    own, gateway = map(socket.inet_aton, (OWN_ADDRESS, link.GATEWAY_ADDRESS))
+    its = nftables.from_address(own)
+    udp, tcp = nftables.protocol(socket.IPPROTO_UDP), nftables.protocol(socket.IPPROTO_TCP)
+    dns = nftables.to_port(DNS_PORT) + to(gateway, RESOLVER_PORT)
+    redirect = tcp + to(gateway, REDIRECT_PORT)
+    rules = [
+        *(_within(family, each.partition("/")[0]) + to(own) for each in subnets),
+        *(_within(family, each) + nftables.RETURN for each in subnets),
+        its + udp + dns,
+        its + tcp + dns,
+        its + _within(family, link.GATEWAY_ADDRESS) + nftables.RETURN,
+        *([its + tcp + nftables.hold(RELEASED)] if hold else []),
+        its + redirect,
+        its + udp + to(gateway, REDIRECT_PORT),  # It is closed, and the sender is told so.
+        nftables.DROP,
+    ]
+    first = nftables.load(family, [its + redirect])  # For a SYN that is released.
+    nftables.replace(family, "link", rules, nftables.PREROUTING)
+    nftables.replace(family, "members", [its + nftables.masquerade()], nftables.POSTROUTING)
+    return first
+
+
 def _holding(families: list[int]) -> list[tuple[str, socket.socket]]:
     """The sockets with which SYNs are held back. None, if this kernel cannot log packets."""
     try:
@@ -121,6 +155,8 @@ def _holding(families: list[int]) -> list[tuple[str, socket.socket]]:
 
 def _load(family: int, hold: bool, subnets: Subnets) -> bool:
     try:
+        if _is_linked():
+            return _load_linked(hold, subnets)
         return nftables.load(family, _rules(family, hold, subnets))
     except OSError:
         if not hold:
@@ -140,7 +176,8 @@ def _redirect(wanted: list[int], hold: bool, subnets: Subnets) -> tuple[list[int
     # A family with no redirect gets no route either, so its connections fail at once.
     for family in families:
         try:
-            netlink.add_address(family, OWN_ADDRESSES[family])
+            if not _is_linked():
+                netlink.add_address(family, OWN_ADDRESSES[family])
             netlink.add_default_route(family)
         except OSError as error:
             raise HostError(
@@ -158,21 +195,23 @@ def prepare(
     If it is `joining`, the descriptors of `_handles` come last.
     """
     _join(pidfd)
-    wanted = [socket.AF_INET, socket.AF_INET6] if _has_ipv6() else [socket.AF_INET]
+    linked = _is_linked()
+    wanted = [socket.AF_INET] + [socket.AF_INET6] * (not linked and _has_ipv6())
+    addresses = [link.GATEWAY_ADDRESS] if linked else ["127.0.0.1", "::1"]
     made = _holding(wanted)
     holds = bool(made)
     families, resumed, problem = _redirect(wanted, holds, subnets)
     if joining and problem:
         raise HostError(f"cannot join a network: {problem}", "network_unavailable")
-    made.append(("proxy", _bound("127.0.0.1", PROXY_PORT)))
-    for address in ["127.0.0.1", "::1"][: len(families) or 1]:
+    made.append(("proxy", _bound(addresses[0], PROXY_PORT)))
+    for address in addresses[: len(families) or 1]:
         port = RESOLVER_PORT if families else DNS_PORT
         made.append(("dns", _bound(address, port, socket.SOCK_DGRAM)))
         made.append(("dns-tcp", _bound(address, port)))
         if families:
             made.append(("redirect", _bound(address, REDIRECT_PORT)))
     facts = {"roles": [role for role, _ in made], "ipv6": len(families) == 2, "problem": problem}
-    facts |= {"resumed": resumed, "held": families if holds else []}
+    facts |= {"resumed": resumed, "held": families if holds else [], "linked": linked}
     return facts, [listener.detach() for _, listener in made] + (_handles() if joining else [])
 
 
@@ -218,9 +257,11 @@ def listen(
     """A listener on each of these loopback endpoints, or none at all.
 
     From now on, the SYNs that are held back on loopback are those to `mirrored`, in the families
-    that are `held`.
+    that are `held`. For a linked sandbox each is on a free port instead, which execd relays to.
     """
     _join(pidfd)
+    if _is_linked():
+        return None, [_bound(link.GATEWAY_ADDRESS, 0).detach() for _ in endpoints]
     made = [_bound(address, port) for address, port in endpoints]
     for family in held:
         rules = [
@@ -238,10 +279,12 @@ def listen(
     return None, [listener.detach() for listener in made]
 
 
-def sockets(pidfd: int, family: int, count: int) -> tuple[None, list[int]]:
-    """Unconnected TCP sockets, with which the host dials the sandbox's loopback."""
+def sockets(pidfd: int, family: int, count: int) -> tuple[bool, list[int]]:
+    """Whether it is linked, and unconnected sockets with which the host dials the sandbox."""
     _join(pidfd)
-    return None, [socket.socket(family).detach() for _ in range(count)]
+    linked = _is_linked()
+    family = socket.AF_INET if linked and family == socket.AF_INET6 else family
+    return linked, [socket.socket(family).detach() for _ in range(count)]
 
 
 def was_wanted(pidfd: int) -> tuple[bool, list[int]]:
@@ -258,5 +301,6 @@ def was_wanted(pidfd: int) -> tuple[bool, list[int]]:
     if os.path.exists("/proc/self/net/snmp6"):
         with open("/proc/self/net/snmp6") as file:
             counts |= dict(map(str.split, file))
-    telling = ("Ip:OutNoRoutes", "Ip6OutNoRoutes", "Udp:NoPorts")
+    telling = ["Ip:OutNoRoutes", "Ip6OutNoRoutes", "Udp:NoPorts"]
+    telling += ["Icmp:OutDestUnreachs", "Udp:InDatagrams"] * _is_linked()
     return any(counts.get(name, "0") != "0" for name in telling), []

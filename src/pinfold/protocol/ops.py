@@ -61,6 +61,7 @@ class Setup(TypedDict):
     container: NotRequired[ContainerSetup | None]
     platform: NotRequired[str]  # A module of execd's, for a kernel other than Linux.
     options: NotRequired[dict[str, Any]]  # For that module.
+    resumed: NotRequired[bool]  # execd comes from a checkpoint, and has had a setup before.
 
 
 class Scope(TypedDict):
@@ -116,6 +117,10 @@ class Signal(OfProcess):
 class DiskState(TypedDict):
     full: bool
     kill: bool
+
+
+class Routes(TypedDict):
+    routes: list[tuple[str, int, int]]  # A loopback address and port, and the gateway's port.
 
 
 class OfPath(Scope):
@@ -240,6 +245,7 @@ CONTINUE_ALL = Op("continue_all", Empty, Empty, action=True, private=True)
 STOP_CLOCK = Op("stop_clock", Empty, Empty, action=False, private=True)
 TERMINATE = Op("terminate", Empty, Empty, action=False, private=True)
 DISK = Op("disk", DiskState, Empty, action=True, private=True)
+ROUTE = Op("route", Routes, Empty, action=False, private=True)
 USAGE = Op("usage", Empty, Counts, action=False, private=True)
 EXEC = Op("exec", Exec, Exit, action=True)
 ATTACH = Op("attach", Attach, Exit, action=False)

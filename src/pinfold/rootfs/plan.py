@@ -62,6 +62,7 @@ class Plan(TypedDict):
     undo: dict[str, Any]
     container: ContainerPlan | None
     nest: Nest | None
+    checkpoint: str | None  # See backends/local/checkpoints.py.
 
 
 class Origin(NamedTuple):
@@ -75,6 +76,7 @@ class Origin(NamedTuple):
     env: Mapping[str, str] = {}
     workdir: str = ""
     id_swap: tuple[int, int] = (0, 0)
+    checkpoint: str | None = None
 
 
 class Trust(NamedTuple):

@@ -357,6 +357,7 @@ class Planner:
             undo={**self._shares.undo, "reclaim": reclaim, "since": time.time_ns() - 2 * 10**9},
             container=container.plan if container else None,
             nest=extras.nest,
+            checkpoint=self._origin.checkpoint,
         )
 
     def _setup(self) -> ops.Setup:

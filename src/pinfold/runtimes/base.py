@@ -18,8 +18,8 @@ from pinfold.keeper import scratch as scratches
 from pinfold.kernel.atfork import no_fork
 from pinfold.kernel.pidfd import Pidfd
 from pinfold.protocol import ops
-from pinfold.spec.errors import PinfoldError, StateError, printable
-from pinfold.spec.runtimes import RUNTIMES
+from pinfold.spec.errors import InvalidError, PinfoldError, StateError, printable
+from pinfold.spec.runtimes import RUNTIMES, can
 from pinfold.spec.sandbox import RuntimeName
 
 if TYPE_CHECKING:
@@ -152,6 +152,19 @@ class Machine:
     def _find_execd(self) -> list[Pidfd]:
         return [self._first_process()]
 
+    def require_checkpoints(self) -> None:
+        """Raise, with the way to get a sandbox that can, unless `checkpoint` can be called."""
+        able = next(name for name in RUNTIMES if can(name, "checkpoints"))
+        raise InvalidError(
+            f"this sandbox's runtime cannot save memory. Start it with the runtime {able}; "
+            "`pinfold doctor` says what that needs",
+            "live_unsupported",
+        )
+
+    def checkpoint(self, folder: str) -> dict[str, Any]:
+        """Write the memory of a frozen sandbox. Gives JSON data for `why_not_resumable`."""
+        raise NotImplementedError
+
     def why_ended(self) -> PinfoldError:
         """For when execd's socket has closed unasked."""
         try:
@@ -237,6 +250,10 @@ class Runtime(ABC):
     @abstractmethod
     def start(self, plan: Plan) -> Machine:
         """Launch `plan`, which it does not change, or refuse what it cannot do by name."""
+
+    def why_not_resumable(self, made_by: Mapping[str, Any]) -> str | None:
+        """`made_by` is what `Machine.checkpoint` gave."""
+        return f"the runtime {self.name} cannot resume processes"
 
 
 def runtime_named(name: RuntimeName) -> Runtime:

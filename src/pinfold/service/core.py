@@ -23,6 +23,7 @@ from pinfold.service.node.snapshot_transfer import SnapshotTransfer
 from pinfold.service.records.database import parse_url
 from pinfold.service.records.store import Store
 from pinfold.service.resources.builds import TemplateBuilds
+from pinfold.service.resources.hibernation import Hibernation
 from pinfold.service.resources.images import TenantImages
 from pinfold.service.resources.lifecycle import Lifecycle
 from pinfold.service.resources.networks import Networks
@@ -97,7 +98,10 @@ class Service:
         self.lifecycle = life = Lifecycle(self._node, signer.token, self.shares)
         self.pools = SharedPools(life, tasks, self.replica) if settings.role else Pools(life, tasks)
         self.networks = Networks(life, router)
-        self.sandboxes = Sandboxes(life, self.pools, self.networks, router, keys, signer)
+        self._hibernation = Hibernation(life, self.pools, self.networks, keys, tasks)
+        self.sandboxes = Sandboxes(
+            life, self.pools, self.networks, self._hibernation, router, keys, signer
+        )
         self.snapshots = Snapshots(self._node, self.sandboxes, self.pools, tasks)
         self.templates = TenantTemplates(life, self.sandboxes, self.snapshots, router, tasks)
         self._images = TenantImages(self._node, self.sandboxes)
@@ -127,7 +131,9 @@ class Service:
             if self.replica:
                 later.push_async_callback(self.replica.close)
             elif self.store.shared:
-                self.member = Membership(self.lifecycle, self.pools, self.snapshots)
+                self.member = Membership(
+                    self.lifecycle, self.pools, self.snapshots, self._hibernation
+                )
                 await self.member.enter()
                 later.push_async_callback(self.member.leave)
             later.push_async_callback(self.lifecycle.close)
@@ -160,6 +166,7 @@ class Service:
         await self.lifecycle.recover()
         await self.networks.recover()
         await self.snapshots.recover()
+        await self._hibernation.recover()
         await self.templates.recover()
         await self.sandboxes.end_helpers()
         await self.builds.recover()
@@ -177,6 +184,7 @@ class Service:
             await asyncio.sleep(_TICK)
             for managed in list(self.lifecycle.managed.values()):
                 self.lifecycle.inspect(managed)
+                self._hibernation.inspect(managed)
 
     async def _free_networks(self) -> None:
         while True:

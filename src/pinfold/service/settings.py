@@ -153,6 +153,7 @@ class ServerSettings(_Section):
     min_free_memory: Size = 256 << 20
     min_free_disk: Size = 256 << 20
     keep_ended: Count = 3600
+    hibernate_after: Annotated[int, Field(ge=1)] | None = None
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     tenants: dict[Name, Tenant] = {}
     pools: dict[Name, PoolSettings] = {}

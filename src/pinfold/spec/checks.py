@@ -51,6 +51,9 @@ def check_path(name: str, value: object) -> str:
     return path
 
 
+FILES_ONLY = ":files"  # After a live snapshot's id or name, it leaves the memory out.
+
+
 def check_snapshot_ref(value: object) -> str:
     return check_text("a snapshot's id or name", value)
 

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     Capability = Literal[
         "any_account",  # On the host's root, the one user need not be uid 0.
         "blocking_streams",  # A pipe that is passed to a command stays blocking for others.
+        "checkpoints",  # It may be able to save and restore memory. Each sandbox knows.
         "gpus",
         "host_filesystem",
         "own_kernel",  # Commands do not run on the host's kernel.
@@ -27,7 +28,7 @@ _ON_HOST: set[Capability] = {
 # Each one's package in `pinfold.runtimes`, and its capabilities.
 RUNTIMES: dict[RuntimeName, tuple[str, set[Capability]]] = {
     "bubblewrap": ("namespaces", _ON_HOST),
-    "gvisor": ("gvisor", {"own_kernel"}),
+    "gvisor": ("gvisor", {"checkpoints", "own_kernel"}),
     DEFAULT: ("namespaces", _ON_HOST),
 }
 

@@ -62,6 +62,7 @@ class Spec(NamedTuple):
     ask: bool = False
     join: tuple[Join, ...] = ()
     no_new_privileges: bool = False
+    any_runtime: bool = False  # None was asked for, so a live snapshot may bring its own.
 
 
 def require_linux(what: str = "a sandbox on this machine") -> None:
@@ -95,6 +96,7 @@ def make_spec(**given: Any) -> Spec:
         from pinfold.spec.network import Policy
 
         network["network"] = Policy()  # An allowlist, though it may start empty.
+    values["any_runtime"] = given.get("runtime") is None and given.get("snapshot") is not None
     spec = Spec(**values, limits=parse_limits(**limits), network=_network(network))
     _check_together(spec, values | limits)
     return spec

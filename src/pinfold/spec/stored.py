@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def settings_of(spec: Spec) -> dict[str, Any]:
     """They include the values of its secrets."""
     settings = spec._asdict() | spec.limits._asdict()
-    del settings["limits"], settings["vault"]
+    del settings["limits"], settings["vault"], settings["any_runtime"]
     settings["join"] = {join.network: join.entries for join in spec.join}
     network: object = spec.network and spec.network.mode
     if spec.network and spec.network.policy:

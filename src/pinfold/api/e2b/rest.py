@@ -29,11 +29,8 @@ class NewSnapshot(Model):
 async def take_snapshot(
     request: Request, service: ServiceOf, tenant: TenantOf, sandbox_id: SandboxId, body: NewSnapshot
 ) -> Response:
-    if body.memory:
-        instead = 'A snapshot holds files: use mode="filesystem". A pause keeps processes.'
-        raise wire.lacking("a snapshot of memory", instead)
     await sandboxes.settled(request, sandbox_id)
-    record = await service.snapshots.take(tenant, sandbox_id, body.name)
+    record = await service.snapshots.take(tenant, sandbox_id, body.name, live=bool(body.memory))
     if record.state == "Failed":
         raise HttpError(500, "snapshot_failed", record.message)
     return wire.reply(views.snapshot(record), 201)

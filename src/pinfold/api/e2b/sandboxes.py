@@ -161,7 +161,7 @@ async def latest_metrics(
 async def get(request: Request, tenant: TenantOf, sandbox_id: SandboxId) -> Response:
     record = await _present(request, tenant, sandbox_id)
     detail = views.detail(request, record)
-    if record.state is not Status.PENDING and (
+    if not (record.state is Status.PENDING or record.hibernated) and (
         gateway := (await settled(request, sandbox_id)).handle.gateway
     ):
         shown = network.view(gateway.policy, gateway.vault)
@@ -253,6 +253,7 @@ async def update_network(
     if vault.bindings and not managed.record.request.intercept:
         message = 'this sandbox trusts no CA of ours; create it with network={"rules": {}}'
         raise InvalidError(message, "vault_not_prepared")
+    await service_of(request).sandboxes.require_loaded(managed)
     await SandboxVault(managed).replace(vault)
     await managed.box.replace_network_policy(policy)
 
@@ -266,7 +267,8 @@ async def fork(
 
     async def one() -> dict[str, Any]:
         try:
-            record = await service_of(request).sandboxes.fork(tenant, sandbox_id, asked.timeout)
+            sandboxes = service_of(request).sandboxes
+            record = await sandboxes.fork(tenant, sandbox_id, asked.timeout, live=None)
         except PinfoldError as error:
             status, _, message = errors.describe(error)
             return {"error": {"code": status, "message": message}}

@@ -37,6 +37,7 @@ class ToolSession:
         self._saved: dict[str, Saved] = {}
         self._history = asyncio.Lock()  # For the snapshots. A rollback holds it throughout.
         self._rolling_back = asyncio.Lock()
+        self._live: set[str] = set()
         self._rolled_back_to: str | None = None
         self._verdicts_seen = 0
 
@@ -170,7 +171,9 @@ class ToolSession:
             if name not in self._saved and len(self._saved) >= MAX_SNAPSHOTS:
                 message = f"a session may have {MAX_SNAPSHOTS} snapshots; use a name again"
                 raise InvalidError(message, "too_many_snapshots")
-            await self._keep(name, await offload(handle_of(box).temporary_snapshot))
+            take = handle_of(box).temporary_snapshot
+            await self._keep(name, await offload(lambda: take(call.live)))
+            self._live = self._live | {name} if call.live else self._live - {name}
             return answer(f"saved snapshot {name}; the session has {', '.join(self._saved)}")
 
     async def rollback(self, box: AsyncSandbox, call: tools.RollbackTool) -> CallToolResult:
@@ -189,7 +192,8 @@ class ToolSession:
                     await self._keep(UNDO, undo)
             self._rolled_back_to = call.snapshot
         way_back = f"The files as they were just now are in snapshot {UNDO}." if undo else ""
-        return answer(f"rolled back to {call.snapshot}, and ended every process.", way_back)
+        fate = "with its processes" if call.snapshot in self._live else "and ended every process"
+        return answer(f"rolled back to {call.snapshot}, {fate}.", way_back)
 
     async def changes(self, box: AsyncSandbox, call: tools.ChangesTool) -> CallToolResult:
         async with self._history:

@@ -143,17 +143,20 @@ class ListTool(Tool):
 
 class SnapshotTool(Tool):
     """Save the sandbox's files as they are now, to roll back to or compare with. Take one before a
-    risky step. Processes are not saved, and a snapshot lasts only for this session.
+    risky step. A snapshot lasts only for this session.
     """
 
     called, destroys = "snapshot", False
 
     name: _Name | None = Field(None, description="It replaces an earlier one of that name.")
+    live: bool = Field(
+        False, description="Also save processes and variables, if it runs on gVisor."
+    )
 
 
 class RollbackTool(Tool):
     """Put the sandbox's files back as a snapshot has them, undoing every change since, whoever made
-    it. Every process ends, and run_code's variables are lost.
+    it. Unless the snapshot is live, every process ends, and run_code's variables are lost.
     """
 
     called = "rollback"

@@ -14,9 +14,9 @@ from pinfold.api.access import Reached, ReachedEvenPaused, SandboxId
 from pinfold.api.auth import TenantOf, service_of
 from pinfold.api.flow import allow_body
 from pinfold.api.native import results
-from pinfold.api.opensandbox import views
+from pinfold.api.opensandbox import snapshots, views
 from pinfold.api.opensandbox.egress import checked_rules, status_of
-from pinfold.api.opensandbox.schema import NetworkRule
+from pinfold.api.opensandbox.schema import CreateSnapshotRequest, NetworkRule
 from pinfold.api.parsing import Items, Key, Map, Strict
 from pinfold.api.streaming import INERT, json_array
 from pinfold.concurrency.waiting import offload
@@ -56,6 +56,7 @@ class PolicyChange(Strict):
 class ForkRequest(Strict):
     timeout: Annotated[int | None, Field(ge=60, le=2**31, description="Seconds")] = None
     metadata: Map[str, str] | None = None
+    live: Annotated[bool, Field(description="Copy its processes and memory too")] = False
 
 
 class RollbackRequest(Strict):
@@ -183,6 +184,24 @@ async def fork(
 ) -> dict[str, Any]:
     sandboxes = service_of(request).sandboxes
     return views.sandbox(await sandboxes.fork(tenant, sandbox_id, **dict(body or ForkRequest())))
+
+
+@router.post("/live-snapshots", status_code=202)
+async def take_live_snapshot(
+    request: Request,
+    tenant: TenantOf,
+    sandbox_id: SandboxId,
+    body: CreateSnapshotRequest | None = None,
+) -> Response:
+    """A snapshot that also has the sandbox's processes and memory."""
+    take, name = service_of(request).snapshots.take, body.name if body else None
+    return views.answer(snapshots.view(await take(tenant, sandbox_id, name, True, live=True)), 202)
+
+
+@router.post("/hibernate", status_code=204)
+async def hibernate(request: Request, tenant: TenantOf, sandbox_id: SandboxId) -> None:
+    """Pause it by writing it to disk. It is resumed like any other."""
+    await service_of(request).sandboxes.hibernate(tenant, sandbox_id)
 
 
 @router.post("/rollback")

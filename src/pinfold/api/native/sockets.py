@@ -32,7 +32,7 @@ async def link(socket: WebSocket, managed: ReachedEvenPaused) -> None:
             await socket.send_bytes(frame)
 
     await socket.accept(SUBPROTOCOL)
-    relay = Relay(managed.box, send)
+    relay = Relay(lambda: managed.box, send)
     try:
         while (message := await socket.receive())["type"] == "websocket.receive":
             managed.touch()

@@ -22,7 +22,7 @@ _REASONS = {
 }
 
 
-def _view(record: SnapshotRecord) -> schema.Snapshot:
+def view(record: SnapshotRecord) -> schema.Snapshot:
     return schema.Snapshot(
         id=record.id,
         sandbox_id=record.sandbox,
@@ -49,7 +49,7 @@ async def create_snapshot(
     """The specification refuses a paused sandbox. With `pausedOk`, the library asks for it."""
     name = body.name if body else None
     record = await service.snapshots.take(tenant, sandbox_id, name, paused_ok)
-    return views.answer(_view(record), 202, f"{request.base_url}v1/snapshots/{record.id}")
+    return views.answer(view(record), 202, f"{request.base_url}v1/snapshots/{record.id}")
 
 
 @router.get("/snapshots", response_model=schema.ListSnapshotsResponse)
@@ -64,13 +64,13 @@ async def list_snapshots(
 ) -> Response:
     query = Query(state or (), [] if name is None else [("name", name)], sandbox, page, size)
     records, total = await service.store.snapshots.page(tenant, query)
-    items, pages = list(map(_view, records)), views.pagination(query, total)
+    items, pages = list(map(view, records)), views.pagination(query, total)
     return views.answer(schema.ListSnapshotsResponse(items=items, pagination=pages))
 
 
 @router.get("/snapshots/{snapshot_id}", response_model=schema.Snapshot)
 async def get_snapshot(service: ServiceOf, tenant: TenantOf, snapshot_id: str) -> Response:
-    return views.answer(_view(await service.store.snapshots.get(tenant, snapshot_id)))
+    return views.answer(view(await service.store.snapshots.get(tenant, snapshot_id)))
 
 
 @router.delete("/snapshots/{snapshot_id}", status_code=204)

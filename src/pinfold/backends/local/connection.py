@@ -53,6 +53,7 @@ class Connection:
         self._outbox: deque[tuple[bytes, Sequence[int]]] = deque()
         self._backlog = 0
         self._in_parts = 0
+        self._silent = False
         self._reader = _Reader.shared()
         # Re-entrant, because a finalizer or a signal handler may send at any point.
         self.lock = threading.RLock()
@@ -116,6 +117,21 @@ class Connection:
         finally:
             self.clock.start()
 
+    @contextmanager
+    def silent(self) -> Iterator[None]:
+        """What is sent meanwhile waits here. A kernel that is being saved must hear nothing."""
+        try:
+            with self.lock:
+                self._silent = True
+                if not self.failure:
+                    self._flush()
+            yield
+        finally:
+            with self.lock:
+                self._silent = False
+                if not self.failure:
+                    self._flush()
+
     def send(self, pieces: list[bytes | memoryview], fds: Sequence[int] = ()) -> None:
         """Never blocks."""
         with self.lock:
@@ -124,7 +140,7 @@ class Connection:
             if self._outbox or not self._try_send(pieces, fds):
                 self._outbox.append((frame := b"".join(pieces), [*map(os.dup, fds)]))
                 self._backlog += len(frame) + frames.OVERHEAD
-                self._reader.want_room(self._socket.fileno(), True)
+                self._reader.want_room(self._socket.fileno(), not self._silent)
                 if self._backlog > 2 * _MAX_BACKLOG:  # Of credit, for output that never ends.
                     self.close(violation("it does not read what it is sent"))
 
@@ -135,7 +151,7 @@ class Connection:
         was_congested = self.congested()
         while self._outbox and self._try_send([self._outbox[0][0]], self._outbox[0][1]):
             self._drop_first()
-        self._reader.want_room(self._socket.fileno(), bool(self._outbox))
+        self._reader.want_room(self._socket.fileno(), bool(self._outbox) and not self._silent)
         if was_congested and not self.congested():
             for stream in list(self.streams.values()):
                 stream.bell.ring()
@@ -147,6 +163,8 @@ class Connection:
             os.close(fd)
 
     def _try_send(self, pieces: Sequence[bytes | memoryview], fds: Sequence[int]) -> bool:
+        if self._silent:
+            return False
         packed = b"".join([fd.to_bytes(4, "little") for fd in fds])
         rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed)] if fds else []
         try:

@@ -13,7 +13,7 @@ from pinfold.backends.base import CLOSED, NOT_STARTED, About
 from pinfold.backends.local.channel import LocalChannel
 from pinfold.backends.local.connection import FORKED
 from pinfold.backends.local.instance import Instance
-from pinfold.backends.local.origin import Record, pin
+from pinfold.backends.local.origin import Record, is_live, pin
 from pinfold.concurrency.waiting import drive
 from pinfold.keeper import scratch
 from pinfold.protocol import ops
@@ -25,6 +25,7 @@ from pinfold.spec.states import TRANSITIONS, State, Transition
 if TYPE_CHECKING:
     from socket import socket
 
+    from pinfold.backends.local.checkpoints import Live
     from pinfold.backends.local.history import History
     from pinfold.backends.local.manifest import Hosting
     from pinfold.backends.local.memberships import Memberships
@@ -129,11 +130,14 @@ class LocalHandle:
     def _launch(self, record: Record | None, folder: str) -> None:
         restarting = self._instance is not None
         try:
+            authority = self._resuming(record, folder)
             spec = self.spec
             if self._networking is None and (spec.network or spec.vault or spec.join):
                 self._networking = self._new_networking()
                 for join in spec.join:
                     self._memberships(self._networking).reserve(join)
+            if self._networking:
+                self._networking.adopt_authority(authority)
             extras = self._networking.add_to(self._extras) if self._networking else self._extras
             self._instance = Instance(self.spec, record, extras, folder, self.progress)
             self._parts.clear()
@@ -149,6 +153,17 @@ class LocalHandle:
         if source := self._instance.layout.source:
             # The program may change its folder before a rollback or a fork.
             self.spec = self.spec._replace(workspace=source)
+
+    def _resuming(self, record: Record | None, holder: str) -> bytes:
+        """If it has memory, see that it can be resumed, and give the CA that it trusts."""
+        if not (record and is_live(record)):
+            return b""
+        from pinfold.backends.local.checkpoints import resuming
+        from pinfold.host.state import state_dir
+
+        pin(record, state := state_dir(), holder)
+        self.spec, authority = resuming(self.spec, record, state)
+        return authority
 
     def close(self) -> None:
         if self._instance and self._instance.process != os.getpid():
@@ -206,21 +221,37 @@ class LocalHandle:
 
         return AsyncReview(self.instance, self.history())
 
-    def snapshot(self, name: str | None) -> Snapshot:
+    def live(self, wanted: bool) -> Live | None:
+        """For a capture, if it is to have the memory. Refuses if it cannot."""
+        if not wanted:
+            return None
+        from pinfold.backends.local.checkpoints import Live
+
+        return Live(self.instance, self._networking.authority if self._networking else b"")
+
+    @property
+    def can_be_live(self) -> bool:
+        try:
+            self.instance.machine.require_checkpoints()
+        except InvalidError:
+            return False
+        return True
+
+    def snapshot(self, name: str | None, live: bool = False) -> Snapshot:
         from pinfold.backends.local.snapshots import take
 
-        return take(self.history(), self.instance.state, name)
+        return take(self.history(), self.instance.state, name, self.live(live))
 
-    def temporary_snapshot(self) -> Unstored:
+    def temporary_snapshot(self, live: bool = False) -> Unstored:
         from pinfold.backends.local.snapshots import Unstored
 
-        return Unstored(*self.history().capture_apart())
+        return Unstored(*self.history().capture_apart(self.live(live)))
 
     def sibling(self, spec: Spec, snapshot: object) -> Self:
         """Another of the same kind, not yet started."""
         return type(self)(spec, snapshot, self._extras, self._intercept)
 
-    def fork(self, share_workspace: bool) -> Self:
+    def fork(self, share_workspace: bool, live: bool = False) -> Self:
         if share_workspace and self.spec.workspace is None:
             raise InvalidError("only a workspace that is a folder of the host can be shared")
         history, workspace = self.history(), self.spec.workspace if share_workspace else None
@@ -228,16 +259,29 @@ class LocalHandle:
         # With its parent's names, it would get a share of the connections that are meant for that.
         spec = spec._replace(join=tuple(j._replace(names=(), address=None) for j in spec.join))
         child = self.sibling(spec, None)
-        child._launch(*history.capture_apart())
+        child._launch(*history.capture_apart(self.live(live)))
         return child
 
-    def rollback(self, snapshot: object) -> None:
+    def check_rollback(self, snapshot: object) -> None:
+        with self._guarded(), scratch.temporary() as holder:
+            self._pin_for_rollback(snapshot, holder)
+
+    def _pin_for_rollback(self, snapshot: object, holder: str) -> Record:
         from pinfold.backends.local.snapshots import record_of
 
+        record, old = record_of(snapshot), self._allow(Transition.ROLL_BACK)
+        self.history().check_rollback(record)
+        pin(record, old.state, holder)
+        if is_live(record):
+            self.spec = self.spec._replace(any_runtime=False)
+            self._resuming(record, holder)
+            old.machine.require_checkpoints()
+        return record
+
+    def rollback(self, snapshot: object) -> None:
         with self._guarded(), scratch.temporary() as holder:
-            record, old = record_of(snapshot), self._allow(Transition.ROLL_BACK)
-            (history := self.history()).check_rollback(record)
-            pin(record, old.state, holder)
+            record = self._pin_for_rollback(snapshot, holder)
+            old, history = self.instance, self.history()
             if old.is_open:
                 old.stop("the sandbox was rolled back; if that failed, call rollback() again")
             if self._networking and self._networking.memberships:
@@ -384,7 +428,7 @@ class LocalHandle:
                     self._memberships(self._networking).restore(
                         spec.join, hosting.networks, bridges
                     )
-                self._networking.gateway._revision = hosting.vault_revision
+                self._networking.gateway.vault_revision = hosting.vault_revision
                 self._networking.attach(instance)
             except (PinfoldError, OSError, ValueError) as error:
                 reason = f"its network could not be restored: {error}"

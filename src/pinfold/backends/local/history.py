@@ -6,7 +6,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pinfold.backends.local import origin
 from pinfold.backends.local.instance import Instance
@@ -24,6 +24,9 @@ from pinfold.trees.changes import changes, changes_since_index
 from pinfold.trees.index import Index
 from pinfold.trees.merge import merge
 from pinfold.trees.stubs import depth
+
+if TYPE_CHECKING:
+    from pinfold.backends.local.checkpoints import Live
 
 Untracked = Callable[[str], object]
 
@@ -97,20 +100,23 @@ class History:
         index = self._instance.index(tree.last)
         return {"previous": (layers.path(self._instance.state, tree.last), index)}
 
-    def capture(self, holder: str, durable: bool) -> Record:
-        """The files as they are now, in layers that `holder` pins."""
+    def capture(self, holder: str, durable: bool, live: Live | None = None) -> Record:
+        """The files as they are now, in layers that `holder` pins. With `live`, the memory too."""
         self._require_capturable()
         instance = self._instance
         with scratch.temporary() as drafts, instance.lock:
             cancellation.check()
             fresh = {tree.name: layers.new(drafts) for tree in self._trees}
             with instance.still():
+                memory = live.write(drafts) if live else None
                 for tree in self._trees:
                     layer = fresh[tree.name]
                     options = {"index_path": instance.index(layer), "durable": False}
                     options |= tree.view | tree.ids | self._previous(tree) | {"hidden": tree.hidden}
                     owner(capture, tree.live, layers.draft(drafts, layer), **options)
             stacks = {tree.name: self._keep(tree, fresh[tree.name], drafts) for tree in self._trees}
+            if live and memory:
+                stacks[origin.MEMORY] = [live.publish(drafts, memory)]
             record: Record = {
                 "ids": ids().key,
                 "image": self._image,
@@ -125,11 +131,11 @@ class History:
             layers.make_durable(instance.state, [n for stack in stacks.values() for n in stack])
         return record
 
-    def capture_apart(self) -> tuple[Record, str]:
+    def capture_apart(self, live: Live | None = None) -> tuple[Record, str]:
         """As `capture`, held by a new scratch folder, which the caller now owns."""
         holder = scratch.new()
         try:
-            return self.capture(holder, durable=False), holder
+            return self.capture(holder, False, live), holder
         except BaseException:
             scratch.discard(holder)
             raise
@@ -155,9 +161,9 @@ class History:
         return [merged]
 
     def check_related(self, record: Record) -> None:
-        layout = self._instance.layout
+        layout, trees = self._instance.layout, origin.without_memory(record)["trees"]
         same = (self._image, layout.workspace, [tree.name for tree in self._trees])
-        if same != (record["image"], record["workspace"], sorted(record["trees"])):
+        if same != (record["image"], record["workspace"], sorted(trees)):
             raise InvalidError("that snapshot is of a sandbox with another image or workspace")
 
     @contextmanager

@@ -16,6 +16,7 @@ from pinfold.host import keeper_client, lasting
 from pinfold.host.state import state_dir
 from pinfold.kernel import process
 from pinfold.rootfs.plan import Extras
+from pinfold.spec import stored
 from pinfold.spec.errors import StateError, printable
 from pinfold.spec.sandbox import make_spec
 
@@ -68,6 +69,25 @@ def create(
     extras = Extras(binds=tuple(binds), hosted=True, home=own_home)
     spec, snapshot = make_spec(**settings), settings.get("snapshot")
     return LocalBackend().create(spec, snapshot, extras=extras, intercept=intercept)
+
+
+def settings_now(handle: LocalHandle) -> dict[str, Any]:
+    """JSON data for `revive`, with the values of its secrets."""
+    spec = handle._spec_now()
+    spec = spec._replace(image=None, join=tuple(j._replace(address=None) for j in spec.join))
+    revision = handle.gateway.vault_revision if handle.gateway else 0
+    return stored.settings_of(spec) | {"vault_revision": revision}
+
+
+def revive(
+    settings: dict[str, Any],
+    snapshot: str,
+    binds: Sequence[tuple[str, str, bool]],
+    intercept: bool,
+    own_home: str | None,
+) -> LocalHandle:
+    spec = stored.spec_from(**{k: v for k, v in settings.items() if k != "vault_revision"})
+    return LocalHandle(spec, snapshot, Extras(binds=binds, hosted=True, home=own_home), intercept)
 
 
 def recover() -> dict[str, LocalHandle]:

@@ -31,6 +31,7 @@ from pinfold.spec.errors import (
     PinfoldWarning,
     StateError,
     afresh,
+    printable,
 )
 from pinfold.spec.runtimes import can
 from pinfold.spec.sandbox import Spec
@@ -53,6 +54,12 @@ _NOT_SHIFTED = (
 def warn(notices: Sequence[str]) -> None:
     for notice in notices:
         warnings.warn(notice, PinfoldWarning, stacklevel=2)
+
+
+def _unusable(why: str) -> StateError:
+    from pinfold.backends.local.checkpoints import unusable
+
+    return unusable(why)
 
 
 class Instance:
@@ -101,6 +108,7 @@ class Instance:
         self.on_uncovered: Callable[[], object] | None = None  # A hidden path has been replaced.
         self.lock = threading.RLock()  # For stopping, pausing and capturing.
         self._resumed_at = 0.0
+        self.resumed = False  # Its processes come from a checkpoint.
         self.process = os.getpid()
 
     def _boot(self, origin: Origin, extras: Extras, scratch: str) -> list[str]:
@@ -124,10 +132,17 @@ class Instance:
         for name in self.layout.trees:
             os.makedirs(f"{self.storage}/{name}", 0o755, exist_ok=True)
         cancellation.check()
+        self.resumed, saved = bool(origin.checkpoint), origin.checkpoint
+        if saved and origin.workspace not in ("", self.layout.workspace):
+            raise _unusable(f"their workspace was at {printable(str(origin.workspace))}")
         try:
-            self._connect(runtime_named(self.spec.runtime).start(planner.plan))
-            self._greet(planner.setup)
+            machine = runtime_named(self.spec.runtime).start(planner.plan)
+            machine.state["python"] = f"{saved}/python" if saved else planner.plan["python"]
+            self._connect(machine, taken_over=self.resumed)
+            self._greet(planner.setup | {"resumed": True} if saved else planner.setup)
         except PinfoldError as error:
+            if saved and error.code == "sandbox_lost":
+                raise _unusable(str(error).partition("\\n")[0][:500]) from None
             unexplained = ("sandbox_lost", "launch_failed", "permission_denied")
             if error.code in (*unexplained, *["no_staging"] * (not idmapped)):
                 from pinfold.host.doctor import explain_failure

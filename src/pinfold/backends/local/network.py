@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import _thread
 import os
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from pinfold.backends.local.instance import Instance, warn
+from pinfold.concurrency.waiting import drive
 from pinfold.network import netns
 from pinfold.network.inbound import Inbound
+from pinfold.protocol import ops
 from pinfold.rootfs.plan import Extras, Trust
 from pinfold.spec.errors import PinfoldError, StateError
 from pinfold.spec.network import Network, NetworkLog, Policy
@@ -18,8 +21,10 @@ from pinfold.spec.sandbox import Spec
 
 if TYPE_CHECKING:
     from pinfold.backends.local.memberships import Memberships
-    from pinfold.network.gateway import Gateway
+    from pinfold.network.gateway import Gateway, Relay
     from pinfold.spec.joins import Join
+
+_PATIENCE = 5
 
 
 def lacked_network(spec: Spec, instance: Instance) -> bool:
@@ -30,6 +35,19 @@ def lacked_network(spec: Spec, instance: Instance) -> bool:
         return bool(instance.machine.enter(netns.was_wanted)[0])
     except (PinfoldError, OSError):
         return False  # It has ended. This is only for a hint.
+
+
+def _relay_of(instance: Instance) -> Relay:
+    held = weakref.ref(instance)
+
+    def relay(routes: list[tuple[str, int, int]]) -> None:
+        if (instance := held()) and not instance.connection.failure:
+            told = instance.connection.open(ops.ROUTE({"routes": routes}))
+            # One that is paused or stuck gets it later, and what is forbidden is closed already.
+            if not instance.paused and drive(told.bell.until(lambda: told.ended, _PATIENCE)):
+                drive(told.result())
+
+    return relay
 
 
 class Networking:
@@ -89,6 +107,14 @@ class Networking:
     @property
     def policy(self) -> Policy:
         return self.gateway.policy if self._gateway or self._on_host else Policy()
+
+    @property
+    def authority(self) -> bytes:
+        return (self._gateway and self._gateway.saved_authority) or b""
+
+    def adopt_authority(self, saved: bytes) -> None:
+        if self._gateway and saved:
+            self._gateway.adopt_authority(saved)
 
     def log(self) -> NetworkLog:
         return self.gateway.log() if self._gateway or self._on_host else NetworkLog()
@@ -160,7 +186,7 @@ class Networking:
             joined = self.memberships
             self._gateway.share(joined.places if joined else (), running=False)
             plug = joined.plug if joined and joined.waiting else None
-            self._gateway.attach(instance.machine.enter, plug)
+            self._gateway.attach(instance.machine.enter, plug, _relay_of(instance))
             if problem := self._gateway.redirect_problem:
                 warn([f"only clients that obey proxy variables can get out: {problem}"])
 

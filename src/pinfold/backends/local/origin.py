@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from pinfold.images.model import Lease, Progress
     from pinfold.images.store import ImageStore
 
+MEMORY = "memory"  # The tree of a live snapshot that holds its checkpoint.
 ONE_ID = (
     "you have no subordinate ids, so the image's users are emulated, and not kept apart: chown and "
     "su succeed and change nothing. `pinfold doctor` says how to get real ones."
@@ -91,6 +92,7 @@ def acquire(
         pin(record, state, scratch)
         root, workspace = (stack(record, state, tree) for tree in ("root", "workspace"))
         origin = Origin(root, workspace, record["workspace"], record["home"])
+        origin = origin._replace(checkpoint=next(iter(stack(record, state, MEMORY)), None))
     if not (ref := spec.image or (record["image"] if record else None)):
         if user:
             raise InvalidError("user needs an image; a sandbox on the host's root has one user")
@@ -149,6 +151,14 @@ def bare(image: str | None, workspace: str) -> Record:
     return Record(
         ids=ids().key, image=image, user=None, home=None, workspace=workspace, source=None, trees={}
     )
+
+
+def is_live(record: Record | None) -> bool:
+    return record is not None and MEMORY in record["trees"]
+
+
+def without_memory(record: Record) -> Record:
+    return {**record, "trees": {n: tree for n, tree in record["trees"].items() if n != MEMORY}}
 
 
 def stack(record: Record, state: str, tree: str) -> list[str]:

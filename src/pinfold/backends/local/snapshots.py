@@ -14,7 +14,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from pinfold.host.state import state_dir, write_whole
-from pinfold.spec.checks import StrPath, check_path, check_snapshot_ref, check_text, shown
+from pinfold.spec.checks import (
+    FILES_ONLY,
+    StrPath,
+    check_path,
+    check_snapshot_ref,
+    check_text,
+    shown,
+)
 from pinfold.spec.errors import (
     ExplainingExhaustion,
     FileError,
@@ -35,6 +42,7 @@ if sys.platform == "linux":  # Elsewhere, `pinfold.Snapshot` can still be import
     from pinfold.keeper import scratch
 
 if TYPE_CHECKING:
+    from pinfold.backends.local.checkpoints import Live
     from pinfold.backends.local.history import History
     from pinfold.backends.local.origin import Record, Stored
 
@@ -65,6 +73,7 @@ class Snapshot:
         name: The name that it was given, if any.
         created: When it was taken, in seconds since the epoch.
         image: The id of the image beneath it, or None for the host's root.
+        live: Whether it also holds processes, with their memory.
     """
 
     @_explained()
@@ -82,6 +91,7 @@ class Snapshot:
         self.name: str | None = found["name"]
         self.created: float = found["created"]
         self.image: str | None = found["image"]
+        self.live: bool = origin.is_live(found)
 
     def __repr__(self) -> str:
         return f"Snapshot({self.id!r})"
@@ -199,13 +209,26 @@ class Unstored(NamedTuple):
 def record_of(snapshot: object) -> Record:
     if isinstance(snapshot, Unstored):
         return snapshot.record
-    return (snapshot if isinstance(snapshot, Snapshot) else Snapshot(snapshot))._record  # type: ignore[arg-type]
+    found, files_only = look_up(snapshot)
+    return origin.without_memory(found._record) if files_only else found._record
 
 
-def take(history: History, state: str, name: str | None) -> Snapshot:
+def look_up(snapshot: object) -> tuple[Snapshot, bool]:
+    """The snapshot, and whether only its files are meant."""
+    if isinstance(snapshot, Snapshot):
+        return snapshot, False
+    try:
+        return Snapshot(snapshot), False  # type: ignore[arg-type]
+    except ImageError:
+        if not (isinstance(snapshot, str) and snapshot[1:].endswith(FILES_ONLY)):
+            raise
+    return Snapshot(snapshot.removesuffix(FILES_ONLY)), True
+
+
+def take(history: History, state: str, name: str | None, live: Live | None) -> Snapshot:
     with scratch.temporary() as draft:
         with _storing():
-            record = history.capture(draft, durable=True)
+            record = history.capture(draft, True, live)
         id, now = os.urandom(8).hex(), time.time()
         publish({**record, "format": FORMAT, "id": id, "name": name, "created": now}, state, draft)
         with _undoing(f"{state}/snapshots/{id}", draft):

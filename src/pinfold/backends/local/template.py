@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from pinfold.backends.local import origin
@@ -12,7 +12,7 @@ from pinfold.backends.local.handle import LocalHandle
 from pinfold.backends.local.snapshots import Unstored, record_of
 from pinfold.host.state import state_dir
 from pinfold.keeper import scratch
-from pinfold.spec.errors import InvalidError, StateError
+from pinfold.spec.errors import InvalidError, PinfoldError, StateError
 
 
 class Template:
@@ -32,10 +32,24 @@ class Template:
         self._found: dict[str, Any] | None = None
         self._held: ExitStack | None = ExitStack()
         self._lock = threading.Lock()
+        self._warm: Unstored | None = None
+        self._tried = False
 
     def create(self) -> LocalHandle:
-        root = self.root()
+        root: Any = {"image": None, "snapshot": self._warm} if self._warm else self.root()
         return self._model.sibling(self._spec._replace(image=root["image"]), root["snapshot"])
+
+    def is_copy(self, handle: object) -> bool:
+        """Whether it started from what `copy_from` saved."""
+        return self._warm is not None and getattr(handle, "origin", None) is self._warm
+
+    def copy_from(self, handle: Any) -> None:
+        """Where the runtime can, those that follow are live copies of this one."""
+        with self._lock, suppress(PinfoldError):
+            if self._held and not self._tried and handle.can_be_live:
+                self._tried, saved = True, handle.temporary_snapshot(live=True)
+                self._held.callback(saved.delete)
+                self._warm = saved
 
     def root(self) -> dict[str, Any]:
         """`image` and `snapshot`, as a sandbox takes them."""
@@ -60,6 +74,6 @@ class Template:
 
     def close(self) -> None:
         with self._lock:
-            held, self._held = self._held, None
+            held, self._held, self._warm = self._held, None, None
         if held:
             held.close()

@@ -100,6 +100,7 @@ class NamedBackend:
         source: NamedHandle,
         name: str,
         share_workspace: bool = False,
+        live: bool = False,
     ) -> NamedHandle:
         """A new one with a copy of its files, and its definition but for its published ports."""
         from pinfold.backends.named.forking import fork_stored
@@ -107,7 +108,7 @@ class NamedBackend:
         stored = source.info().stored
         kept = {key: stored[key] for key in ("labels", "passed", "programs", "extensions")}
         more: Any = kept | {"entrypoint": stored["entrypoint"] if source.info().name else None}
-        folder = fork_stored(source.ask, self.state, name, share_workspace, more)
+        folder = fork_stored(source.ask, self.state, name, share_workspace, live, more)
         return NamedHandle(self.state, folder)
 
     def list(self) -> list[Info]:

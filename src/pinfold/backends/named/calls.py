@@ -35,7 +35,7 @@ LISTENER_FD = 3
 _PATIENCE = 60
 _BOOT = "import sys; sys.path += sys.argv[2:]; from pinfold.backends.named.boot import main; main()"
 # A daemon has no others, so that no caller's secrets stay in it.
-_DECIDING = ("HOME", "XDG_CONFIG_HOME", "PINFOLD_CGROUP")
+_DECIDING = ("HOME", "XDG_CONFIG_HOME", "PINFOLD_CGROUP", "PINFOLD_RUNSC")
 _HELPFUL = ("PATH", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS", "LANG", "LC_ALL", "LC_CTYPE")
 
 

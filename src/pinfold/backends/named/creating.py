@@ -31,14 +31,17 @@ def create(
     from pinfold.rootfs.host_root import home_path
 
     settings.require_reachable(spec, spec.vault)
-    own, secrets = settings.to_store(spec, definition.get("passed", ()))
     base: origin.Record = {**origin.bare(None, ""), "home": home_path()}
     if snapshot is not None:
         from pinfold.backends.local.snapshots import record_of
 
         if spec.image or spec.filesystem == "host":
             raise InvalidError("a snapshot brings its own root, so it takes no image or filesystem")
-        base = record_of(snapshot)
+        if origin.is_live(base := record_of(snapshot)):
+            from pinfold.backends.local.checkpoints import resuming
+
+            spec = resuming(spec, base, state)[0]
+    own, secrets = settings.to_store(spec, definition.get("passed", ()))
     check_name(name)
     warn_of_slips(spec)
     with ExitStack() as held:
@@ -78,8 +81,9 @@ def changed(folder: str, given: Mapping[str, Any], definition: Definition) -> di
 
 
 def _require_snapshot(name: str, stored: store.Stored, snapshot: object) -> None:
+    from pinfold.backends.local.origin import without_memory
     from pinfold.backends.local.snapshots import record_of
 
-    if record_of(snapshot)["trees"] != stored["base"]["trees"]:
+    if without_memory(record_of(snapshot))["trees"] != without_memory(stored["base"])["trees"]:
         why = f"it has files of its own by now. `pinfold rollback {name} SNAPSHOT` replaces them."
         raise settings.refusal(name, "snapshot", why)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from pinfold.backends.base import ENTRYPOINT
@@ -18,6 +20,8 @@ from pinfold.protocol import frames, ops
 from pinfold.spec.errors import PinfoldError
 
 _SIGKILL, _SIGTERM = 9, 15
+_BESIDE = 0x41  # The top byte of the ids of all but the entrypoint.
+_MOST_REJOINED = 4096  # As many as execd runs at once.
 _BURST = 1 << 20  # Past this much output a command waits a little, or it could hold the daemon up.
 
 
@@ -48,7 +52,22 @@ class Detached:
             fields |= {"cwd": cwd, "whole": True}
         if what.get("terminal"):
             fields |= {"stdio": ["terminal"] * 3, "terminal": {"cols": 80, "rows": 24}}
-        stream = self._channel.open(ops.EXEC(fields), ENTRYPOINT if is_entrypoint else 0)
+        id = ENTRYPOINT if is_entrypoint else _BESIDE << 56 | int.from_bytes(os.urandom(7))
+        self._take(self._channel.open(ops.EXEC(fields), id), what if is_entrypoint else None)
+
+    def rejoin(self, entrypoint: Entrypoint | None) -> None:
+        """Follow those that were running when the sandbox's memory was saved."""
+        listing = self._channel.open(ops.PROCESSES({}))
+        for told in [*islice(iter(lambda: drive(listing.next()), None), _MOST_REJOINED)]:
+            id = int.from_bytes(process := expect(ops.Announcement, told)["id"])
+            if id == ENTRYPOINT or id >> 56 == _BESIDE:
+                stream = self._channel.open(ops.ATTACH({"process": process, "start": -1}))
+                self._take(stream, entrypoint if id == ENTRYPOINT else None)
+        listing.cancel()
+
+    def _take(self, stream: Stream[ops.Exit], what: Entrypoint | None) -> None:
+        """`what` is given for the entrypoint."""
+        is_entrypoint = what is not None
         if (told := drive(stream.next())) is None:
             drive(stream.result())  # It says why.
         if is_entrypoint:

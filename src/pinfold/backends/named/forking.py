@@ -18,10 +18,14 @@ from pinfold.spec.errors import InvalidError
 Ask = Callable[..., tuple[Any, list[int]]]
 
 
-def capture_apart(ask: Ask) -> tuple[Unstored, dict[str, Any]]:
+def _capture(ask: Ask, holder: str, durable: bool, live: bool) -> Any:
+    return ask("capture", holder=holder, durable=durable, **{"live": True} if live else {})[0]
+
+
+def capture_apart(ask: Ask, live: bool) -> tuple[Unstored, dict[str, Any]]:
     holder = scratch.new()
     try:
-        taken = ask("capture", holder=holder, durable=False)[0]
+        taken = _capture(ask, holder, False, live)
     except BaseException:
         scratch.discard(holder)
         raise
@@ -35,8 +39,8 @@ def _settings(taken: dict[str, Any], share_workspace: bool) -> dict[str, Any]:
     return own | {"workspace": own["workspace"] if share_workspace else None}
 
 
-def fork_here(ask: Ask, share_workspace: bool) -> LocalHandle:
-    saved, taken = capture_apart(ask)
+def fork_here(ask: Ask, share_workspace: bool, live: bool) -> LocalHandle:
+    saved, taken = capture_apart(ask, live)
     try:
         own = _settings(taken, share_workspace) | {"image": None}
         own["env"] = taken["env"] | own["env"]
@@ -48,7 +52,7 @@ def fork_here(ask: Ask, share_workspace: bool) -> LocalHandle:
 
 
 def fork_stored(
-    ask: Ask, state: str, name: str, share_workspace: bool, definition: store.Definition
+    ask: Ask, state: str, name: str, share_workspace: bool, live: bool, definition: store.Definition
 ) -> str:
     """Gives the directory of a new named sandbox, which has not started."""
     if places.named(state, check_name(name)):
@@ -56,7 +60,7 @@ def fork_stored(
     with store.drafting(state, id := os.urandom(10).hex()) as folder:
         with store.storing():
             os.mkdir(files := f"{folder}/files-1", 0o700)
-        taken = ask("capture", holder=files, durable=True)[0]
+        taken = _capture(ask, files, True, live)
         own, record = _settings(taken, share_workspace), taken["record"]
         origin.pin(record, state, files)
         with store.storing():

@@ -146,13 +146,24 @@ class NamedHandle:
         """Let it run on after `close`. See `Resident.do_detach`."""
         self.ask("detach", False, entrypoint=entrypoint, command=list(command), cwd=cwd)
 
-    def stop(self, timeout: float = STOP_SECONDS) -> None:
-        """Its processes get SIGTERM, and SIGKILL after `timeout`. It is fine if it is stopped."""
+    def stop(self, timeout: float = STOP_SECONDS, keep_memory: bool = False) -> None:
+        """Its processes get SIGTERM, and SIGKILL after `timeout`. It is fine if it is stopped.
+
+        With `keep_memory` they are saved instead. Without, those that were saved are dropped.
+        """
+        if keep_memory:
+            self.ask("hibernate")
+            return
         try:
-            self.ask("stop", False, timeout=timeout)
+            self.ask("stop", self._is_hibernated(), timeout=timeout)
         except StateError as error:  # A plain run may exit before it has answered.
             if error.code not in ("sandbox_stopped", "sandbox_lost"):
                 raise
+
+    def _is_hibernated(self) -> bool:
+        with suppress(StateError):
+            return self.info().is_hibernated
+        return False
 
     def remove(self, force: bool = False) -> None:
         from pinfold.backends.named.removing import remove
@@ -236,21 +247,21 @@ class NamedHandle:
     def leave(self, network: str) -> None:
         pass
 
-    def snapshot(self, name: str | None) -> Snapshot:
+    def snapshot(self, name: str | None, live: bool = False) -> Snapshot:
         from pinfold.backends.local.snapshots import Snapshot
 
-        return Snapshot(self.ask("snapshot", name=name)[0])
+        return Snapshot(self.ask("snapshot", name=name, **{"live": True} if live else {})[0])
 
-    def temporary_snapshot(self) -> Unstored:
+    def temporary_snapshot(self, live: bool = False) -> Unstored:
         from pinfold.backends.named.forking import capture_apart
 
-        return capture_apart(self.ask)[0]
+        return capture_apart(self.ask, live)[0]
 
-    def fork(self, share_workspace: bool) -> Handle:
+    def fork(self, share_workspace: bool, live: bool = False) -> Handle:
         """The fork has no name, and is this process's own."""
         from pinfold.backends.named.forking import fork_here
 
-        return fork_here(self.ask, share_workspace)
+        return fork_here(self.ask, share_workspace, live)
 
     def rollback(self, snapshot: object) -> None:
         self.ask("rollback", snapshot=_id_of(snapshot, required=True))
@@ -309,6 +320,8 @@ def _require(session: RawSocket) -> None:
 def _id_of(snapshot: object, required: bool = False) -> str | None:
     if snapshot is None and not required:
         return None
-    from pinfold.backends.local.snapshots import Snapshot
+    from pinfold.backends.local.snapshots import look_up
+    from pinfold.spec.checks import FILES_ONLY
 
-    return (snapshot if isinstance(snapshot, Snapshot) else Snapshot(snapshot)).id  # type: ignore[arg-type]
+    found, files_only = look_up(snapshot)
+    return found.id + FILES_ONLY * files_only

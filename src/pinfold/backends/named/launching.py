@@ -74,8 +74,8 @@ def spec_for_files(stored: Stored) -> Spec:
     return settings.to_spec(own)
 
 
-def new_handle(stored: Stored, spec: Spec, extras: Extras) -> StoredHandle:
-    base, source = stored["base"], spec.workspace
+def new_handle(stored: Stored, base: Record, spec: Spec, extras: Extras) -> StoredHandle:
+    source = spec.workspace
     if source and os.path.realpath(source) != source:
         message = f"a link has taken the place of the workspace {printable(source)}"
         raise InvalidError(f"{message}, and a sandbox could have made it", "bad_mount")
@@ -100,7 +100,7 @@ def next_files(state: str, folder: str, stored: Stored, record: Record) -> Store
         origin.pin(record, state, f"{folder}/{name}")
         layers.make_durable(state, [layer for tree in record["trees"].values() for layer in tree])
         store.sync(f"{folder}/{name}/pins")
-    stored = {**stored, "base": record, "files": name}
+    stored = {**stored, "base": origin.without_memory(record), "files": name}
     store.save(folder, stored)
     store.discard_files(f"{folder}/{old}")
     return stored

@@ -11,11 +11,13 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from pinfold.backends.local.handle import LocalHandle
-from pinfold.backends.named import launching, store
+from pinfold.backends.local.origin import is_live, without_memory
+from pinfold.backends.local.snapshots import Unstored, record_of
+from pinfold.backends.named import hibernation, launching, store
 from pinfold.backends.named.loaded import Loaded
 from pinfold.backends.named.served import load
 from pinfold.backends.named.store import Entrypoint, Status, Stored
@@ -113,13 +115,22 @@ class Resident(Loaded):
                     spec, extras
                 )
             launching.rebase(self.folder, self.stored)
-            handle = launching.new_handle(self.stored, spec, extras)
+            base = self.stored["base"]
+            base = without_memory(base) if borrowed else base
+            handle = launching.new_handle(self.stored, base, spec, extras)
             handle.launching = self._launching
             handle.name, handle.keeps_rule = self.name, self._keep_rule
-            handle.start()
+            with hibernation.waking(self) if is_live(base) else nullcontext():
+                handle.start()
             self._handle = handle
             ports = [] if borrowed else self.stored["ports"]
-            self._began([[port, self._publish(port, at, host), host] for port, at, host in ports])
+            try:
+                ports = [[port, self._publish(port, at, host), host] for port, at, host in ports]
+            except PinfoldError:
+                if is_live(base):
+                    hibernation.save(self, handle)
+                raise
+            self._began(ports)
         except BaseException:
             self._finish()
             raise
@@ -144,6 +155,8 @@ class Resident(Loaded):
         if not self._borrowed:
             for extension in self.extensions.values():
                 extension.started(handle)
+            if handle.instance.resumed:
+                self._detached_commands(handle).rejoin(self.stored["entrypoint"])
             fresh: dict[str, Any] = {"exit_code": None, "cause": None, "error": "", "ports": ports}
             self.note(
                 state="running", started=time.time(), pid=handle.instance.machine.pid, **fresh
@@ -269,7 +282,11 @@ class Resident(Loaded):
             if self.stored is new and new != old:
                 store.save(self.folder, new)
         except BaseException:
-            self.stored = old if self.stored is new else self.stored
+            if self.stored is new:
+                self.stored = old
+            elif new != old:  # A wake has stored them too soon.
+                store.save(self.folder, old := old | {"base": self.stored["base"]})
+                self.stored = old
             self._finish()
             raise
         return None
@@ -284,17 +301,9 @@ class Resident(Loaded):
         with self.lock:
             handle, main = self._running(), self.stored["entrypoint"]
             if entrypoint or command:
-                from pinfold.backends.named.detached import Detached
-
-                self._commands = commands = self._commands or Detached(
-                    handle.channel(),
-                    self.folder,
-                    lambda: self.soon(lambda: self._exited(commands)),
-                    [extension.output for extension in self.extensions.values()],
-                    (main or Entrypoint(command=[])).get("log_bytes"),
-                )
+                commands = self._detached_commands(handle)
                 given = Entrypoint(command=command, cwd=cwd)
-                if command and self._detached:
+                if command and (self._detached or commands.entrypoint):
                     commands.run(given, self.command_defaults({}), False)
                 elif not commands.entrypoint:
                     if command:
@@ -302,6 +311,19 @@ class Resident(Loaded):
                     if main:
                         commands.run(main, self.command_defaults({}), True)
             self._detached = True
+
+    def _detached_commands(self, handle: LocalHandle) -> Detached:
+        from pinfold.backends.named.detached import Detached
+
+        commands: Detached = self._commands or Detached(
+            handle.channel(),
+            self.folder,
+            lambda: self.soon(lambda: self._exited(commands)),
+            [extension.output for extension in self.extensions.values()],
+            (self.stored["entrypoint"] or Entrypoint(command=[])).get("log_bytes"),
+        )
+        self._commands = commands
+        return commands
 
     def do_is_last(self) -> bool:
         """Whether it stops when the client that asks leaves it."""
@@ -316,6 +338,8 @@ class Resident(Loaded):
 
     def do_stop(self, timeout: float) -> None:
         with self.lock:
+            if is_live(self.stored["base"]):
+                hibernation.drop(self)
             if not (handle := self._handle):
                 return
             commands, self._stopping = self._commands, True
@@ -330,6 +354,20 @@ class Resident(Loaded):
         with self.lock:
             if self._handle is handle:
                 self._finish()
+
+    def do_hibernate(self) -> None:
+        with self.lock:
+            self._notice_loss()
+            if self.is_running or not is_live(self.stored["base"]):
+                if self.stored["auto_remove"] or self.stored["extensions"]:
+                    what = "is removed when it stops, or has Docker's socket, or is a container"
+                    raise InvalidError(
+                        f"a sandbox that {what} cannot hibernate", "live_unsupported"
+                    )
+                hibernation.save(self, self._running())
+                self._stopping = True
+                self._finish()
+                self.note(exit_code=None, cause=None)
 
     def do_kill(self) -> None:
         with self.lock:
@@ -381,9 +419,11 @@ class Resident(Loaded):
 
     def do_rollback(self, snapshot: str) -> None:
         with self.files() as handle, self.lock:
-            commands = self._commands
+            commands, record = self._commands, record_of(snapshot)
             try:
-                handle.rollback(snapshot)
+                handle.rollback(Unstored(without_memory(record) if self._borrowed else record))
+                if self._borrowed and is_live(record):  # They go on when it is started.
+                    hibernation.keep(self, record["trees"]["memory"])
             finally:
                 self._notice_loss()
             if commands:

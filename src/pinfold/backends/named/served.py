@@ -70,6 +70,9 @@ class Served:
         self.handle.terminate(timeout)
         self.handle.instance.stop("the sandbox was stopped from outside")
 
+    def do_hibernate(self) -> None:
+        raise unnamed("hibernated")
+
     def do_remove(self, force: bool) -> None:
         if not force:
             raise StateError("the sandbox is running; stop it, or give --force", "sandbox_running")
@@ -99,14 +102,20 @@ class Served:
         with self.files() as handle:
             return handle.diff(path, since)
 
-    def do_snapshot(self, name: str | None) -> str:
-        with self.files() as handle:
-            return handle.snapshot(name).id
+    def _capturing(self, live: bool) -> AbstractContextManager[LocalHandle]:
+        return nullcontext(self._running()) if live else self.files()
 
-    def do_capture(self, holder: str, durable: bool) -> dict[str, Any]:
+    def _running(self) -> LocalHandle:
+        return self.handle
+
+    def do_snapshot(self, name: str | None, live: bool = False) -> str:
+        with self._capturing(live) as handle:
+            return handle.snapshot(name, live).id
+
+    def do_capture(self, holder: str, durable: bool, live: bool = False) -> dict[str, Any]:
         """The files, in layers that the client's directory pins, and the settings by now."""
-        with self.files() as handle:
-            record = handle.history().capture(holder, durable)
+        with self._capturing(live) as handle:
+            record = handle.history().capture(holder, durable, handle.live(live))
             vault = handle._spec_now().vault
         secrets = {each.name: each.value for each in vault.credentials} if vault else {}
         env = handle.spec.env

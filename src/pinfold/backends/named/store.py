@@ -91,6 +91,11 @@ class Info(NamedTuple):
     stored: Stored
     status: Status
 
+    @property
+    def is_hibernated(self) -> bool:
+        """Its next start resumes processes."""
+        return bool(self.name) and "memory" in self.stored["base"]["trees"]
+
 
 def defaults() -> Definition:
     return Definition(

@@ -18,7 +18,9 @@ _QUIET_SECONDS = 1  # A brief command is over by then, and has not paid for this
 _NEEDED = "local.network local.usage named.detached named.settings"
 _OF_THE_GATEWAY = "dns http2 port_forward"
 # These run jobs in the keeper, which imports their code for each one.
+_ON_FILES: tuple[str, ...]
 _ON_FILES = ("changes", "patch", "diff", "snapshot", "capture", "rollback", "review", "call")
+_ON_FILES += ("hibernate",)
 _started_as: list[str] = []
 
 

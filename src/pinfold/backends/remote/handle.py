@@ -18,7 +18,7 @@ from pinfold.backends.remote import convert, tunnel
 from pinfold.backends.remote.channel import RemoteChannel
 from pinfold.backends.remote.transport import Transport, path_of
 from pinfold.concurrency import cancellation
-from pinfold.spec.checks import check_snapshot_ref
+from pinfold.spec.checks import FILES_ONLY, check_snapshot_ref
 from pinfold.spec.errors import ImageError, InvalidError, PinfoldError, StateError, printable
 from pinfold.spec.joins import Join
 from pinfold.spec.network import NetworkEvent, NetworkLog, Policy, Rule
@@ -71,6 +71,8 @@ def snapshot_id(transport: Transport, snapshot: object) -> str:
         with suppress(ImageError):
             return str(transport.call("GET", f"/snapshots/{ref}")["id"])
     named = transport.call("GET", "/snapshots", name=ref, state="Ready", pageSize=1)
+    if not named["items"] and ref[1:].endswith(FILES_ONLY):
+        return snapshot_id(transport, ref.removesuffix(FILES_ONLY)) + FILES_ONLY
     return str(named["items"][0]["id"]) if named["items"] else ref
 
 
@@ -186,6 +188,9 @@ class RemoteHandle:
     def pause(self) -> None:
         self._become("Paused", "/pause")
 
+    def hibernate(self) -> None:
+        self._call("POST", "/pinfold/hibernate")
+
     def resume(self) -> None:
         self._become("Running", "/resume")
 
@@ -209,21 +214,25 @@ class RemoteHandle:
             "review holds back changes to a folder here; a server's sandbox has none"
         )
 
-    def snapshot(self, name: str | None) -> RemoteSnapshot:
-        made = self._call("POST", "/snapshots", {"name": name} if name else {}, pausedOk=True)
+    def snapshot(self, name: str | None, live: bool = False) -> RemoteSnapshot:
+        body = {"name": name} if name else {}
+        # A server from before live snapshots would pass over a parameter, but not over a route.
+        path = "/pinfold/live-snapshots" if live else "/snapshots"
+        made = self._call("POST", path, body, pausedOk=None if live else True)
         status = self._settle(path_of("snapshots", made["id"]), ("Creating",))
         if status["state"] != "Ready":
             raise ImageError(printable(str(status.get("message"))), "snapshot_failed")
         return RemoteSnapshot(self.transport, made)
 
-    def temporary_snapshot(self) -> RemoteSnapshot:
-        self._held.append((taken := self.snapshot(f"temporary-{self.id}")).delete)
+    def temporary_snapshot(self, live: bool = False) -> RemoteSnapshot:
+        self._held.append((taken := self.snapshot(f"temporary-{self.id}", live)).delete)
         return taken
 
-    def fork(self, share_workspace: bool) -> Self:
+    def fork(self, share_workspace: bool, live: bool = False) -> Self:
         if share_workspace:
             raise InvalidError("only a workspace that is a folder of the host can be shared")
-        child = type(self)(self.transport, lambda: self._call("POST", "/pinfold/fork")["id"], True)
+        make = partial(self._call, "POST", "/pinfold/fork", {"live": True} if live else None)
+        child = type(self)(self.transport, lambda: make()["id"], True)
         child.start()
         return child
 

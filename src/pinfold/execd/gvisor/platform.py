@@ -36,7 +36,11 @@ class GvisorPlatform(Platform):
     def __init__(self, loop: Loop, setup: ops.Setup, fds: list[int], _: int | None) -> None:
         super().__init__(loop, setup, fds, None)
         self.marks = _RssMarks(None, _RLIMIT_RSS)
-        self.limits = _Watched(loop, self.jobs, setup)
+        self.limits = self._watched = _Watched(loop, self.jobs, setup)
+        if setup["options"]["linked"]:
+            from pinfold.execd.relay import Relay
+
+            self.relay = Relay(loop)
         self._edits_lines: bool = setup["options"]["edits_lines"]
         # Commands can open what is in /proc/1/fd here, and the log is a file of the host's.
         for fd in (1, 2):
@@ -44,6 +48,13 @@ class GvisorPlatform(Platform):
         # Unlike Linux, it may deliver a signal to PID 1 that has no handler.
         for number in (_signal.SIGHUP, _signal.SIGINT, _signal.SIGQUIT, _signal.SIGTERM):
             _signal.signal(number, lambda *_: None)
+
+    def renew(self, setup: ops.Setup) -> None:
+        super().renew(setup)
+        self._watched.set(setup)
+        self._watched.counts()
+        if self.relay:
+            self.relay.route({})
 
     def chmod(self, fd: int, mode: int) -> None:
         super().chmod(fd, mode)
@@ -74,10 +85,13 @@ class _Watched(LimitMonitor):
 
     def __init__(self, loop: Loop, jobs: dict[int, Job], setup: ops.Setup) -> None:
         super().__init__(loop, jobs, {}, setup["largest_file"])
-        self._memory: int | None = setup["options"]["memory"]
-        self._pids: int = setup["options"]["pids"]
         self._passed = {"out_of_memory": 0, "too_many_processes": 0}
         self._watching = False
+        self.set(setup)
+
+    def set(self, setup: ops.Setup) -> None:
+        self._memory: int | None = setup["options"]["memory"]
+        self._pids: int = setup["options"]["pids"]
         # One more than the limit, since a refused fork leaves nothing to see.
         process.setrlimit(_RLIMIT_NPROC, self._pids + 1, self._pids + 1)
 
@@ -108,7 +122,8 @@ class _Watched(LimitMonitor):
             self._loop.later(min(wait, 5), self._look_at_tasks)
 
     def _look_at_memory(self) -> None:
-        assert self._memory
+        if not self._memory:
+            return
         room = self._memory - _anonymous_bytes()
         if room < 0:
             self._end_largest(self._memory)

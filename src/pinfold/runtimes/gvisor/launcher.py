@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from pinfold.keeper.supervisor import Launch
 
 GUEST_ROOT = "/sandbox"
+JAIL = "/dev/.jail"  # What a plan mounts below this is for runsc itself.
 
 
 def start(launch: Launch) -> int:
@@ -30,7 +31,8 @@ def is_guests(path: str) -> bool:
 
 
 def _jail(own: list[Mount], guest: list[Mount]) -> list[Mount]:
-    jail = [Proc("/proc"), Dev("/dev"), Tmpfs(0o700, "/tmp")]
+    # runsc can mount a /proc of its own only while one is wholly uncovered.
+    jail = [Proc("/proc"), Proc("/whole-proc"), Dev("/dev"), Tmpfs(0o700, "/tmp")]
     jail += own
     for mount in guest:
         dest = (GUEST_ROOT + mount.dest).rstrip("/")
@@ -38,6 +40,8 @@ def _jail(own: list[Mount], guest: list[Mount]) -> list[Mount]:
             jail.append(Tmpfs(0o755, dest))
         elif is_guests(mount.dest):
             jail.append(mount.at(dest))
-        if mount.dest == STAGED_PATH:
-            jail.append(mount)
+        elif mount.dest.startswith(f"{JAIL}/"):
+            jail.append(mount.at(mount.dest.removeprefix(JAIL)))
+    if all(mount.dest != STAGED_PATH for mount in jail):
+        jail += [mount for mount in guest if mount.dest == STAGED_PATH]
     return jail

@@ -4,84 +4,45 @@ from __future__ import annotations
 
 import json
 import os
-import re
-import subprocess
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from pinfold.execd.gvisor.supervisor import GUEST_NAMESPACE_FD
 from pinfold.host import staged_python
 from pinfold.host.doctor import Finding
-from pinfold.host.ids import find_program
-from pinfold.kernel import atfork, process
-from pinfold.protocol import STAGED_PATH
+from pinfold.kernel import process
+from pinfold.protocol import STAGED_PATH, link
 from pinfold.rootfs.host_config import OWN_FOLDER
-from pinfold.rootfs.mount import Bind, File, Subtree, System, from_row
+from pinfold.rootfs.mount import Bind, File, Mount, ReadOnly, Subtree, Writable, from_row
 from pinfold.rootfs.plan import Plan
 from pinfold.runtimes import bubblewrap
 from pinfold.runtimes.base import Runtime
 from pinfold.runtimes.gvisor import launcher
-from pinfold.runtimes.gvisor.launcher import GUEST_ROOT, is_guests
-from pinfold.runtimes.gvisor.machine import GvisorMachine
+from pinfold.runtimes.gvisor.launcher import GUEST_ROOT, JAIL, is_guests
+from pinfold.runtimes.gvisor.machine import SAVING, GvisorMachine
+from pinfold.runtimes.gvisor.runsc import INSTALL, MODERN, NEWER, OLDEST, cpu_features, find
 from pinfold.spec.errors import HostError, InvalidError, printable
 from pinfold.spec.limits import DEFAULT_PIDS
 
-INSTALL = "sudo apt install runsc"
-OLDEST = 20221219
 MEMORY_MARGIN = 256 << 20  # For gVisor itself, and for what is taken before execd notices.
-_MENDED = 20240729  # The oldest release that is known to need no help with statx or lines.
-_BY_HAND = "/usr/local/bin/runsc"  # Where gVisor's own instructions put it.
 _MOST_PIDS = 4 * 1024 * 1024
 # runsc's own, within the sandbox's user namespace. It drops most before any command runs.
 _RUNSC_CAPABILITIES = """
     CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID SETGID SETUID SETPCAP
     SYS_ADMIN SYS_CHROOT SYS_PTRACE
 """
+# It then also makes a user namespace, and mapping root into one takes the last.
+_FOR_OWN_STACK = ["CAP_NET_ADMIN", "CAP_NET_BIND_SERVICE", "CAP_NET_RAW", "CAP_SETFCAP"]
 _FLAGS = (
     "--root=/tmp",
     "--ignore-cgroups",
     "--oci-seccomp",
-    # The host's sockets, but of the sandbox's network namespace, where the gateway listens.
-    "--network=host",
     # Snapshots, change lists and the user read the tree from outside, so nothing is held back.
     "--overlay2=none",
     "--file-access=shared",
 )
-
-
-def find() -> tuple[str, int]:
-    """The path of the newest runsc, and the date of its release."""
-    paths = [find_program("runsc"), _BY_HAND if os.access(_BY_HAND, os.X_OK) else None]
-    usable = []
-    failure = HostError(
-        f"the gvisor runtime needs runsc, which is not installed. Install it: {INSTALL}",
-        "missing_program",
-    )
-    for path in map(os.path.realpath, filter(None, paths)):
-        try:
-            usable.append((path, _release(path, os.stat(path).st_mtime_ns)))
-        except HostError as error:
-            failure = error
-    if not usable:
-        raise failure
-    return max(usable, key=lambda found: found[1])
-
-
-@cache
-def _release(path: str, _changed: int) -> int:
-    try:
-        done = atfork.run([path, "--version"])
-        said = (done.stdout or done.stderr).decode(errors="replace").partition("\n")[0]
-    except (OSError, subprocess.TimeoutExpired) as error:
-        said = str(error)
-    date = re.search(r"\b20\d{6}\b", said)
-    if date is None or int(date[0]) < OLDEST:
-        raise HostError(
-            f"the gvisor runtime needs runsc {OLDEST} or later, and {printable(path)} says "
-            f"{printable(said, 200)!r}. Install a newer one: {INSTALL}",
-            "missing_program",
-        )
-    return int(date[0])
+# "host" is the host's sockets, but of the sandbox's network namespace, where the gateway listens.
+_STACKS = {"host": ["--network=host"], "own": ["--network=sandbox", "--net-disconnect-ok"]}
 
 
 class Gvisor(Runtime):
@@ -93,24 +54,42 @@ class Gvisor(Runtime):
 
     def examine(self, trial: Callable[[str], Finding], chosen: bool) -> Finding:
         try:
-            path, release = find()
+            path, release, _ = find()
             found = trial("gVisor")
-            found = found._replace(detail=f"runsc {release} at {path}: {found.detail}")
+            live = "with live forks" if release >= MODERN else f"live forks need {MODERN}"
+            found = found._replace(detail=f"runsc {release} at {path}: {found.detail}; {live}")
         except HostError:
             detail = f"no runsc of {OLDEST} or later, so --runtime gvisor is refused"
             found = Finding("gVisor", "failure", detail, INSTALL)
         spared = found.status == "failure" and not chosen
         return found._replace(status="warning") if spared else found
 
+    def why_not_resumable(self, made_by: Mapping[str, Any]) -> str | None:
+        if (version := find().version) != made_by["runsc"]:
+            return (
+                f"runsc {printable(made_by['runsc'], 80)} saved it, and this is {version}; "
+                "PINFOLD_RUNSC can name the other"
+            )
+        if missing := set(made_by["cpu"]) - set(cpu_features()):
+            return f"this CPU lacks {printable(', '.join(sorted(missing)), 200)}, which it had"
+        return None
+
     def start(self, plan: Plan) -> GvisorMachine:
-        runsc, release = find()
+        runsc, release, version = find()
         _check(plan)
         memory, cpus, pids = plan["limits"]
-        execd = staged_python.command(plan["python"])
-        command = ["/runsc", *_FLAGS, "run", "--bundle=/", "pinfold"]
-        if plan["guard"]:
-            own = GUEST_ROOT if plan["image"] and plan["trees"]["root"]["layers"] else ""
-            command = [*execd, "gvisor.setuid_guard", own, *command]
+        unsavable = _why_unsavable(plan, release)
+        if plan["checkpoint"] and unsavable:
+            raise InvalidError(f"cannot resume processes: {unsavable}", "live_unsupported")
+        linked, etc = not unsavable, OWN_FOLDER if plan["etc"] else "/etc"
+        command = _command(plan, "own" if linked else "host")
+        added: list[Mount] = [ReadOnly(runsc, f"{JAIL}/runsc")]
+        if os.path.isdir(beside := f"{os.path.dirname(runsc)}/gvisor-bin"):  # In newer releases.
+            added.append(ReadOnly(beside, f"{JAIL}/gvisor-bin"))
+        if linked:
+            added += _for_checkpoints(plan)
+            added.append(File(f"nameserver {link.GATEWAY_ADDRESS}\n", f"{etc}/resolv.conf"))
+        plan = _with(plan, added)
         order: bubblewrap.Order = {
             "launcher": launcher.__name__,
             "limits": (
@@ -122,26 +101,66 @@ class Gvisor(Runtime):
             "bwrap": bubblewrap.find(),
             "command": command,
             "environment": staged_python.ENVIRONMENT,
-            "capabilities": [f"CAP_{name}" for name in _RUNSC_CAPABILITIES.split()],
+            "capabilities": [f"CAP_{name}" for name in _RUNSC_CAPABILITIES.split()]
+            + _FOR_OWN_STACK * linked,
             "seccomp": "seccomp-userns",
         }
-        config = File(json.dumps(_config(plan, execd)), "/config.json")
-        etc = OWN_FOLDER if plan["etc"] else "/etc"
+        config = File(json.dumps(_config(plan, linked)), "/config.json")
         preload = File(f"{STAGED_PATH}/statx.so\n", f"{etc}/ld.so.preload")
-        programs = [System(runsc, "/runsc")]
-        if os.path.isdir(beside := f"{os.path.dirname(runsc)}/gvisor-bin"):  # In newer releases.
-            programs.append(System(beside, "/gvisor-bin"))
         mounts = {
-            "runtime_mounts": [mount.row() for mount in (*programs, config)],
-            "guest_mounts": [preload.row()] * (release < _MENDED and os.uname()[4] == "x86_64"),
+            "runtime_mounts": [config.row()],
+            "guest_mounts": [preload.row()] * (release < MODERN and os.uname()[4] == "x86_64"),
         }
-        machine = GvisorMachine.launch(plan, {**order, **mounts}, {"depth": 1 + plan["guard"]})
-        lines = release < _MENDED
-        machine.options = {"memory": memory, "pids": pids or DEFAULT_PIDS, "edits_lines": lines}
+        state = {"depth": 1 + (command[0] != "/runsc"), "runsc": version, "unsavable": unsavable}
+        machine = GvisorMachine.launch(plan, {**order, **mounts}, state)
+        machine.options = {"memory": memory, "pids": pids or DEFAULT_PIDS}
+        machine.options |= {"edits_lines": release < MODERN, "linked": linked}
         return machine
 
 
 RUNTIME = Gvisor
+
+
+def _why_unsavable(plan: Plan, release: int) -> str:
+    """Only gVisor's own network stack can be saved, and it is used wherever this is empty."""
+    if release < MODERN:
+        return f"runsc {release} is too old for that. {NEWER}"
+    if plan["host_network"]:
+        return "the sandbox is on the host's network"
+    # Its programs expect to find their addresses on their own devices.
+    return "the sandbox is a Docker container" if plan["container"] else ""
+
+
+def _command(plan: Plan, stack: str) -> list[str]:
+    runsc = ["/runsc", *_FLAGS, *_STACKS[stack]]
+    action = "restore --image-path=/image" if plan["checkpoint"] else "run"
+    action += " --bundle=/ pinfold"
+    if stack == "host" and not plan["guard"]:
+        return runsc + action.split()
+    own = GUEST_ROOT if plan["image"] and plan["trees"]["root"]["layers"] else "on"
+    how = own if plan["guard"] else "off", stack, action
+    return [*staged_python.command(plan["python"]), "gvisor.supervisor", *how, *runsc]
+
+
+def _for_checkpoints(plan: Plan) -> list[Mount]:
+    os.mkdir(saving := f"{plan['scratch']}{SAVING}")
+    os.chmod(saving, 0o777)  # runsc's ids may not be ours. Nobody else can get to it.
+    added: list[Mount] = [Writable(saving, JAIL + SAVING)]
+    if saved := plan["checkpoint"]:
+        added += [
+            ReadOnly(f"{saved}/image", f"{JAIL}/image"),
+            ReadOnly(f"{saved}/python", STAGED_PATH),
+            ReadOnly(plan["python"], JAIL + STAGED_PATH),
+        ]
+    return added
+
+
+def _with(plan: Plan, added: list[Mount]) -> Plan:
+    sources = {m.source: os.stat(m.source) for m in added if isinstance(m, Bind)}
+    owners = {path: (info.st_uid, info.st_gid) for path, info in sources.items()}
+    kept = [row for row in plan["mounts"] if all(row[1]["dest"] != new.dest for new in added)]
+    mounts = kept + [mount.row() for mount in added]
+    return {**plan, "mounts": mounts, "owners": owners | plan["owners"]}
 
 
 def _check(plan: Plan) -> None:
@@ -166,7 +185,7 @@ def _host_tasks(pids: int) -> int:
     return min(4 * pids + 512, _MOST_PIDS)
 
 
-def _config(plan: Plan, execd: list[str]) -> dict[str, Any]:
+def _config(plan: Plan, linked: bool) -> dict[str, Any]:
     """The OCI runtime configuration that starts execd."""
     capabilities = plan["capabilities"]
     soft, hard = process.getrlimit(process.RLIMIT_NOFILE)
@@ -185,7 +204,7 @@ def _config(plan: Plan, execd: list[str]) -> dict[str, Any]:
         "hostname": plan["hostname"],
         "root": {"path": GUEST_ROOT},
         "process": {
-            "args": execd,
+            "args": staged_python.command(plan["python"]),
             "env": [f"{name}={value}" for name, value in staged_python.ENVIRONMENT.items()],
             "cwd": "/",
             "user": {"uid": 0, "gid": 0},
@@ -204,5 +223,9 @@ def _config(plan: Plan, execd: list[str]) -> dict[str, Any]:
                 "options": ["rbind", "ro"],
             },
         ],
-        "linux": {"seccomp": {"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [at_execd]}},
+        "linux": {
+            "seccomp": {"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [at_execd]},
+            "namespaces": [{"type": "network", "path": f"/proc/1/fd/{GUEST_NAMESPACE_FD}"}]
+            * linked,
+        },
     }

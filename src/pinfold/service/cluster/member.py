@@ -17,6 +17,7 @@ from pinfold.service.cluster import placement, reports
 from pinfold.service.cluster.pools import SharedPools
 from pinfold.service.records.states import Status
 from pinfold.service.resources import admission
+from pinfold.service.resources.hibernation import Hibernation
 from pinfold.service.resources.lifecycle import Lifecycle
 from pinfold.service.resources.pools import Pools
 from pinfold.service.resources.snapshots import Snapshots
@@ -39,7 +40,10 @@ def _home(state: str) -> str:
 class Membership:
     """A node, or a server on its own with PostgreSQL, which reports only to keep others out."""
 
-    def __init__(self, lifecycle: Lifecycle, pools: Pools, snapshots: Snapshots) -> None:
+    def __init__(
+        self, lifecycle: Lifecycle, pools: Pools, snapshots: Snapshots, hibernation: Hibernation
+    ) -> None:
+        self._hibernation = hibernation
         self._life, self._pools, self._snapshots = lifecycle, pools, snapshots
         self._node, self._store = lifecycle.node, lifecycle.node.store
         self._name = self._store.node
@@ -118,6 +122,7 @@ class Membership:
                         await self.report()
                     if tick == 0 and not self.replaced.is_set():
                         await self.list_volumes()
+                        await self._hibernation.adopt()
                 await asyncio.sleep(reports.TICK)
 
     async def list_volumes(self) -> None:
@@ -142,12 +147,18 @@ class Membership:
         with suppress(PinfoldError):
             await self.report()
         while (self._life.managed or self._snapshots.busy) and time.monotonic() < deadline:
+            with suppress(PinfoldError):
+                await self._hibernation.hand_over()
             await asyncio.sleep(0.1)
+        with suppress(PinfoldError):
+            await self._hibernation.hand_over()
         await self._end_all(Status.TERMINATED, "node_drained", f"its node, {self._name}, shut down")
         with suppress(PinfoldError):
             await self.list_volumes()
 
     async def _end_all(self, state: Status, reason: str, message: str) -> None:
         self._life.draining = True
+        for managed in [each for each in self._life.managed.values() if each.record.can_move]:
+            await self._life.forget(managed)
         here = list(self._life.managed.values())
         await asyncio.gather(*(self._life.end(managed, state, reason, message) for managed in here))

@@ -8,6 +8,7 @@ from the nodes fails any sandbox.
 from __future__ import annotations
 
 import asyncio
+import math
 import re
 import time
 from collections import Counter
@@ -38,6 +39,7 @@ from pinfold.service.routing import Journey, Router, journey
 from pinfold.service.settings import ServerSettings
 from pinfold.service.tasks import log
 from pinfold.service.tenants.fairness import TenantShares, meter
+from pinfold.spec.checks import FILES_ONLY
 from pinfold.spec.errors import HostError, InvalidError, PinfoldError, StateError
 
 if TYPE_CHECKING:
@@ -77,7 +79,8 @@ class Replica(Router):
         self._sighted: dict[str, Sighting] = {}
         self._peers: dict[str, Peer] = {}
         self._candidates: dict[str, Candidate] = {}
-        self._homes: dict[str, tuple[str, str]] = {}  # Its node and tenant, which never change.
+        self._homes: dict[str, tuple[str, str, float]] = {}  # Node, tenant, and when that was read.
+        self._arrivals: dict[str, float] = {}  # When each peer was first seen.
         self._looking = asyncio.Lock()
         self._began = 0.0
         self._informed = False  # Both witnesses answered at the last look.
@@ -128,9 +131,11 @@ class Replica(Router):
             moved = not sighted or sighted[:2] != (peer.host, peer.port)
             if moved or self._silent(name, self._settings.lost_after):
                 self._peers.pop(name).hang_up()
+                del self._arrivals[name]
         for name, sighted in self._sighted.items():
             if name not in self._peers and not self._silent(name, self._settings.lost_after):
                 self._peers[name] = Peer(name, sighted.host, sighted.port, self._tls)
+                self._arrivals[name] = time.monotonic()
 
     def _silent(self, name: str, seconds: float) -> bool:
         sighted, heard = self._sighted.get(name), self.heard.get(name)
@@ -149,14 +154,17 @@ class Replica(Router):
 
     async def find(self, sandbox: str) -> Peer | None:
         """A shortcut to the node that has a sandbox. With None, the routes work it out."""
-        if sandbox not in self._homes and re.fullmatch(r"[0-9a-f]{20}", sandbox):
+        node, _, read = self._homes.get(sandbox, ("", "", 0))
+        # A hibernated sandbox moves if its node goes. That name may come back without it.
+        since = self._arrivals.get(node, math.inf)
+        if since > read and re.fullmatch(r"[0-9a-f]{20}", sandbox):
             with suppress(PinfoldError):
                 record = await self._store.sandboxes.find(sandbox)
                 if record and record.ended is None:
                     if len(self._homes) >= _REMEMBERED:
                         self._homes = dict(list(self._homes.items())[_REMEMBERED // 2 :])
-                    self._homes[sandbox] = record.node, record.tenant
-        node, tenant = self._homes.get(sandbox, ("", ""))
+                    self._homes[sandbox] = record.node, record.tenant, time.monotonic()
+        node, tenant, _ = self._homes.get(sandbox, ("", "", 0))
         if tenant and not meter.get().share.tenant:  # The node will judge its token, if it has one.
             meter.get().charge_to(self._shares.of(tenant, ports=True))
         if tenant:
@@ -167,6 +175,8 @@ class Replica(Router):
         """Leave the request to the node that this is on, unless it has ended."""
         if record.ended is not None:
             return
+        if not record.node:
+            raise unreachable("it is hibernated, and no node has adopted it yet")
         if record.node not in self._peers:
             await self.refresh()  # Another replica may have seen it first.
         if peer := self._peer(record.node):
@@ -221,7 +231,9 @@ class Replica(Router):
             backing = built = await self._store.templates.get(tenant, request.template)
             request = request.but(gpus=built.template.gpus)
         elif request.snapshot:
-            backing = await self._store.snapshots.get(tenant, request.snapshot)
+            backing = await self._store.snapshots.get(
+                tenant, request.snapshot.removesuffix(FILES_ONLY)
+            )
         elif request.image and request.image != HOST_IMAGE:
             if own := await find_own(self._store, tenant, request.image):
                 wish = wish._replace(near=own.node)
@@ -257,7 +269,7 @@ class Replica(Router):
                         await self._store.run(partial(self._give_up, name))
                         orphaned.discard(name)
             with suppress(PinfoldError):
-                orphaned = await self._store.run(_hosts) - self.heard.keys()
+                orphaned = await self._store.run(_hosts) - self.heard.keys() - {""}
 
     def _give_up(self, name: str, db: sa.Connection) -> None:
         store, now = self._store, time.time()
@@ -268,6 +280,9 @@ class Replica(Router):
         failed = {"state": Status.FAILED, "message": message, "changed": now}
         records = store.sandboxes.where_in(db, ended=None, node=name)
         for record in records:
+            if record.can_move:  # Another node adopts it.
+                store.sandboxes.update_in(db, record.but(node=""))
+                continue
             more = {"reason": "node_lost", "ended": now, "events": (*record.events, event)}
             store.sandboxes.update_in(db, record.but(**failed, **more))
         failed["state"] = "Failed"

@@ -23,6 +23,8 @@ _NOT_RUNNING = (Status.PENDING, Status.PAUSING, Status.PAUSED, Status.RESUMING)
 
 
 async def begin(managed: ManagedSandbox) -> None:
+    if managed.went_on:
+        return
     hook = managed.record.request.pre_start
     if hook and not (result := await _run_hook(managed, hook)).ok:
         said = printable((result.stderr or result.stdout).strip()[-500:])

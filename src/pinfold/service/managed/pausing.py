@@ -21,6 +21,7 @@ from pinfold.spec.errors import PinfoldError
 
 _LEAST_RESUMED, _LONGEST_ANSWER = 300, 16 * 1024
 _REASON = "nap"  # As records have it.
+IDLE = "idle"  # The server paused it in order to hibernate it, and any request resumes it.
 
 
 def retention(settings: ServerSettings, seconds: int | None) -> int | None:
@@ -43,9 +44,9 @@ async def _freeze(managed: ManagedSandbox) -> None:
         raise
 
 
-async def pause(managed: ManagedSandbox) -> None:
+async def pause(managed: ManagedSandbox, reason: str = "") -> None:
     await _freeze(managed)
-    await managed.move(Status.PAUSED)
+    await managed.move(Status.PAUSED, reason)
 
 
 async def suspend(managed: ManagedSandbox, keep: int | None) -> None:

@@ -54,13 +54,19 @@ class ManagedSandbox:
         self.lock = asyncio.Lock()  # For pausing, resuming, forking and taking snapshots.
         self.tasks = Tasks()  # Cancelled when it ends or is rolled back.
         self.used = time.time()
-        self._callers: set[asyncio.Task[Any]] = set()  # Only if it pauses when idle.
+        self.minds_idleness = bool(record.request.auto_pause.after_idle)
+        self.went_on = False  # Its processes are those of a live fork or rollback.
+        self.waking = False
+        self.stays_until = 0.0  # It does not hibernate by itself before then.
+        self._callers: set[asyncio.Task[Any]] = set()  # Only if it minds idleness.
         self._rows = rows
         self._moved = asyncio.Event()
         self._attached: dict[object, Any] = {}
 
     @property
     def box(self) -> AsyncSandbox:
+        if self.started is None and self.record.hibernated:
+            raise StateError("the sandbox is hibernated; resume it first", "sandbox_paused")
         if self.started is None:
             raise StateError("the sandbox is still starting", "sandbox_pending")
         return self.started
@@ -72,7 +78,8 @@ class ManagedSandbox:
     @property
     def lost(self) -> bool:
         """Its processes are gone, and not by our doing."""
-        return self.record.state in (Status.RUNNING, Status.PAUSED) and not self.handle.alive
+        there = self.record.state in (Status.RUNNING, Status.PAUSED) and not self.record.hibernated
+        return there and not self.handle.alive
 
     def attached(self, key: object, factory: Callable[[], T]) -> T:
         """An edge's own state, made once. Its `aclose`, if any, is awaited at the end."""
@@ -110,7 +117,7 @@ class ManagedSandbox:
 
     def touch(self) -> None:
         """Someone used it, which puts off its expiry if it was made that way."""
-        if self.record.request.auto_pause.after_idle and (task := asyncio.current_task()):
+        if self.minds_idleness and (task := asyncio.current_task()):
             if task not in self._callers:
                 task.add_done_callback(self._left)
             self._callers.add(task)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from pinfold.concurrency.waiting import offload
 from pinfold.rootfs import volumes
 from pinfold.service.node import buckets, checks
 from pinfold.service.node.images import Images
-from pinfold.service.node.snapshot_transfer import SnapshotTransfer
+from pinfold.service.node.snapshot_transfer import SnapshotTransfer, withdraw
 from pinfold.service.records.model import (
     HOST_IMAGE,
     Bucket,
@@ -30,13 +31,14 @@ from pinfold.service.records.model import (
 from pinfold.service.records.store import Store
 from pinfold.service.settings import ServerSettings
 from pinfold.service.tenants.fairness import compute
+from pinfold.spec.checks import FILES_ONLY
 from pinfold.spec.errors import HostError, PinfoldError, StateError
 
 Bind = tuple[str, str, bool]
 
 
 async def ready_snapshot(store: Store, tenant: str, id: str) -> SnapshotRecord:
-    record = await store.snapshots.get(tenant, id)
+    record = await store.snapshots.get(tenant, id.removesuffix(FILES_ONLY))
     if record.state != "Ready" or record.stored is None:
         raise StateError(f"the snapshot is {record.state}, not Ready", "snapshot_not_ready")
     return record
@@ -58,9 +60,10 @@ class LocalNode:
         return self.images.own.transfer
 
     async def stored_snapshot(self, tenant: str, id: str) -> str:
-        return await self._at_hand(await ready_snapshot(self.store, tenant, id))
+        suffix = FILES_ONLY * id.endswith(FILES_ONLY)
+        return await self.at_hand(await ready_snapshot(self.store, tenant, id)) + suffix
 
-    async def _at_hand(self, record: SnapshotBacked) -> str:
+    async def at_hand(self, record: SnapshotBacked) -> str:
         """The id by which the library knows its files, which are fetched if need be."""
         if self.transfer and record.in_registry:
             await self.transfer.fetch(record)
@@ -84,11 +87,19 @@ class LocalNode:
             await offload(taken.delete)
             raise
 
+    async def discard(self, saved: SnapshotBacked, everywhere: bool = True) -> None:
+        """As far as it can be done."""
+        with suppress(PinfoldError):
+            await offload(lambda: Snapshot(str(saved.stored)).delete())
+        if everywhere and saved.in_registry:
+            with suppress(PinfoldError):
+                await withdraw(saved.in_registry)
+
     async def _root(self, tenant: str, request: CreateRequest) -> dict[str, Any]:
         """The image is pulled if it is missing."""
         if request.template:
             template = await self.store.templates.get(tenant, request.template)
-            return {"snapshot": await self._at_hand(template)}
+            return {"snapshot": await self.at_hand(template)}
         if request.snapshot:
             return {"snapshot": await self.stored_snapshot(tenant, request.snapshot)}
         if not request.image or request.image == HOST_IMAGE:

@@ -78,7 +78,7 @@ class _Request:
 class Relay:
     """One client's connection. `send` must not raise."""
 
-    def __init__(self, box: AsyncSandbox, send: Send) -> None:
+    def __init__(self, box: Callable[[], AsyncSandbox], send: Send) -> None:
         self._box, self._send = box, send
         self._requests: dict[int, _Request] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -99,7 +99,7 @@ class Relay:
 
     async def _say_time_frozen(self, number: int) -> None:
         meter.get().share.count_request()
-        seconds = await handle_of(self._box).channel().time_frozen()()
+        seconds = await handle_of(self._box()).channel().time_frozen()()
         frozen: ops.Duration = {"nanoseconds": int(seconds * 1e9)}
         await self._send(frames.header(frames.RESULT, number) + frames.encode(frozen))
 
@@ -115,7 +115,7 @@ class Relay:
         if op in _STREAMING:
             share.require_room()
         try:
-            channel, fields = handle_of(self._box).channel(), frames.decode(encoded, MAX_VALUES)
+            channel, fields = handle_of(self._box()).channel(), frames.decode(encoded, MAX_VALUES)
         except frames.MalformedError as error:
             if "too many values" not in str(error):
                 raise

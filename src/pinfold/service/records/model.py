@@ -168,6 +168,27 @@ class BaseRecord(Value):
         return None
 
 
+class RegistrySnapshot(Value):
+    """A snapshot in a registry. `depths`: how many top layers of a tree's image are its own."""
+
+    images: dict[str, str]
+    depths: dict[str, int]
+    facts: dict[str, Any]  # The rest of its snapshot.json.
+
+
+class SnapshotBacked(BaseRecord):
+    """What has a snapshot's files."""
+
+    stored: str | None = None  # Their id in any state directory that has them.
+    in_registry: Annotated[RegistrySnapshot | None, Field(alias="parcel")] = None
+
+
+class Hibernated(SnapshotBacked):
+    """See `resources.hibernation`."""
+
+    sealed: tuple[str, ...] = Field(repr=False)
+
+
 class SandboxRecord(BaseRecord):
     """A sandbox. One that was deleted is `hidden`, and still answers a retry of its create."""
 
@@ -179,12 +200,18 @@ class SandboxRecord(BaseRecord):
     retry_key: str | None = None
     fingerprint: str = ""
     helper: Added[bool] = False  # The server started it for some work, and it ends with that.
+    hibernated: Added[Hibernated | None] = None
     events: tuple[Event, ...] = ()
     output: str = ""  # The end of the entrypoint's, once the sandbox has ended.
 
     @property
     def handle(self) -> str | None:
         return self.retry_key
+
+    @property
+    def can_move(self) -> bool:
+        """Whether any node of a cluster could wake it."""
+        return bool(self.hibernated and self.hibernated.in_registry and not self.request.mounts)
 
     # These four are columns too, for the database to add up.
 
@@ -203,21 +230,6 @@ class SandboxRecord(BaseRecord):
     @property
     def gpus(self) -> int | None:
         return self.request.gpu_count
-
-
-class RegistrySnapshot(Value):
-    """A snapshot in a registry. `depths`: how many top layers of a tree's image are its own."""
-
-    images: dict[str, str]
-    depths: dict[str, int]
-    facts: dict[str, Any]  # The rest of its snapshot.json.
-
-
-class SnapshotBacked(BaseRecord):
-    """What has a snapshot's files."""
-
-    stored: str | None = None  # Their id in any state directory that has them.
-    in_registry: Annotated[RegistrySnapshot | None, Field(alias="parcel")] = None
 
 
 class SnapshotRecord(SnapshotBacked):

@@ -51,9 +51,16 @@ class Lifecycle:
         self._entering: set[str] = set()
         self._unsaved: dict[str, ManagedSandbox] = {}  # Ended, but the store may not know.
 
-    def _enter(self, record: SandboxRecord) -> ManagedSandbox:
+    def enter(self, record: SandboxRecord) -> ManagedSandbox:
         self.managed[record.id] = self._manage(record)
+        self.managed[record.id].minds_idleness |= bool(self.node.settings.hibernate_after)
         return self.managed[record.id]
+
+    async def forget(self, managed: ManagedSandbox) -> None:
+        """A hibernated one is another node's now."""
+        if self.managed.pop(managed.id, None) and managed.record.hibernated:
+            await managed.tasks.cancel()
+            await self.node.discard(managed.record.hibernated, everywhere=False)
 
     def _manage(self, record: SandboxRecord) -> ManagedSandbox:
         return ManagedSandbox(
@@ -63,14 +70,15 @@ class Lifecycle:
     def admit(self, wanted: Use, warm: Iterable[Use]) -> None:
         if self.draining:
             raise StateError("the node is shutting down. Try again.", "server_full")
-        running = (Use(each.record.tenant, each.record.request) for each in self.managed.values())
+        awake = (m.record for m in self.managed.values() if m.waking or not m.record.hibernated)
+        running = (Use(record.tenant, record.request) for record in awake)
         capacity.admit(self.node.settings, self.node.state, wanted, [*running, *warm])
 
     async def begin(
         self, record: SandboxRecord, start: Start, guard: Guard | None
     ) -> ManagedSandbox:
         """It counts from before this first waits, and takes nothing until it has a record."""
-        managed = self._enter(record)
+        managed = self.enter(record)
         managed.tell("lifecycle", Status.PENDING)
         self._entering.add(managed.id)
         try:
@@ -103,7 +111,10 @@ class Lifecycle:
             managed.failure = explained(error)
             self.end(managed, Status.FAILED, managed.failure.code, str(managed.failure))
         else:
-            entrypoint.watch(managed, partial(self._exited, managed))
+            self.watch(managed)
+
+    def watch(self, managed: ManagedSandbox) -> None:
+        entrypoint.watch(managed, partial(self._exited, managed))
 
     def _exited(self, managed: ManagedSandbox, result: Result) -> None:
         if managed.record.request.ready:
@@ -124,6 +135,7 @@ class Lifecycle:
     async def _end(self, managed: ManagedSandbox, state: Status, reason: str, message: str) -> None:
         await managed.tasks.cancel()
         async with managed.lock:
+            await managed.tasks.cancel()  # It may have been waking.
             try:
                 try:
                     if state is Status.TERMINATED and managed.record.state is not Status.STOPPING:
@@ -147,6 +159,9 @@ class Lifecycle:
         await managed.detach_all()
         if managed.started:
             await managed.started.close()
+        if saved := managed.record.hibernated:
+            await self.node.discard(saved)
+            managed.record = managed.record.but(hibernated=None)
         if managed.record.request.mounts:
             self._released.add(managed.id)
             family = {
@@ -169,8 +184,8 @@ class Lifecycle:
         """Bring the records and what the keeper holds into agreement."""
         kept = await offload(hosting.recover)
         for record in await self._rows.unended(node=self._here):
-            managed = self._enter(record)
-            if record.id in kept and managed.take_over(kept[record.id]):
+            managed = self.enter(record)
+            if record.id in kept and not record.hibernated and managed.take_over(kept[record.id]):
                 del kept[record.id]
         for handle in kept.values():
             await offload(handle.close)
@@ -181,6 +196,8 @@ class Lifecycle:
         record = managed.record
         if record.state is Status.STOPPING:
             return await self.end(managed, Status.TERMINATED, record.reason, record.message)
+        if record.hibernated:
+            return self.inspect(managed)
         if record.state is Status.PENDING and (record.reason or not managed.started):
             message = "the server stopped while it was starting"
             return await self.end(managed, Status.FAILED, "server_restarted", message)
@@ -199,7 +216,7 @@ class Lifecycle:
             await managed.move(
                 Status.PAUSED if managed.handle.state is State.PAUSED else Status.RUNNING
             )
-        entrypoint.watch(managed, partial(self._exited, managed))
+        self.watch(managed)
         return self.inspect(managed)
 
     async def stored(self, tenant: str | None, id: str) -> SandboxRecord:
@@ -221,18 +238,23 @@ class Lifecycle:
         for id in stored:
             if (managed := self.managed.get(id)) is None:
                 continue
-            if id not in rows:
+            if id not in rows and managed.record.can_move:
+                await self.forget(managed)
+            elif id not in rows:
                 self.end(managed, Status.FAILED, "node_lost", "its node had been given up for lost")
             elif rows[id].model_dump_json() != managed.record.model_dump_json():
                 await managed.update()
         # A create was told that it had failed, but its record had been added.
         for id in rows.keys() - known - self.managed.keys() - self._unsaved.keys():
+            if rows[id].hibernated:  # Or an adoption was.
+                self.enter(rows[id])
+                continue
             message = "the database failed while it was starting"
             await self._manage(rows[id]).move(Status.FAILED, "server_restarted", message)
 
     async def write_off(self, reason: str, message: str) -> None:
         """End the records of sandboxes whose processes are known to be gone."""
-        for managed in list(map(self._enter, await self._rows.unended(node=self._here))):
+        for managed in list(map(self.enter, await self._rows.unended(node=self._here))):
             await self.end(managed, Status.TERMINATED, reason, message)
         await self.node.keep_only([])
 

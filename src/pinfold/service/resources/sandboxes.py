@@ -8,9 +8,11 @@ import json
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, nullcontext
+from functools import partial
 from weakref import WeakValueDictionary
 
 from pinfold.client.sandbox import AsyncSandbox
+from pinfold.concurrency.waiting import offload
 from pinfold.service.managed import pausing
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node import checks
@@ -18,6 +20,7 @@ from pinfold.service.node.local import ready_snapshot
 from pinfold.service.records.model import HOST_IMAGE, Bucket, CreateRequest, SandboxRecord, new_id
 from pinfold.service.records.states import ENDED, Status
 from pinfold.service.resources.admission import Admission
+from pinfold.service.resources.hibernation import Hibernation
 from pinfold.service.resources.lifecycle import Lifecycle, Start
 from pinfold.service.resources.networks import Networks
 from pinfold.service.resources.pools import Pools
@@ -27,7 +30,7 @@ from pinfold.service.tenants import tokens
 from pinfold.service.tenants.capacity import Use
 from pinfold.service.tenants.keys import Keys
 from pinfold.service.tenants.tokens import Signer
-from pinfold.spec.errors import InvalidError, StateError
+from pinfold.spec.errors import InvalidError, PinfoldError, StateError
 from pinfold.spec.joins import parse_join
 
 HELPER = "pinfold/helper"
@@ -42,12 +45,13 @@ class Sandboxes:
         lifecycle: Lifecycle,
         pools: Pools,
         networks: Networks,
+        hibernation: Hibernation,
         router: Router,
         keys: Keys,
         signer: Signer,
     ) -> None:
         self._life, self._pools, self._router = lifecycle, pools, router
-        self._networks = networks
+        self._networks, self._hibernation = networks, hibernation
         self._node, self._keys, self._signer = lifecycle.node, keys, signer
         self._settings, self._rows = self._node.settings, self._node.store.sandboxes
         self._admission = Admission(self._settings, self._node.store)
@@ -246,23 +250,43 @@ class Sandboxes:
 
     async def require_awake(self, managed: ManagedSandbox) -> None:
         """For a caller who has been admitted. If it is paused, its policy may resume it."""
-        if seconds := pausing.lifetime_on_use(self._settings, managed.record):
+        seconds = pausing.lifetime_on_use(self._settings, managed.record)
+        if seconds or managed.record.reason == pausing.IDLE:
             async with self.holding(
                 managed.record.tenant, managed.id, Status.RUNNING, Status.PAUSED
             ):
-                if managed.record.state is Status.PAUSED:
+                if seconds and managed.record.state is Status.PAUSED:
                     await pausing.resume(managed, seconds)
         if managed.record.state is Status.PAUSED:
             raise StateError("the sandbox is paused; resume it first", "sandbox_paused")
 
+    async def require_loaded(self, managed: ManagedSandbox) -> None:
+        """For a caller who needs its files or its gateway, but not that it runs."""
+        if managed.record.hibernated or managed.record.reason == pausing.IDLE:
+            async with self.holding(
+                managed.record.tenant, managed.id, Status.RUNNING, Status.PAUSED
+            ):
+                pass
+
     @asynccontextmanager
-    async def holding(self, tenant: str, id: str, *states: Status) -> AsyncIterator[ManagedSandbox]:
-        """The sandbox, which is in one of `states` and meanwhile leaves it only by our doing."""
+    async def holding(
+        self, tenant: str, id: str, *states: Status, loads: bool = True
+    ) -> AsyncIterator[ManagedSandbox]:
+        """The sandbox, which is in one of `states` and meanwhile leaves it only by our doing.
+
+        With `loads`, it is not hibernated.
+        """
         managed = await self._unended(tenant, id)
         async with managed.lock:
             state = Status.STOPPING if managed.ending else managed.record.state
-            if state not in states:
+            dozes = state is Status.PAUSED and managed.record.reason == pausing.IDLE
+            wakes = dozes and loads and Status.RUNNING in states
+            if state not in states and not wakes:
                 raise StateError(f"the sandbox is {state}, not {states[0]}", "invalid_state")
+            if loads:
+                await self._hibernation.load(managed)
+            if wakes:
+                await pausing.resume(managed)
             yield managed
 
     async def delete(self, tenant: str, id: str) -> None:
@@ -277,6 +301,21 @@ class Sandboxes:
         async with self.holding(tenant, id, Status.RUNNING) as managed:
             await pausing.pause(managed)
 
+    async def hibernate(self, tenant: str, id: str) -> None:
+        """On an error it is as it was."""
+        async with self.holding(tenant, id, Status.RUNNING, Status.PAUSED, loads=False) as managed:
+            if managed.record.hibernated:
+                return
+            self._hibernation.require_possible(managed)
+            if ran := managed.record.state is Status.RUNNING:
+                await pausing.pause(managed)
+            try:
+                await self._hibernation.save(managed)
+            except PinfoldError:
+                if ran:
+                    await pausing.resume(managed)
+                raise
+
     async def resume(self, tenant: str, id: str) -> None:
         async with self.holding(tenant, id, Status.PAUSED) as managed:
             await pausing.resume(managed)
@@ -285,10 +324,11 @@ class Sandboxes:
         async with self.holding(tenant, id, Status.RUNNING) as managed:
             keep = managed.record.request.auto_pause.keep
             await pausing.suspend(managed, pausing.retention(self._settings, keep))
+            await self._hibernation.try_to_save(managed)
 
     async def set_retention(self, tenant: str, id: str, seconds: int | None) -> None:
         seconds = pausing.retention(self._settings, seconds)
-        async with self.holding(tenant, id, Status.RUNNING, Status.PAUSED) as managed:
+        async with self.holding(tenant, id, Status.RUNNING, Status.PAUSED, loads=False) as managed:
             await pausing.set_retention(managed, seconds)
 
     async def ensure_running(self, tenant: str, id: str, seconds: int) -> SandboxRecord:
@@ -342,15 +382,21 @@ class Sandboxes:
         id: str,
         timeout: int | None = None,
         metadata: Mapping[str, str] | None = None,
+        live: bool | None = False,
     ) -> SandboxRecord:
-        """A new sandbox with this one's files, settings and volumes. Its entrypoint starts anew."""
+        """A new sandbox with this one's files, settings and volumes.
+
+        Its entrypoint starts anew, unless it is `live`. With None it is, if the runtime can.
+        """
 
         async def start(child: ManagedSandbox) -> AsyncSandbox:
             async with self.holding(tenant, id, Status.RUNNING, Status.PAUSED):
                 await self._node.mount(child.record, fork=True)
-                return await parent.box.fork()
+                child.went_on = parent.handle.can_be_live if live is None else live
+                return await parent.box.fork(live=child.went_on)
 
         async with self.holding(tenant, id, Status.RUNNING, Status.PAUSED) as parent:
+            parent.handle.live(bool(live))  # It refuses if it cannot.
             request = parent.record.request.but(
                 timeout=timeout or parent.record.request.timeout,
                 metadata=dict(parent.record.metadata if metadata is None else metadata),
@@ -363,16 +409,18 @@ class Sandboxes:
         return await self._started(child)
 
     async def rollback(self, tenant: str, id: str, snapshot: str) -> SandboxRecord:
-        """End its processes, put its files back, and start its entrypoint anew."""
+        """End its processes, put its files back, and start its entrypoint or its processes."""
 
         async def start(managed: ManagedSandbox) -> AsyncSandbox:
             await managed.box.rollback(stored)
+            managed.went_on = managed.handle.instance.resumed
             return managed.box
 
         await self._unended(tenant, id)
         stored = await self._node.stored_snapshot(tenant, snapshot)
         async with self.holding(tenant, id, Status.RUNNING, Status.PAUSED) as managed:
             await managed.box.changes(stored)  # Refuses a snapshot of another root, harmlessly.
+            await offload(partial(managed.handle.check_rollback, stored))
             await managed.tasks.cancel()
             why = "rolling_back", f"to the snapshot {snapshot}"
             await managed.move(Status.PENDING, *why, expires=pausing.expiry_once_running(managed))

@@ -64,7 +64,12 @@ class Snapshots:
             await self._node.store.run(lambda db: self._admission.check_snapshots(db, tenant))
 
     async def take(
-        self, tenant: str, sandbox: str, name: str | None = None, paused_ok: bool = False
+        self,
+        tenant: str,
+        sandbox: str,
+        name: str | None = None,
+        paused_ok: bool = False,
+        live: bool = False,
     ) -> SnapshotRecord:
         """Returns when it is Ready or Failed, or as Creating if that takes long."""
         states = (Status.RUNNING, Status.PAUSED) if paused_ok else (Status.RUNNING,)
@@ -72,6 +77,7 @@ class Snapshots:
             self._sandboxes.holding(tenant, sandbox, *states) as managed,
             self.counting,
         ):
+            managed.handle.live(live)  # It refuses if it cannot.
             await self.require_room(tenant)
             record = SnapshotRecord(
                 id=new_id(),
@@ -83,16 +89,18 @@ class Snapshots:
                 metadata={} if name is None else {"name": name},
             )
             await self._rows.add(record, self.guard(tenant))
-            work = self._tasks.spawn(self._capture(managed, record))
+            work = self._tasks.spawn(self._capture(managed, record, live))
         await asyncio.wait([work], timeout=PATIENCE)
         return work.result() if work.done() else record
 
-    async def _capture(self, managed: ManagedSandbox, record: SnapshotRecord) -> SnapshotRecord:
+    async def _capture(
+        self, managed: ManagedSandbox, record: SnapshotRecord, live: bool
+    ) -> SnapshotRecord:
         self.busy += 1
         try:
             try:
                 async with managed.lock:
-                    taken = await managed.box.snapshot(stored_name(record.id))
+                    taken = await managed.box.snapshot(stored_name(record.id), live=live)
                 outcome = {"state": "Ready", **await self._node.pack(taken)}
             except Exception as error:
                 outcome = {"state": "Failed", "message": str(explained(error))}
@@ -110,7 +118,7 @@ class Snapshots:
         if record.state == "Creating":
             raise StateError("the snapshot is still being made", "snapshot_not_ready")
         for pool in await self._pools.all(tenant):
-            if pool.template.snapshot == id:
+            if (pool.template.snapshot or "").partition(":")[0] == id:
                 message = f"the pool {pool.name} starts from that snapshot"
                 raise StateError(message, "snapshot_in_use")
         await self.remove(self._rows, record.but(state="Deleting"))

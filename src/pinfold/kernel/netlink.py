@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import _socket as socket  # See netns.py.
+import _socket as socket  # `socket` would take longer to import than a request takes.
 import os
 import struct
 
@@ -17,7 +17,8 @@ IFLA_INFO_KIND, IFLA_INFO_DATA, VETH_INFO_PEER, IFLA_BR_MCAST_SNOOPING = 1, 2, 1
 IFLA_INET6_ADDR_GEN_MODE, IN6_ADDR_GEN_MODE_NONE = 8, 1
 IFF_UP, IFF_RUNNING = 1, 0x40
 IFA_LOCAL, IFA_BROADCAST, IFA_F_NODAD = 2, 4, 2
-RTA_DST, RTA_OIF = 1, 4
+IFLA_INET_CONF, IPV4_DEVCONF_FORWARDING = 1, 1
+RTA_DST, RTA_OIF, RTA_GATEWAY = 1, 4, 5
 RTN_UNICAST, RTN_LOCAL = 1, 2
 RT_TABLE_MAIN, RTPROT_STATIC, RT_SCOPE_LINK = 254, 4, 253
 LOOPBACK_IFINDEX = 1
@@ -102,13 +103,14 @@ def add_bridge(link: socket.socket, name: str, index: int) -> None:
 def add_veth(
     link: socket.socket, name: str, bridge: int, peer: str, mac: bytes, namespace: int, mtu: int
 ) -> None:
-    """A port of `bridge`, and its peer in another network namespace. Both are down."""
+    """A port of `bridge`, unless that is 0, and its peer in another namespace. Both are down."""
     # Otherwise each end gets a queue for every CPU, which is slow to set up.
     both = _attribute(IFLA_NUM_TX_QUEUES, 1) + _attribute(IFLA_NUM_RX_QUEUES, 1)
     both += _attribute(IFLA_MTU, mtu)
     there = _device(peer), both, _attribute(IFLA_ADDRESS, mac)
     kind = _kind("veth", _attribute(VETH_INFO_PEER, *there, _attribute(IFLA_NET_NS_FD, namespace)))
-    _request(link, RTM_NEWLINK, _NEW, _device(name), both, _attribute(IFLA_MASTER, bridge), kind)
+    master = _attribute(IFLA_MASTER, bridge) if bridge else b""
+    _request(link, RTM_NEWLINK, _NEW, _device(name), both, master, kind)
 
 
 def set_up(link: socket.socket, name: str, up: bool) -> None:
@@ -149,3 +151,16 @@ def add_route(link: socket.socket, index: int, address: bytes, prefix: int) -> N
     rtmsg = struct.pack("8BI", socket.AF_INET, prefix, 0, 0, *fields)
     where = _attribute(RTA_DST, address), _attribute(RTA_OIF, index)
     _request(link, RTM_NEWROUTE, NLM_F_ACK | NLM_F_CREATE | NLM_F_APPEND, rtmsg, *where)
+
+
+def add_gateway(link: socket.socket, address: bytes) -> None:
+    """Make a neighbour the default route for IPv4."""
+    rtmsg = struct.pack("8BI", socket.AF_INET, 0, 0, 0, RT_TABLE_MAIN, RTPROT_STATIC, 0, 1, 0)
+    _request(link, RTM_NEWROUTE, _NEW, rtmsg, _attribute(RTA_GATEWAY, address))
+
+
+def forward_from(link: socket.socket, name: str) -> None:
+    """Route the IPv4 packets that arrive at a device. The sysctl may be read-only."""
+    setting = _attribute(IFLA_INET_CONF, _attribute(IPV4_DEVCONF_FORWARDING, 1))
+    spec = _attribute(IFLA_AF_SPEC, _attribute(socket.AF_INET, setting))
+    _request(link, RTM_NEWLINK, NLM_F_ACK, _device(name), spec)
