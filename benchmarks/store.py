@@ -46,7 +46,7 @@ PACKAGES = {
 SITE = "usr/local/lib/python3.11/dist-packages"
 _NOT_OWN = ("bin", "share", "installed")
 WORK = {
-    "import numpy and sympy": "python3 -B -c 'import numpy, sympy'",
+    "import numpy and django": "python3 -B -c 'import numpy, django'",
     "read every file": "tar -c /usr/local /testbed | wc -c",
     "git status": "git -C /testbed status",
 }
@@ -93,9 +93,21 @@ class Corpus:
             (package(name, dice.choice(versions)), SITE) for name, versions in PACKAGES.items()
         ]
         subprocess.run(
-            ["git", "clone", "-q", "--no-hardlinks", self.folder / "origin", checkout], check=True
+            [
+                "git",
+                "-c",
+                "advice.detachedHead=false",
+                "clone",
+                "-q",
+                "--no-hardlinks",
+                self.folder / "origin",
+                checkout,
+            ],
+            check=True,
         )
-        subprocess.run(["git", "-C", checkout, "checkout", "-q", f"HEAD~{number}"], check=True)
+        subprocess.run(
+            ["git", "-C", checkout, "checkout", "-q", "--detach", f"HEAD~{number}"], check=True
+        )
         return self.image(self.layer(chosen, number), self.layer([(checkout, "testbed")], number))
 
     def many_files(self):
@@ -139,6 +151,8 @@ def pulls(docker, names, distinct):
     heading(f"Their disk, with the sharing '{store.sharing()}' and no blobs")
     for who, size in (("Distinct content", distinct), ("Pinfold", ours), ("Docker", theirs)):
         figure(who, size / 1e6, " MB")
+    folders = sum(1 for _ in os.walk(f"{state_dir()}/images/trees"))
+    figure("Of Pinfold's, a block for each directory", folders * 4096 / 1e6, " MB")
     verdict("Pinfold / distinct content", ours / distinct, at_most=1.2)
     verdict("Docker / Pinfold", theirs / ours, at_least=5)
 

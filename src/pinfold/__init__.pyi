@@ -692,6 +692,13 @@ class RemoteSandbox(Sandbox):
     id: str
     def detach(self) -> None:
         """Let go of the sandbox, and leave it running on the server."""
+    def hibernate(self) -> None:
+        """Pause it by writing it to disk, which frees its memory. `resume` wakes it.
+
+        Raises:
+            InvalidError: The server's runtime cannot save memory.
+            StateError: A process has something open that cannot be saved, or the sandbox is closed.
+        """
     def url(self, port: int, lifetime: int = 3600) -> str:
         """Sign a link to an HTTP server inside the sandbox.
 
@@ -705,11 +712,12 @@ class RemoteSandbox(Sandbox):
         Raises:
             StateError: The sandbox is closed, or the server cannot be reached.
         """
-    def snapshot(self, name: str | None = None) -> RemoteSnapshot:  # type: ignore[override, unused-ignore]
-        """Have the server store the files, but not the processes, as they are at one moment.
+    def snapshot(self, name: str | None = None, *, live: bool = False) -> RemoteSnapshot:  # type: ignore[override, unused-ignore]
+        """Have the server store the files as they are at one moment.
 
         Args:
             name: A name to find it by. If it is used again, it means the newest snapshot.
+            live: Also store the processes, with their memory. It needs the gVisor runtime.
 
         Returns:
             The snapshot, which is kept until it is deleted.
@@ -717,14 +725,15 @@ class RemoteSandbox(Sandbox):
         Raises:
             ImageError: It cannot be stored.
         """
-    def fork(self, *, share_workspace: bool = False) -> Self:
+    def fork(self, *, share_workspace: bool = False, live: bool = False) -> Self:
         """Start a new sandbox with these settings and a copy of these files.
 
         Args:
             share_workspace: Give it the same host directory, in place of a copy of it.
+            live: Also copy the processes, with their memory. It needs the gVisor runtime.
 
         Returns:
-            The new sandbox, which has none of this one's processes.
+            The new sandbox. Unless it is live, it has none of this one's processes.
 
         Raises:
             InvalidError: The sandbox has `review` or `filesystem="host"`.
@@ -782,7 +791,8 @@ class Sandbox:
         userns: Let commands make user namespaces, as browsers do.
         filesystem: With "host", the host's files are writable, and only the network is confined.
         image: An OCI image to use as the root. It is pulled if it is not stored.
-        snapshot: A snapshot to start from, or its id or name.
+        snapshot: A snapshot to start from, or its id or name. A live one's processes go on,
+            unless ":files" follows the id or name.
         user: The image's user that runs commands, as `name`, `uid` or `name:group`.
         memory: The memory limit, such as "512Mi".
         cpus: The CPU limit, such as 1.5.
@@ -897,14 +907,15 @@ class Sandbox:
             InvalidError: It has no name.
             StateError: It is closed or stopped.
         """
-    def stop(self, timeout: float = 10) -> None:
+    def stop(self, timeout: float = 10, *, keep_memory: bool = False) -> None:
         """End a named sandbox's processes, whoever else uses it, and close it. Its files stay.
 
         Args:
             timeout: Seconds between SIGTERM and SIGKILL.
+            keep_memory: Write the processes to disk instead, to go on at the next start.
 
         Raises:
-            InvalidError: It has no name.
+            InvalidError: It has no name, or its runtime cannot save memory.
         """
     def remove(self) -> None:
         """End a named sandbox's processes, and delete it with its files. A host workspace stays.
@@ -1329,11 +1340,12 @@ class Sandbox:
         Raises:
             InvalidError: The sandbox was not made with `review=True`.
         """
-    def snapshot(self, name: str | None = None) -> Snapshot:
-        """Store the files, but not the processes, as they are at one moment.
+    def snapshot(self, name: str | None = None, *, live: bool = False) -> Snapshot:
+        """Store the files as they are at one moment.
 
         Args:
             name: A name to find it by. If it is used again, it means the newest snapshot.
+            live: Also store the processes, with their memory. It needs the gVisor runtime.
 
         Returns:
             The snapshot, which is kept until it is deleted.
@@ -1341,15 +1353,17 @@ class Sandbox:
         Raises:
             InvalidError: The name is wrong, or the sandbox has `review` or `filesystem="host"`.
             FileError: It cannot be stored.
+            StateError: A process has something open that cannot be saved.
         """
-    def fork(self, *, share_workspace: bool = False) -> Self:
+    def fork(self, *, share_workspace: bool = False, live: bool = False) -> Self:
         """Start a new sandbox with these settings and a copy of these files.
 
         Args:
             share_workspace: Give it the same host directory, in place of a copy of it.
+            live: Also copy the processes, with their memory. It needs the gVisor runtime.
 
         Returns:
-            The new sandbox, which has none of this one's processes.
+            The new sandbox. Unless it is live, it has none of this one's processes.
 
         Raises:
             InvalidError: The sandbox has `review` or `filesystem="host"`.
@@ -1359,7 +1373,7 @@ class Sandbox:
         """End every process and put the files back, those of a host workspace included.
 
         Args:
-            snapshot: A snapshot, or its id or name.
+            snapshot: A snapshot, or its id or name. A live one's processes go on.
 
         Raises:
             ImageError: There is no such snapshot.

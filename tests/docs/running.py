@@ -15,6 +15,7 @@ from tests.docs.pages import blocks, commands
 from tests.docs.script import left_out, runs, scene_of, with_stand_ins
 from tests.rigs.images import debian_rootfs
 from tests.rigs.network import Rig
+from tests.rigs.runsc import newer_runsc
 from tests.support import need_program
 
 STATE = ".local/share/pinfold"
@@ -77,6 +78,7 @@ def test_a_block_runs(rig, reader, block):
     (home, manifest), scene = reader, scene_of(block)
     for program in filter(None, ("bash", "curl", "make", scene.needs)):
         need_program(program)
+    runsc = newer_runsc()
     stage.write_project(project := home / "projects" / re.sub(r"\W", "-", str(block)))
     command = ["bash", "-c", shell_script(block, scene), "bash"]
     command += [Path(__file__).with_name("snippet.py"), scene.before]
@@ -90,6 +92,7 @@ def test_a_block_runs(rig, reader, block):
                 "LANG": "C.UTF-8",
                 "SSL_CERT_FILE": str(rig.ca),
                 "PINFOLD_REGISTRY_MIRRORS": url,
+                "PINFOLD_RUNSC": runsc if block.page == "docs/live.md" else "",
                 "API_KEY": "the-readers-key",
                 "API_URL": "https://api.allowed.test",
             }

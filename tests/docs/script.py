@@ -21,6 +21,7 @@ LEFT_OUT = {
     r"export PINFOLD_DATABASE=|pinfold serve$": "that database is elsewhere; tests/service has one",
     r"pinfold serve --role ": "each runs on a machine of its own; see `scripts/test slow replicas`",
     r"pinfold image build -t code-interpreter ": "it installs from the network; tests/sandbox does",
+    r"pinfold console$": "it serves until it is stopped; see tests/api/console",
     r"pinfold notebook lab ": "it needs that image, and serves until it is stopped",
 }
 
@@ -82,6 +83,7 @@ SCENES = [
     Scene("docs/library.md", "hello.py", shows="0 hello"),
     Scene("docs/library.md", "make -j4", shows="made all\n0"),
     Scene("docs/library.md", "files.watch", before=WATCHED, shows="app.py (added|changed)"),
+    Scene("docs/live.md", "fork(live", shows=r"41\s+42"),
     Scene("docs/named.md", "pinfold start", shows=r"(?s)kept.*Running"),
     Scene("docs/named.md", "Sandbox.open", shows="kept"),
     Scene("docs/network.md", "git clone", after="cat public/README", shows="hello"),

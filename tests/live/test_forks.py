@@ -10,10 +10,10 @@ import pytest
 
 from pinfold import InvalidError, Pool, Sandbox, Snapshot, StateError
 from pinfold.backends.local import origin
-from tests.upgrade.make import HERE
 from tests.live.rig import add, counting
 from tests.sandbox.rig import instance, output, read_until, refused
 from tests.support import eventually, need_program
+from tests.upgrade.make import HERE
 
 
 @pytest.fixture

@@ -82,6 +82,8 @@ def in_fixtures(scratch):
         yield "trees/index.py", marshal.loads((folder / "root.index").read_bytes())[0]
     for record in HERE.glob("checkpoint-*.json"):  # The rest of one fits only the CPU that made it.
         yield "backends/local/checkpoints.py", json.loads(record.read_text())["format"]
+    for log in HERE.glob("network-log-*"):
+        yield "service/node/network_logs.py", dig(log.read_text(), ["format"])
     for script in HERE.glob("records-*.sql"):
         with closing(sqlite3.connect(":memory:")) as db:
             db.executescript(script.read_text())

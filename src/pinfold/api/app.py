@@ -17,7 +17,7 @@ from pinfold.api.forwarding import Declining, Forwarding
 from pinfold.api.framework import build_routes, new_app
 from pinfold.api.metrics import Metrics
 from pinfold.api.middleware import RequestMiddleware
-from pinfold.api.native import images, networks, sockets
+from pinfold.api.native import images, networks, sockets, watching
 from pinfold.api.native import routes as native
 from pinfold.api.opensandbox import (
     commands,
@@ -98,9 +98,10 @@ def _route(app: FastAPI) -> None:
     app.include_router(egress.router, prefix=f"{sidecar}/policy")
     app.include_router(vault.router, prefix=f"{sidecar}/credential-vault")
     app.include_router(vault.router, prefix=f"/v1{sandbox}/credential-vault")
-    for router in (native.router, sockets.router):
+    for router in (native.router, sockets.router, watching.router):
         app.include_router(router, prefix=f"/v1{sandbox}/pinfold")
-    app.include_router(images.router, prefix="/v1/pinfold")
+    for router in (images.router, watching.listing):
+        app.include_router(router, prefix="/v1/pinfold")
     app.include_router(networks.router, prefix="/v1")
     app.include_router(console.router)
     app.include_router(_own)

@@ -13,7 +13,9 @@ from pinfold.service.core import Service
 from pinfold.spec.errors import PinfoldError
 
 
-def new_app(service: Service, word: Callable[[Exception], Response], **options: Any) -> FastAPI:
+def new_app(
+    service: Service | None, word: Callable[[Exception], Response], **options: Any
+) -> FastAPI:
     """`word` turns an error into the dialect's answer."""
     app = FastAPI(
         docs_url=None,  # Both pages load scripts from elsewhere.

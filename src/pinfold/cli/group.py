@@ -27,6 +27,7 @@ _MODULES = {
     "gc": "gc",
     "df": "df",
     "approve": "approve",
+    "console": "console",
     "review": "review_command",
     "trust": "trust",
     "image": "image",

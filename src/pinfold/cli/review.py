@@ -15,8 +15,8 @@ from typing import Any
 
 from pinfold.backends.local.pending import KeptPending, Pending
 from pinfold.backends.local.review import AsyncReview, is_git_data
+from pinfold.backends.local.summary import Item, Summary
 from pinfold.cli.messages import say, write_all
-from pinfold.cli.review_summary import Item, Summary
 from pinfold.cli.settings import writable_folders
 from pinfold.host.state import state_dir
 from pinfold.rootfs import reviews

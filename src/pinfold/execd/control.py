@@ -122,3 +122,10 @@ def usage(context: Context, stream: Responder[ops.Counts], _: ops.Empty) -> None
     memory = sum(task.pages for task in tasks) * os.sysconf("SC_PAGE_SIZE")
     threads = sum(task.threads for task in tasks)
     stream.finish({"cpu_milliseconds": milliseconds, "memory_bytes": memory, "pids": threads})
+
+
+def route(context: Context, stream: Responder[ops.Empty], fields: ops.Routes) -> None:
+    if context.platform.relay is None:
+        raise Refusal("invalid_argument", "this sandbox's loopback needs no relay")
+    context.platform.relay.route({(address, port): to for address, port, to in fields["routes"]})
+    stream.finish({})

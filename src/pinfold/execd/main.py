@@ -43,7 +43,7 @@ _OPS = {
     "terminate": ("control", "terminate", False),
     "disk": ("control", "disk", True),
     "usage": ("control", "usage", False),
-    "route": ("relay", "route", False),
+    "route": ("control", "route", False),
     "stat": ("files", "describe", False),
     "list": ("files", "listing", False),
     "read": ("files", "read", False),

@@ -14,10 +14,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from pinfold.execd.context import Context
-    from pinfold.execd.link import Responder
-    from pinfold.protocol import ops
-
     Endpoint = tuple[str, int]
 
 _CHUNK = 256 * 1024
@@ -181,10 +177,3 @@ class _Pipe:
                 self._unsent[side] = self._unsent[side][sink.send(self._unsent[side]) :]
         except BlockingIOError:
             pass
-
-
-def route(context: Context, stream: Responder[ops.Empty], fields: ops.Routes) -> None:
-    if context.platform.relay is None:
-        raise Refusal("invalid_argument", "this sandbox's loopback needs no relay")
-    context.platform.relay.route({(address, port): to for address, port, to in fields["routes"]})
-    stream.finish({})

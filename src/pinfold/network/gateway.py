@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Self
 
 from pinfold.network import loop, netns
-from pinfold.network.enforcer import Enforcer
+from pinfold.network.enforcer import Enforcer, Target
 from pinfold.network.environment import CA_VARIABLES, git_variables, proxy_variables
 from pinfold.network.listeners import Endpoint, Listeners
 from pinfold.network.settings import GatewayLimits
@@ -307,6 +307,15 @@ class Gateway:
             loop.run(self._listeners.set_vault(vault))
             self.vault_revision += 1
             return self.vault_revision
+
+    def would_allow(self, host: str, port: int | None, address: str | None) -> bool:
+        """By the policy as it is now. `address` is where the name led, if that is known."""
+        dialled = as_address(address or host)
+        return self._enforcer.judge(Target(host, port, ""), dialled).allowed
+
+    @property
+    def verdict_log(self) -> VerdictLog:
+        return self._enforcer.verdict_log
 
     def log(self) -> NetworkLog:
         """The verdicts so far. It can be read after `close`."""

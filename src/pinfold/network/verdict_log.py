@@ -19,11 +19,11 @@ _LINKED = "its path has a symbolic link, which a sandbox could have made. Give t
 class VerdictLog:
     def __init__(self, limits: GatewayLimits, audit: str | os.PathLike[str] | None) -> None:
         self._limit, self._room = limits.log_events, limits.audit_bytes
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._recent: deque[NetworkEvent] = deque()
         # The first of each kind outlives its turn, so a busy run still learns a whole allowlist.
         self._firsts: dict[object, NetworkEvent] = {}
-        self._dropped = 0
+        self._dropped = self.count = 0
         self._audit = None
         if audit is not None:
             flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK
@@ -51,6 +51,7 @@ class VerdictLog:
 
     def keep(self, event: NetworkEvent) -> None:
         with self._lock:
+            self.count += 1
             self._recent.append(event)
             if len(self._recent) > self._limit:
                 old = self._recent.popleft()
@@ -59,6 +60,15 @@ class VerdictLog:
                     self._dropped += 1
                 else:
                     self._firsts[kind] = old
+
+    def put_before(self, events: list[NetworkEvent], dropped: int) -> None:
+        """Those of an earlier gateway of the same sandbox."""
+        with self._lock:
+            later = self.read()
+            self._recent, self._firsts = deque(), {}
+            self._dropped = self.count = dropped + later.dropped
+            for event in (*events, *later):
+                self.keep(event)
 
     def read(self) -> NetworkLog:
         with self._lock:

@@ -29,6 +29,8 @@ def tenants(tmp_path_factory):
 @pytest.fixture
 def site(tenants):
     yield tenants
+    for item in tenants.http.get("/v1/pinfold/sandboxes?state=Terminated").json()["items"]:
+        tenants.http.delete(f"/v1/sandboxes/{item['id']}/pinfold/record")
     for kind, key in (("pools", "name"), ("sandboxes", "id"), ("snapshots", "id")):
         for item in tenants.http.get(f"/v1/{kind}").json()["items"]:
             tenants.http.delete(f"/v1/{kind}/{item[key]}")
@@ -52,6 +54,7 @@ def tab(browser, tenants):
 def console(tab, site):
     yield tab
     tab.go("images")
+    tab.page.evaluate("document.getElementById('toasts').replaceChildren()")
     problems, tab.problems = tab.problems, []
     assert problems == []
     assert all(re.match(rf"(blob:)?(http|ws)://{site.domain}/", url) for url in tab.urls)

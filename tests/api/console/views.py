@@ -66,8 +66,8 @@ def test_files_are_browsed_uploaded_downloaded_and_compared(console, site):
     expect(page.locator(".diff .added")).to_have_text("2+-- three␍")
 
     console.follow("Snapshots")
-    console.button("Roll its sandbox back to before").click()
-    console.button("Roll back").click()
+    console.button(f"Roll {id[:12]} back to before").click()
+    page.get_by_role("dialog").get_by_role("button", name="Roll back").click()
     console.sees("Rolled back to before")
     assert site.run(id, "cat /tmp/real/notes") == "one\ntwo"
     console.button("Delete before").click()
@@ -102,7 +102,7 @@ def test_pause_fork_and_kill_by_keyboard_alone(console, site):
     expect(focused).to_have_accessible_name("Terminal input")
     page.keyboard.press("Control+,")
     expect(focused).to_have_text("New shell")
-    for _ in range(8):
+    for _ in range(12):
         page.keyboard.press("Shift+Tab")
     press("Fork")
     expect(page.get_by_role("heading", level=1)).to_have_text("parent-fork")
@@ -114,7 +114,7 @@ def test_pause_fork_and_kill_by_keyboard_alone(console, site):
     press("Kill")
     expect(focused).to_have_text("Cancel")
     press("Kill")
-    console.sees("1 sandbox")
+    console.sees("Terminated: it was killed")
     assert list(sandboxes(site)) == ["parent"]
 
 

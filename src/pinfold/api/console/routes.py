@@ -62,10 +62,11 @@ def _template() -> str:
 
 
 @router.get("")
-async def page() -> Response:
+async def page(request: Request) -> Response:
     nonce = secrets.token_hex(16)
     own = {"Content-Security-Policy": _POLICY.format(nonce=nonce), "Cache-Control": "no-store"}
-    text = _template().format(nonce=nonce, version=__version__)
+    place = "server" if request.app.state.service else "laptop"
+    text = _template().format(nonce=nonce, version=__version__, place=place)
     return Response(text, headers=_HEADERS | own, media_type="text/html")
 
 

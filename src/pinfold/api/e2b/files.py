@@ -84,6 +84,8 @@ async def _unzipped(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
 
 async def _upload(request: Request) -> Response:
     if any(name.startswith("x-metadata-") for name in request.headers):
+        async for _ in request.stream():  # Or the client may see a reset in place of the answer.
+            pass
         raise wire.lacking("a file's metadata", "Keep it in a file of its own.")
     allow_body(request.scope, None)
     tree, named, written = await wire.tree_of(request), request.query_params.get("path"), []

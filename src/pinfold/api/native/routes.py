@@ -25,6 +25,7 @@ from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.processes.table import id_for_key
 from pinfold.service.records.states import Status
 from pinfold.spec.errors import StateError
+from pinfold.spec.network import NetworkLog
 from pinfold.spec.values import Change
 
 router = APIRouter(tags=["pinfold"])
@@ -68,7 +69,7 @@ def _row(value: object) -> bytes:
     return json.dumps(value).encode()
 
 
-async def _changes(changes: list[Change]) -> Response:
+async def changes_reply(changes: list[Change]) -> Response:
     return await json_array((_row(each._asdict()) for each in changes), b'{"changes": ', b"}")
 
 
@@ -96,7 +97,7 @@ async def git(managed: Reached, body: GitRequest, key: Key = None) -> Response:
 async def patch(request: Request, managed: Reached, key: Key = None) -> Response:
     """The body is the diff itself."""
     allow_body(request.scope, MAX_DIFF)
-    return await _changes(await managed.box.patch(await request.body(), id=id_for_key(key)))
+    return await changes_reply(await managed.box.patch(await request.body(), id=id_for_key(key)))
 
 
 async def _stored(request: Request, managed: ManagedSandbox, snapshot: str | None) -> str | None:
@@ -109,7 +110,7 @@ async def changes(
     request: Request, managed: ReachedEvenPaused, since: str | None = None
 ) -> Response:
     since = await _stored(request, managed, since)
-    return await _changes(await managed.box.changes(since))
+    return await changes_reply(await managed.box.changes(since))
 
 
 @router.get("/diff", response_class=Response)
@@ -157,7 +158,10 @@ async def usage(managed: ReachedEvenPaused) -> dict[str, Any]:
 
 @router.get("/network-log")
 async def network_log(managed: ReachedEvenPaused) -> Response:
-    log = await managed.box.network_log()
+    return await log_reply(await managed.box.network_log())
+
+
+async def log_reply(log: NetworkLog) -> Response:
     rows = (_row(vars(event)) for event in log)
     return await json_array(rows, b'{"events": ', b', "dropped": %d}' % log.dropped)
 

@@ -171,7 +171,10 @@ async def list_folder(tree: Tree, path: str, depth: Annotated[int, Query(ge=0)] 
 
 @router.post("/files/upload")
 async def upload_files(request: Request, tree: Tree) -> Response:
-    """Parts named `metadata` and `file`, in turn. Each file appears whole, or not at all."""
+    """Parts named `metadata` and `file`, in turn. Each file appears whole, or not at all.
+
+    With `If-None-Match: *`, none replaces a file that is there.
+    """
     allow_body(request.scope, None)
     parts, count = Parts(request), 0
     while (name := await parts.next_name()) is not None or not count:
@@ -186,7 +189,8 @@ async def upload_files(request: Request, tree: Tree) -> Response:
         if await parts.next_name() != b"file":
             raise InvalidError("each metadata part needs a part named file after it")
         path = tree.absolute(wanted.path)
-        await tree.write(path, parts.content(), wanted.rights())
+        write = tree.create if request.headers.get("If-None-Match") == "*" else tree.write
+        await write(path, parts.content(), wanted.rights())
         count += 1
     return Response()
 

@@ -13,12 +13,12 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pinfold.backends.local import origin
-from pinfold.backends.local.origin import MEMORY, Record
+from pinfold.backends.local.origin import MEMORY, Record, unusable
 from pinfold.protocol import VERSION
 from pinfold.rootfs import layers
 from pinfold.runtimes.base import runtime_named
-from pinfold.spec.checks import FILES_ONLY, shown
-from pinfold.spec.errors import InvalidError, StateError
+from pinfold.spec.checks import shown
+from pinfold.spec.errors import InvalidError
 from pinfold.spec.limits import DEFAULT_PIDS
 from pinfold.spec.runtimes import RUNTIMES
 from pinfold.spec.sandbox import Spec
@@ -93,11 +93,6 @@ def _share(source: str, target: str) -> None:
         os.link(source, target, follow_symlinks=False)
     except OSError:  # It has other owners, or too many links.
         shutil.copy(source, target, follow_symlinks=False)
-
-
-def unusable(why: str) -> StateError:
-    way = f'Its files can still be started: add "{FILES_ONLY}" to the snapshot\'s id or name'
-    return StateError(f"cannot resume the processes: {why}. {way}.", "checkpoint_unusable")
 
 
 def _read(record: Record, state: str) -> Checkpoint:

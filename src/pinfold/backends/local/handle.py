@@ -364,6 +364,9 @@ class LocalHandle:
             self._keep_again()
         return policy
 
+    def network_gateway(self) -> Gateway:
+        return self._network().gateway
+
     def network_log(self) -> NetworkLog:
         return self._network().log()
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from pinfold.backends.base import CLOSED
 from pinfold.backends.local.connection import FORKED, Connection
-from pinfold.backends.local.origin import ONE_ID, Record, RootfsLease, acquire
+from pinfold.backends.local.origin import ONE_ID, Record, RootfsLease, acquire, unusable
 from pinfold.concurrency import cancellation
 from pinfold.concurrency.waiting import drive
 from pinfold.host.keeper_client import KeeperClient, ids, owner
@@ -54,12 +54,6 @@ _NOT_SHIFTED = (
 def warn(notices: Sequence[str]) -> None:
     for notice in notices:
         warnings.warn(notice, PinfoldWarning, stacklevel=2)
-
-
-def _unusable(why: str) -> StateError:
-    from pinfold.backends.local.checkpoints import unusable
-
-    return unusable(why)
 
 
 class Instance:
@@ -134,7 +128,7 @@ class Instance:
         cancellation.check()
         self.resumed, saved = bool(origin.checkpoint), origin.checkpoint
         if saved and origin.workspace not in ("", self.layout.workspace):
-            raise _unusable(f"their workspace was at {printable(str(origin.workspace))}")
+            raise unusable(f"their workspace was at {printable(str(origin.workspace))}")
         try:
             machine = runtime_named(self.spec.runtime).start(planner.plan)
             machine.state["python"] = f"{saved}/python" if saved else planner.plan["python"]
@@ -142,7 +136,7 @@ class Instance:
             self._greet(planner.setup | {"resumed": True} if saved else planner.setup)
         except PinfoldError as error:
             if saved and error.code == "sandbox_lost":
-                raise _unusable(str(error).partition("\\n")[0][:500]) from None
+                raise unusable(str(error).partition("\\n")[0][:500]) from None
             unexplained = ("sandbox_lost", "launch_failed", "permission_denied")
             if error.code in (*unexplained, *["no_staging"] * (not idmapped)):
                 from pinfold.host.doctor import explain_failure

@@ -10,7 +10,8 @@ from pinfold.host.keeper_client import ids, owner
 from pinfold.protocol import Refusal, accounts
 from pinfold.rootfs import layers
 from pinfold.rootfs.plan import Origin
-from pinfold.spec.errors import HostError, ImageError, InvalidError, printable
+from pinfold.spec.checks import FILES_ONLY
+from pinfold.spec.errors import HostError, ImageError, InvalidError, StateError, printable
 from pinfold.spec.sandbox import Spec
 
 if TYPE_CHECKING:
@@ -155,6 +156,11 @@ def bare(image: str | None, workspace: str) -> Record:
 
 def is_live(record: Record | None) -> bool:
     return record is not None and MEMORY in record["trees"]
+
+
+def unusable(why: str) -> StateError:
+    way = f'Its files can still be started: add "{FILES_ONLY}" to the snapshot\'s id or name'
+    return StateError(f"cannot resume the processes: {why}. {way}.", "checkpoint_unusable")
 
 
 def without_memory(record: Record) -> Record:

@@ -75,6 +75,11 @@ class NamedHandle:
             raise StateError(NOT_STARTED, "sandbox_not_started")
         return self._about
 
+    @about.setter
+    def about(self, about: About) -> None:
+        """For a caller who uses a sandbox that runs, without entering it."""
+        self._about = about
+
     def _require_open(self) -> None:
         if self._process != os.getpid():
             raise StateError(FORKED)
@@ -209,6 +214,10 @@ class NamedHandle:
 
     def usage(self) -> Usage:
         return Usage(**self.ask("usage", False)[0])
+
+    def counters(self) -> dict[str, Any]:
+        """As `usage` but for the disk, and so quick."""
+        return dict(self.ask("counters", False)[0])
 
     def changes(self, since: object) -> list[Change]:
         return [Change(*each) for each in self.ask("changes", since=_id_of(since))[0]]

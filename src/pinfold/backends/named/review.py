@@ -44,6 +44,10 @@ class NamedReview(AsyncReview):
         self._applied, self._scratch = False, ""
         self.changes = [Change(*each) for each in self._pending.changes]  # type: ignore[arg-type]
 
+    @property
+    def pending(self) -> Pending:
+        return self._pending
+
     def _diff_file(self) -> str:
         self._check()
         self._scratch = self._scratch or scratch.new()

@@ -13,6 +13,7 @@ from pinfold.backends.local.handle import LocalHandle, record_or_none
 from pinfold.backends.named import calls, upgrades
 from pinfold.backends.named.notices import collecting, notice
 from pinfold.backends.named.relay import Relay
+from pinfold.concurrency.waiting import drive
 from pinfold.host import wire
 from pinfold.spec import stored
 from pinfold.spec.errors import InvalidError, StateError, printable
@@ -87,6 +88,9 @@ class Served:
     def do_usage(self) -> dict[str, Any]:
         return vars(self.handle.usage())
 
+    def do_counters(self) -> dict[str, Any]:
+        return drive(self.handle.counters())
+
     def do_changes(self, since: str | None) -> list[tuple[str, str]]:
         with self.files() as handle:
             found = handle.history().changes(
@@ -155,6 +159,10 @@ class Served:
         log = self.handle.network_log()
         events = log[max(0, skip - log.dropped) :]
         return {"events": [vars(event) for event in events], "dropped": log.dropped}
+
+    def do_would_allow(self, targets: list[tuple[str, int | None, str | None]]) -> list[bool]:
+        gateway = self.handle.network_gateway()
+        return [gateway.would_allow(*target) for target in targets]
 
     def do_verdicts(self) -> int:
         """How many there have been, for `skip`."""

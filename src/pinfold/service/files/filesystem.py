@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import NamedTuple
 
 from pinfold.client.sandbox import AsyncSandbox, handle_of
@@ -198,6 +199,17 @@ class Filesystem:
         mode = rights.mode
         await self.files.write(path, content, mode=mode and mode & 0o777)
         await self.set_rights(path, rights if mode and mode > 0o777 else rights._replace(mode=None))
+
+    async def create(self, path: str, content: AsyncIterator[bytes], rights: Rights) -> None:
+        """As `write`, but it fails if `path` exists by the time that all has arrived."""
+        draft = posixpath.join(posixpath.dirname(path), f".pinfold-upload-{os.urandom(8).hex()}")
+        try:
+            await self.write(draft, content, rights)
+            await self.files.move(draft, path, overwrite=False)
+        except FileError as error:
+            with suppress(FileError):
+                await self.files.remove(draft)
+            raise FileError(str(error).replace(draft, path), error.code) from None
 
     async def set_rights(self, path: str, rights: Rights) -> None:
         if rights.owner or rights.group:  # First, as it clears the setuid bit.

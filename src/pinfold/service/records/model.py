@@ -200,6 +200,8 @@ class SandboxRecord(BaseRecord):
     retry_key: str | None = None
     fingerprint: str = ""
     helper: Added[bool] = False  # The server started it for some work, and it ends with that.
+    remembered: Added[bool] = False  # Though it is hidden, a console still shows how it ended.
+    baseline: Added[str] = ""  # What its changes count from, if that is not its start.
     hibernated: Added[Hibernated | None] = None
     events: tuple[Event, ...] = ()
     output: str = ""  # The end of the entrypoint's, once the sandbox has ended.

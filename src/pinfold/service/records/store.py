@@ -97,6 +97,10 @@ class Query(NamedTuple):
     handle: str | None = None
     page: int = 1
     size: int = 20
+    remembered: bool = False  # With the hidden sandboxes that are that.
+
+
+_REMEMBERED = "<remembered>"  # Among the labels, which saves a column.
 
 
 def _label(pair: tuple[str, str]) -> str:
@@ -166,8 +170,9 @@ class Rows(Generic[R]):
         return kinds.get(self._noun, InvalidError)(message, f"{self._noun}_not_found")
 
     def _row(self, record: R) -> dict[str, object]:
-        row = {name: getattr(record, name) for name in self._columns}
+        row: dict[str, Any] = {name: getattr(record, name) for name in self._columns}
         row["labels"] = "".join(map(_label, record.metadata.items()))
+        row["labels"] += _REMEMBERED * getattr(record, "remembered", False)
         row["document"] = record.model_dump_json()
         return row
 
@@ -240,7 +245,8 @@ class Rows(Generic[R]):
     async def page(self, tenant: str, query: Query) -> tuple[list[R], int]:
         """One page, newest first, and the number on all pages."""
         c = self._table.c
-        where = [c.tenant == tenant, c.hidden == sa.false()]
+        shown = [c.hidden == sa.false(), *[c.labels.contains(_REMEMBERED)] * query.remembered]
+        where = [c.tenant == tenant, sa.or_(*shown)]
         where += [c.labels.contains(_label(pair)) for pair in query.metadata]
         if query.states:
             where.append(c.state.in_(_words(state.capitalize() for state in query.states)))

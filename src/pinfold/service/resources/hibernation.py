@@ -91,6 +91,7 @@ class Hibernation:
                 raise
         except PinfoldError as error:
             return error
+        await self._life.save_logs(managed)
         await managed.tasks.cancel()
         await managed.detach_all()
         managed.started = None
@@ -107,7 +108,8 @@ class Hibernation:
             await self._start(managed, saved)
             await managed.box.pause()
             await managed.save()
-            await managed.update(hibernated=None)
+            await self._life.restore_log(managed)
+            await managed.update(hibernated=None, baseline="it woke")
         except PinfoldError as error:
             box, managed.started, managed.waking = managed.started, None, False
             if box:

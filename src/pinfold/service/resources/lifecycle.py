@@ -18,6 +18,7 @@ from pinfold.concurrency.waiting import offload
 from pinfold.service.managed import entrypoint, pausing
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node.local import LocalNode
+from pinfold.service.node.network_logs import NetworkLogs
 from pinfold.service.records.model import SandboxRecord
 from pinfold.service.records.states import Status
 from pinfold.service.records.store import Guard
@@ -31,6 +32,7 @@ from pinfold.spec.values import Result
 
 Start = Callable[[ManagedSandbox], Awaitable[AsyncSandbox]]
 
+KILLED = "killed"
 _KEPT_OUTPUT = 16 * 1024
 _LOST = "its processes are gone: the machine restarted, or they were killed from outside"
 
@@ -47,6 +49,8 @@ class Lifecycle:
         self._token = token
         self._shares = shares
         self._endings = Tasks()
+        self.network_logs = NetworkLogs(f"{node.state}/server/network-logs")
+        self._saving_logs = asyncio.Lock()
         self._released: set[str] = set()
         self._entering: set[str] = set()
         self._unsaved: dict[str, ManagedSandbox] = {}  # Ended, but the store may not know.
@@ -147,10 +151,11 @@ class Lifecycle:
             output = managed.output[-_KEPT_OUTPUT:].decode("utf-8", "replace")
             del self.managed[managed.id]
             self._released.discard(managed.id)
-            hidden = reason == "user_delete"
+            hidden, remembered = reason in ("user_delete", KILLED), reason == KILLED
+            output = output if remembered or not hidden else ""
             self._unsaved[managed.id] = managed
             await managed.move(
-                state, reason, message, output="" if hidden else output, hidden=hidden
+                state, reason, message, output=output, hidden=hidden, remembered=remembered
             )
             if not managed.unsaved:
                 self._unsaved.pop(managed.id, None)
@@ -159,6 +164,8 @@ class Lifecycle:
         await managed.detach_all()
         if managed.started:
             await managed.started.close()
+        async with self._saving_logs:
+            self.network_logs.remove(managed.id)
         if saved := managed.record.hibernated:
             await self.node.discard(saved)
             managed.record = managed.record.but(hibernated=None)
@@ -180,6 +187,18 @@ class Lifecycle:
         elif managed.record.request.auto_pause.after_idle:
             pausing.pause_if_idle(managed)
 
+    async def save_logs(self, *only: ManagedSandbox) -> None:
+        for managed in only or list(self.managed.values()):
+            gateway = managed.started and not managed.waking and managed.handle.gateway
+            if gateway and self.network_logs.is_behind(managed.id, log := gateway.verdict_log):
+                async with self._saving_logs:
+                    if not managed.ending:
+                        await offload(partial(self.network_logs.save, managed.id, log))
+
+    async def restore_log(self, managed: ManagedSandbox) -> None:
+        if gateway := managed.handle.gateway:
+            await offload(partial(self.network_logs.restore, managed.id, gateway.verdict_log))
+
     async def recover(self) -> None:
         """Bring the records and what the keeper holds into agreement."""
         kept = await offload(hosting.recover)
@@ -187,6 +206,8 @@ class Lifecycle:
             managed = self.enter(record)
             if record.id in kept and not record.hibernated and managed.take_over(kept[record.id]):
                 del kept[record.id]
+                await self.restore_log(managed)
+        self.network_logs.keep_only(self.managed.keys())
         for handle in kept.values():
             await offload(handle.close)
         await asyncio.gather(*map(self._resume_care, list(self.managed.values())))
@@ -219,9 +240,12 @@ class Lifecycle:
         self.watch(managed)
         return self.inspect(managed)
 
-    async def stored(self, tenant: str | None, id: str) -> SandboxRecord:
+    async def stored(self, tenant: str | None, id: str, recall: bool = False) -> SandboxRecord:
         """The record of one that is not managed, even if the store failed as it ended."""
         await self._save_end(id)
+        found = await self._rows.find(id) if recall else None
+        if found and found.remembered and found.tenant == tenant:
+            return found
         return await self._rows.get(tenant, id)
 
     async def _save_end(self, id: str) -> None:
@@ -260,5 +284,6 @@ class Lifecycle:
 
     async def close(self) -> None:
         """Stop looking after the sandboxes, which run on."""
+        await self.save_logs()
         for managed in list(self.managed.values()):
             await (asyncio.wait([managed.ending]) if managed.ending else managed.tasks.cancel())

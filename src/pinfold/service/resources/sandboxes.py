@@ -21,7 +21,7 @@ from pinfold.service.records.model import HOST_IMAGE, Bucket, CreateRequest, San
 from pinfold.service.records.states import ENDED, Status
 from pinfold.service.resources.admission import Admission
 from pinfold.service.resources.hibernation import Hibernation
-from pinfold.service.resources.lifecycle import Lifecycle, Start
+from pinfold.service.resources.lifecycle import KILLED, Lifecycle, Start
 from pinfold.service.resources.networks import Networks
 from pinfold.service.resources.pools import Pools
 from pinfold.service.routing import Router, declinable
@@ -297,6 +297,21 @@ class Sandboxes:
         if not record.hidden and record.state in ENDED:
             await self._rows.replace(record.but(hidden=True, output=""))
 
+    async def kill(self, tenant: str, id: str) -> None:
+        """As `delete`, but `recall` still finds it."""
+        managed = await self._unended(tenant, id)
+        await self._life.end(managed, Status.TERMINATED, KILLED, "it was killed")
+
+    async def recall(self, tenant: str, id: str) -> SandboxRecord:
+        if managed := self._find(tenant, id):
+            return managed.record
+        return await self._life.stored(tenant, id, recall=True)
+
+    async def forget(self, tenant: str, id: str) -> None:
+        if (record := await self.recall(tenant, id)).state not in ENDED:
+            raise StateError(f"the sandbox is {record.state}; kill it first", "invalid_state")
+        await self._rows.replace(record.but(hidden=True, remembered=False, output=""))
+
     async def pause(self, tenant: str, id: str) -> None:
         async with self.holding(tenant, id, Status.RUNNING) as managed:
             await pausing.pause(managed)
@@ -374,7 +389,8 @@ class Sandboxes:
         """The end of what its entrypoint and hooks wrote."""
         if managed := self._find(tenant, id):
             return bytes(managed.output)
-        return (await self._absent(tenant, id)).output.encode()
+        await self._router.defer(record := await self.recall(tenant, id))
+        return record.output.encode()
 
     async def fork(
         self,
@@ -414,10 +430,12 @@ class Sandboxes:
         async def start(managed: ManagedSandbox) -> AsyncSandbox:
             await managed.box.rollback(stored)
             managed.went_on = managed.handle.instance.resumed
+            managed.record = managed.record.but(baseline=f"the rollback to {name}")
             return managed.box
 
         await self._unended(tenant, id)
         stored = await self._node.stored_snapshot(tenant, snapshot)
+        name = (await ready_snapshot(self._node.store, tenant, snapshot)).name or snapshot[:12]
         async with self.holding(tenant, id, Status.RUNNING, Status.PAUSED) as managed:
             await managed.box.changes(stored)  # Refuses a snapshot of another root, harmlessly.
             await offload(partial(managed.handle.check_rollback, stored))

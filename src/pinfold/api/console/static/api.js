@@ -2,6 +2,9 @@
 
 const KEY = "pinfold.key";
 
+/** The page is `pinfold console`'s, and not a server's. */
+export const laptop = document.documentElement.dataset.place === "laptop";
+
 export class ApiError extends Error {
   constructor(status, code, message) {
     super(message);
@@ -13,7 +16,7 @@ export const signedIn = () => sessionStorage.getItem(KEY) !== null;
 
 export async function signIn(key) {
   if (!/^[ -~]+$/.test(key)) throw new Error("A key has only letters, digits and punctuation.");
-  await request("GET", "sandboxes", { query: { pageSize: 1 }, key });
+  await request("GET", "pinfold/sandboxes", { query: { pageSize: 1 }, key });
   sessionStorage.setItem(KEY, key);
 }
 
@@ -51,7 +54,13 @@ export async function request(method, path, { query, json, body, headers, signal
   if (reply.ok) return reply;
   const { code, message } = await reply.json().catch(() => ({}));
   if (reply.status === 401 && !key && signedIn()) signOut("The server no longer accepts that key.");
-  throw new ApiError(reply.status, code, message ?? `The server answered ${reply.status}.`);
+  throw new ApiError(reply.status, code, code === "INVALID_REQUEST" ? plainly(message) : message ?? `The server answered ${reply.status}.`);
+}
+
+/** Without the names of JSON fields, and the patterns, which no form shows. */
+function plainly(message) {
+  return message.replace(/(^|; )[a-z]\w*[A-Z.][\w.]*: /g, "$1")
+    .replace(/String should match pattern '.*'/, "It has a character that is not allowed there");
 }
 
 export async function call(method, path, options) {

@@ -1,17 +1,23 @@
 // The frame: signing in, navigation, and which view an address means.
 
-import { signIn, signOut, signedIn } from "./api.js";
+import { get, laptop, signIn, signOut, signedIn } from "./api.js";
 import { imagesView, poolsView, snapshotsView } from "./catalog.js";
 import { fill, h, icon } from "./dom.js";
+import { APPROVALS_EVERY, approvalsView, diskView, networksView } from "./machine.js";
+import { reviewView, reviewsView } from "./reviews.js";
 import { sandboxView } from "./sandbox.js";
 import { sandboxesView } from "./sandboxes.js";
-import { button, empty, field, form, href, input } from "./ui.js";
+import { button, empty, field, form, href, input, poll } from "./ui.js";
 
 const SECTIONS = new Map([
   ["sandboxes", { title: "Sandboxes", picture: "box", view: sandboxesView }],
-  ["images", { title: "Images", picture: "layers", view: imagesView }],
+  ...(laptop ? [
+    ["approvals", { title: "Approvals", picture: "check", view: approvalsView }],
+    ["reviews", { title: "Reviews", picture: "diff", view: reviewsView }],
+    ["networks", { title: "Networks", picture: "globe", view: networksView }],
+  ] : [["images", { title: "Images", picture: "layers", view: imagesView }]]),
   ["snapshots", { title: "Snapshots", picture: "camera", view: snapshotsView }],
-  ["pools", { title: "Pools", picture: "grid", view: poolsView }],
+  laptop ? ["disk", { title: "Disk", picture: "disk", view: diskView }] : ["pools", { title: "Pools", picture: "grid", view: poolsView }],
 ]);
 const THEME = "pinfold.theme";
 
@@ -44,8 +50,11 @@ function closeView() {
 
 function showSignIn(reason) {
   closeView();
+  frame?.life.abort();
   frame = null;
   document.title = "Sign in · Pinfold";
+  if (laptop) return fill(app, h("main.gate", brand(), h("div.card", h("h1", "This page is not signed in"),
+    h("p", "Open the link that ", h("code", "pinfold console"), " prints. Each run of it has a new one."))));
   const key = input({ type: "password", required: true });
   const hint = [h("code", "pinfold serve"), " says where its key is when it starts."];
   const entry = form(field("API key", key, hint), h("button.button.primary", "Sign in"), async () => {
@@ -69,22 +78,40 @@ function showFrame() {
         button({ name: "Switch between light and dark", icon: "theme", quiet: true }, switchTheme),
         button({ name: "Sign out", icon: "leave", quiet: true }, () => signOut()))),
     main));
-  return { main, links };
+  const life = new AbortController();
+  if (laptop) countWaiting(links.get("approvals"), life.signal);
+  return { main, links, life };
+}
+
+function countWaiting(link, signal) {
+  const count = link.appendChild(h("span.badge.warn", { hidden: true }));
+  poll(signal, 2 * APPROVALS_EVERY, async () => {
+    const { waiting } = await get("pinfold/approvals", {}, signal).catch(() => ({ waiting: [] }));
+    Object.assign(count, { hidden: !waiting.length, textContent: waiting.length });
+  });
 }
 
 function parts() {
   try {
-    return location.hash.replace(/^#\/?/, "").split("/").map(decodeURIComponent);
+    return location.hash.replace(/^#\/?|\?.*/g, "").split("/").map(decodeURIComponent);
   } catch {
     return ["?"];
   }
 }
 
+/** `pinfold console` puts its key in the link's fragment, which no request carries. */
+async function takeKey(key) {
+  history.replaceState(null, "", "#/");
+  await signIn(key).catch(() => signOut());
+  route();
+}
+
 function route() {
+  if (laptop && location.hash.startsWith("#key=")) return takeKey(location.hash.slice(5));
   if (!signedIn()) return showSignIn();
   const [first, id, ...rest] = parts();
   const name = first || "sandboxes";
-  const place = JSON.stringify([name, id]);
+  const place = JSON.stringify([name, id, name === "reviews" && rest]);
   if (current?.place === place) return current.go?.(...rest);
   closeView();
   frame ??= showFrame();
@@ -95,6 +122,8 @@ function route() {
   if (name === "sandboxes" && /^[\w-]+$/.test(id ?? "")) {
     current.go = sandboxView(main, life.signal, id);
     current.go(...rest);
+  } else if (section?.view === reviewsView && rest.length === 1) {
+    reviewView(main, life.signal, id, rest[0]);
   } else if (section && !id) {
     section.view(main, life.signal);
   } else {

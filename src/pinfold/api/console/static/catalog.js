@@ -1,10 +1,11 @@
 // What sandboxes start from: images, snapshots and pools.
 
-import { call, get, post, remove, sandboxPath } from "./api.js";
+import { hasFiles, recordOf, rollBack } from "./actions.js";
+import { call, get, laptop, remove } from "./api.js";
 import { capacityFields, createPool, createSandbox, snapshotName } from "./create.js";
 import { fill, h } from "./dom.js";
-import { bytes, printable, shortId, when } from "./format.js";
-import { badge, button, confirm, dialog, empty, heading, href, pager, table, toast, watch } from "./ui.js";
+import { bytes, nameOf, printable, shortId, when } from "./format.js";
+import { badge, button, confirm, dialog, empty, heading, href, loadPage, pager, rememberedPage, table, watch } from "./ui.js";
 
 const EVERY = 3000;
 
@@ -41,24 +42,20 @@ export function imagesView(main, signal) {
 }
 
 export function snapshotsView(main, signal) {
-  let page = 1;
+  let page = rememberedPage();
   const columns = [["Snapshot"], ["State", "medium"], ["Of sandbox", "wide"], ["Taken", "medium"], ["", "end"]];
   const rows = table("Snapshots", columns, (snapshot) => {
-    const { id, sandboxId, status } = snapshot, name = snapshotName(snapshot), ready = status.state === "Ready";
-    const rollBack = () => confirm(`Roll back to ${name}?`,
-      `Every process in the sandbox ${shortId(sandboxId)} ends, and its files become the snapshot's.`, "Roll back", async () => {
-        await post(sandboxPath(sandboxId, "/pinfold/rollback"), { snapshotId: id });
-        toast(`Rolled back to ${name}`);
-      });
+    const { id, sandbox, status } = snapshot, name = snapshotName(snapshot), ready = status.state === "Ready";
     const discard = () => confirm(`Delete ${name}?`, "Sandboxes that were started from it keep running.", "Delete",
       () => remove(`snapshots/${encodeURIComponent(id)}`)).then(refresh);
     return [
       [h("span.title", name), h("small.mono", status.state === "Failed" ? printable(status.message ?? "Failed") : id)],
       badge(status.state),
-      h("a.mono", { href: href("sandboxes", sandboxId) }, shortId(sandboxId)),
+      sandbox ? h("a", { href: href("sandboxes", sandbox.id) }, nameOf(sandbox)) : laptop ? "–" : "One that is gone",
       when(snapshot.createdAt),
-      h("div.actions", ready && start(`snapshot:${id}`, name),
-        ready && button({ name: `Roll its sandbox back to ${name}`, icon: "undo", quiet: true, id: `back${id}` }, rollBack),
+      h("div.actions", ready && !laptop && start(`snapshot:${id}`, name),
+        ready && sandbox?.lives &&
+          button({ label: "Roll back", name: `Roll ${nameOf(sandbox)} back to ${name}`, icon: "undo", id: `back${id}` }, () => rollBack(sandbox, id)),
         button({ name: `Delete ${name}`, icon: "trash", quiet: true, id }, discard)),
     ];
   });
@@ -66,11 +63,16 @@ export function snapshotsView(main, signal) {
   const listing = h("div", rows.element, pages.element);
   const none = empty("camera", "No snapshots yet", "Open a sandbox and choose Snapshot to keep its files as they are.");
 
+  async function ownerOf(id) {
+    const found = await recordOf(id, signal).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
+    return [id, found && { id, metadata: found.metadata, lives: hasFiles(found.status.state) }];
+  }
+
   async function load() {
-    const found = await get("snapshots", { page, pageSize: 20 }, signal);
-    if (found.items.length || page === 1) return found;
-    page = Math.max(1, Math.min(page - 1, found.pagination.totalPages));
-    return load();
+    const found = await loadPage((wanted) => get("snapshots", { page: wanted, pageSize: 20 }, signal), page, signal);
+    const ids = new Set(found.items.map(({ sandboxId }) => sandboxId).filter(Boolean));
+    const owners = new Map(await Promise.all([...ids].map(ownerOf)));
+    return { ...found, items: found.items.map((each) => ({ ...each, sandbox: owners.get(each.sandboxId) })) };
   }
   const refresh = watch(frame(main, "Snapshots", "A sandbox's files at one moment, to start from or to go back to."), {
     signal,

@@ -32,7 +32,7 @@ function parse(diff) {
   return rows;
 }
 
-function diffView(path, diff) {
+export function diffView(path, diff) {
   const rows = parse(diff), body = h("tbody");
   const count = (wanted) => rows.filter(([kind]) => kind === wanted).length;
   const left = h("span.muted.grow");
@@ -63,9 +63,9 @@ function leaves(changes) {
   return kept.sort((a, b) => a.path.startsWith("/") - b.path.startsWith("/"));
 }
 
-export function changesTab(panel, signal, { id }) {
+export function changesTab(panel, signal, { id, changesSince }) {
   let changes = [], chosen = null, life = null;
-  const since = h("select", { "aria-label": "Compare with", onchange: () => refresh() }, options([["", "Since the start"]]));
+  const since = h("select", { "aria-label": "Compare with", onchange: () => refresh() }, options([["", `Since ${printable(changesSince)}`]]));
   const filter = input({ type: "search", placeholder: "Filter paths", "aria-label": "Filter paths", oninput: () => showPaths() });
   const [total, body] = [h("h2.grow", "Changes"), h("div")];
   const paths = h("div.paths", { role: "group", "aria-label": "Changed paths", onkeydown: step });

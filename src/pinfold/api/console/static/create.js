@@ -1,12 +1,22 @@
 // The forms that make a sandbox and a pool.
 
-import { get, post } from "./api.js";
+import { get, post, remove, sandboxPath } from "./api.js";
 import { h } from "./dom.js";
 import { printable, shortId } from "./format.js";
 import { dialog, field, href, input, options, toast } from "./ui.js";
 
 const IDLE = ["tail", "-f", "/dev/null"];
 const OTHER = "image:";
+
+export const LIFETIMES = [[600, "10 minutes"], [3600, "1 hour"], [28800, "8 hours"], [86400, "1 day"]];
+
+/** The server checks the rest, and has no word for these two slips. */
+export function checkedHost(text) {
+  const [, site] = /^[a-z][\w+.-]*:\/\/([^/]*)/i.exec(text) ?? [];
+  if (site !== undefined) throw new Error(`Give only the host, such as ${site || "example.com"}, and not a URL.`);
+  if (/[\s,]/.test(text)) throw new Error("Give one host at a time.");
+  return text;
+}
 
 export const snapshotName = (snapshot) => printable(snapshot.name || shortId(snapshot.id));
 
@@ -60,7 +70,7 @@ function confinementFields() {
     resourceLimits: { cpu: cpu.value.trim() || undefined, memory: memory.value.trim() || undefined },
     networkPolicy: {
       defaultAction: network.value,
-      egress: (hostsField.hidden ? [] : hosts.value.match(/[^\s,]+/g) ?? []).map((target) => ({ action: "allow", target })),
+      egress: (hostsField.hidden ? [] : hosts.value.match(/[^\s,]+/g) ?? []).map((target) => ({ action: "allow", target: checkedHost(target) })),
     },
   });
   const element = h("div.fields",
@@ -72,7 +82,7 @@ function confinementFields() {
 export async function createSandbox(chosen = "image:host") {
   const [source, confinement] = [await sourceFields(chosen, true), confinementFields()];
   const name = input({ placeholder: "Optional", maxlength: 63 });
-  const life = h("select", options([[600, "10 minutes"], [3600, "1 hour"], [28800, "8 hours"], [86400, "1 day"], ["", "Until it is killed"]]));
+  const life = h("select", options([...LIFETIMES, ["", "Until it is killed"]]));
   life.value = 3600;
   const env = h("textarea", { rows: 2, placeholder: "NAME=value", spellcheck: "false" });
   const sync = () => { confinement.element.hidden = "pool" in source.read(); };
@@ -80,9 +90,11 @@ export async function createSandbox(chosen = "image:host") {
   sync();
   const content = [h("div.pair", field("Name", name), field("Lifetime", life)), source.content,
     confinement.element, field("Environment variables", env)];
-  return dialog({ title: "New sandbox", label: "Create" }, content, async () => {
+  let made;
+  const undo = () => remove(sandboxPath(made.id));
+  const created = await dialog({ title: "New sandbox", label: "Create", undo }, content, async () => {
     const { image, snapshot, pool } = source.read();
-    const made = await post("sandboxes", {
+    made = await post("sandboxes", {
       ...(pool ? { extensions: { poolRef: pool } } : confinement.read()),
       ...(image && { image: { uri: image }, entrypoint: IDLE }),
       snapshotId: snapshot,
@@ -90,13 +102,16 @@ export async function createSandbox(chosen = "image:host") {
       env: variables(env.value),
       metadata: { name: name.value.trim() || undefined },
     });
-    location.hash = href("sandboxes", made.id);
   });
+  if (created) location.hash = href("sandboxes", made.id);
 }
 
 export function capacityFields({ bufferMin = 2, poolMax = 100 } = {}) {
   const [warm, most] = [bufferMin, poolMax].map((value) => input({ type: "number", min: 0, required: true, value }));
-  const read = () => ({ bufferMin: +warm.value, bufferMax: +warm.value, poolMin: 0, poolMax: +most.value });
+  function read() {
+    if (+warm.value > +most.value) throw new Error(`A pool cannot keep ${+warm.value} warm when at most ${+most.value} may be in use.`);
+    return { bufferMin: +warm.value, bufferMax: +warm.value, poolMin: 0, poolMax: +most.value };
+  }
   return { element: h("div.pair", field("Keep warm", warm), field("Most in use", most)), read };
 }
 
@@ -104,10 +119,14 @@ export async function createPool() {
   const [source, confinement] = [await sourceFields("image:host", false), confinementFields()];
   const [name, capacity] = [input({ required: true }), capacityFields()];
   const content = [field("Name", name), source.content, capacity.element, confinement.element];
-  return dialog({ title: "New pool", label: "Create" }, content, async () => {
+  const undo = (pool) => remove(`pools/${pool.name}`);
+  const created = await dialog({ title: "New pool", label: "Create", undo }, content, async () => {
+    if (!/^[a-z\d]([-a-z\d]{0,61}[a-z\d])?$/.test(name.value.trim())) {
+      throw new Error("A pool's name has up to 63 small letters, digits and hyphens, such as my-pool.");
+    }
     const { image, snapshot } = source.read();
     const template = { image, snapshotId: snapshot, ...confinement.read() };
-    await post("pools", { name: name.value.trim(), template, capacitySpec: capacity.read() });
-    toast("Pool created");
+    return post("pools", { name: name.value.trim(), template, capacitySpec: capacity.read() });
   });
+  if (created) toast("Pool created");
 }

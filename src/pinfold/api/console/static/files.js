@@ -1,13 +1,16 @@
 // The file browser. A file is shown as text or as a bitmap, and never as a document.
 
 import { execdPath, get, request, sandboxPath } from "./api.js";
-import { fill, h, icon } from "./dom.js";
+import { fill, h, icon, slot } from "./dom.js";
 import { bytes, counted, printable, readable, when } from "./format.js";
-import { button, confirm, empty, href, table, toast, watch } from "./ui.js";
+import { button, empty, href, poll, table, toast, watch } from "./ui.js";
+import { upload } from "./uploads.js";
 
 const MAX_TEXT = 512 << 10;
 const MAX_PICTURE = 16 << 20;
 const ROWS = 500;
+const EVERY = 3000;
+const MAX_FOLLOWED = 5000; // A larger folder is listed again only on request.
 const PICTURES = new Map([["png", "png"], ["jpg", "jpeg"], ["jpeg", "jpeg"], ["gif", "gif"], ["webp", "webp"]]);
 const ICONS = new Map([["directory", "folder"], ["symlink", "link"]]);
 const COLUMNS = [["Name"], ["Size", "number"], ["Modified", "medium"], ["Owner", "wide"], ["Mode", "wide"], ["", "end"]];
@@ -38,20 +41,6 @@ async function download(id, path) {
   const url = URL.createObjectURL(new Blob([await reply.blob()], { type: "application/octet-stream" }));
   h("a", { href: url, download: baseName(path) }).click();
   setTimeout(() => URL.revokeObjectURL(url), 60_000);
-}
-
-async function upload(id, { path, entries }, files) {
-  const names = new Set(entries.map((entry) => baseName(entry.path)));
-  const taken = files.filter(({ name }) => names.has(name)).map(({ name }) => printable(name));
-  const question = `Replace ${counted(taken.length, "file")}?`;
-  if (taken.length && !(await confirm(question, `This folder already has ${taken.join(", ")}.`, "Replace"))) return;
-  const body = new FormData();
-  for (const file of files) {
-    body.append("metadata", JSON.stringify({ path: join(path, file.name) }));
-    body.append("file", file, "file");
-  }
-  await request("POST", execdPath(id, "/files/upload"), { body });
-  toast(`Uploaded ${counted(files.length, "file")}`);
 }
 
 async function preview(id, path, signal) {
@@ -91,7 +80,8 @@ async function look(id, path, signal) {
   }
 }
 
-function listing(id, entries) {
+/** `state.shown` is how many rows there are, which a new listing of the same folder keeps. */
+function listing(id, entries, state) {
   if (!entries.length) return empty("folder", "This folder is empty", "Drop files here to upload them.");
   const collator = new Intl.Collator(undefined, { numeric: true });
   entries.sort((a, b) => isFolder(b) - isFolder(a) || collator.compare(a.path, b.path));
@@ -104,18 +94,17 @@ function listing(id, entries) {
       when(entry.modified_at),
       printable(entry.owner),
       h("span.mono", String(entry.mode).padStart(3, "0")),
-      plain && button({ name: `Download ${name}`, icon: "download", quiet: true }, () => download(id, entry.path)),
+      plain && button({ name: `Download ${name}`, icon: "download", quiet: true, id: `get${entry.path}` }, () => download(id, entry.path)),
     ];
   });
-  let shown = 0;
   const left = h("span.muted.grow");
-  const foot = h("div.toolbar.foot", left, button({ label: "Show more" }, () => more()));
-  function more() {
-    rows.show(entries.slice(0, (shown += ROWS)));
+  const foot = h("div.toolbar.foot", left, button({ label: "Show more", id: "more" }, () => showRows(state.shown + ROWS)));
+  function showRows(shown) {
+    rows.show(entries.slice(0, (state.shown = shown)));
     left.textContent = `${shown} of ${counted(entries.length, "entry", "entries")}`;
     foot.hidden = shown >= entries.length;
   }
-  more();
+  showRows(state.shown);
   return h("div", rows.element, foot);
 }
 
@@ -135,10 +124,9 @@ export function filesTab(panel, signal, { id }) {
   async function send(files) {
     if (!here?.entries || !files.length) return;
     choose.ariaBusy = "true";
-    await upload(id, here, files).catch((error) => toast(printable(error.message), "bad"));
+    await upload(id, here.path, files, () => refresh());
     choose.ariaBusy = null;
     picker.value = "";
-    refresh();
   }
   const picker = h("input", { type: "file", multiple: true, hidden: true, onchange: () => send([...picker.files]) });
   const choose = button({ label: "Upload", icon: "upload", id: "upload" }, () => picker.click());
@@ -165,21 +153,26 @@ export function filesTab(panel, signal, { id }) {
     const { signal: visit } = (life = new AbortController());
     here = null;
     fill(tools, reload);
+    const [holder, state] = [h("div"), { shown: ROWS }];
+    const showListing = slot(holder, (entries) => listing(id, entries, state));
+    const showTools = slot(tools, (path) =>
+      [reload, path ? button({ label: "Download", icon: "download" }, () => download(id, path)) : choose]);
+    let path = parts.length ? `/${parts.filter(Boolean).join("/")}` : null;
+    if (path) fill(trail, crumbs(id, path));
     refresh = watch(body, {
       signal: visit,
       async load() {
-        const path = parts.length
-          ? `/${parts.filter(Boolean).join("/")}`
-          : (await get(sandboxPath(id, "/pinfold"), {}, visit)).workspace;
-        fill(trail, crumbs(id, path));
+        if (!path) fill(trail, crumbs(id, (path = (await get(sandboxPath(id, "/pinfold"), {}, visit)).workspace)));
         return look(id, path, visit);
       },
       show(found) {
         here = found;
-        const save = button({ label: "Download", icon: "download" }, () => download(id, found.path));
-        fill(tools, reload, found.entries ? choose : save);
-        return found.content ?? listing(id, found.entries);
+        showTools(found.content ? found.path : null);
+        if (found.entries) showListing(found.entries);
+        return found.content ?? holder;
       },
     });
+    // A folder follows what programs do in it. A file stays as it is being read.
+    poll(visit, EVERY, () => here?.entries?.length <= MAX_FOLLOWED && refresh());
   };
 }

@@ -1,6 +1,7 @@
 // The gateway's verdicts, and the policy behind them.
 
-import { call, get, sandboxPath } from "./api.js";
+import { call, get, post, sandboxPath } from "./api.js";
+import { checkedHost } from "./create.js";
 import { h, slot } from "./dom.js";
 import { counted, printable, when } from "./format.js";
 import { badge, button, dialog, empty, form, input, options, table, toast, watch } from "./ui.js";
@@ -81,7 +82,7 @@ export function networkTab(panel, signal, { id }) {
   const verb = h("select", { "aria-label": "Action" }, options([["allow", "Allow"], ["deny", "Deny"]]));
   const target = input({ required: true, placeholder: "example.com", "aria-label": "Host" });
   const adder = form(h("div.inline", verb, target), h("button.button", "Add rule"), async () => {
-    await add(verb.value, target.value.trim());
+    await add(verb.value, checkedHost(target.value.trim()));
     target.value = "";
   });
 
@@ -91,15 +92,24 @@ export function networkTab(panel, signal, { id }) {
     h("section.card", h("div.toolbar", total, only), log),
     h("section.card.policy", h("div.toolbar", h("h2.grow", "Policy"), h("span.muted", "The first match decides")), rules, adder));
 
+  async function load() {
+    const [{ events, dropped }, { policy }] = await Promise.all(
+      ["/pinfold/network-log", "/networkpolicy"].map((rest) => get(sandboxPath(id, rest), {}, signal)));
+    const groups = grouped(events).filter((event) => !only.value || !event.allowed);
+    const blocked = groups.slice(0, ROWS).filter(ruleFor);
+    const targets = blocked.map(({ host, port, address }) => ({ host, port, address }));
+    const unjudged = (error) => (error.status === 409 ? {} : Promise.reject(error)); // It is stopped.
+    const { allowed } = blocked.length ? await post(sandboxPath(id, "/pinfold/verdicts"), { targets }).catch(unjudged) : {};
+    blocked.forEach((event, n) => { event.mended = allowed?.[n]; });
+    return { events, dropped, policy, groups };
+  }
+
   const refresh = watch(panel, {
     signal,
     every: EVERY,
-    load: () => Promise.all(["/pinfold/network-log", "/networkpolicy"].map((rest) => get(sandboxPath(id, rest), {}, signal))),
-    show([{ events, dropped }, { policy }]) {
-      const groups = grouped(events).filter((event) => !only.value || !event.allowed);
-      const mended = (event) => Boolean(ruleFor(event)) &&
-        policy.egress.find((rule) => [event.host, endpoint(event)].includes(rule.target))?.action === "allow";
-      rows.show(groups.slice(0, ROWS).map((event) => ({ ...event, mended: mended(event) })));
+    load,
+    show({ events, dropped, policy, groups }) {
+      rows.show(groups.slice(0, ROWS));
       showFoot(groups.length > ROWS || dropped > 0);
       showLog(groups.length > 0);
       showTotal(events.length + dropped);

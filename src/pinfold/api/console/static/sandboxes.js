@@ -1,50 +1,52 @@
 // The list of sandboxes.
 
-import { actions } from "./actions.js";
-import { get } from "./api.js";
+import { actions, stateBadge } from "./actions.js";
+import { get, laptop } from "./api.js";
 import { CPU, EVERY, MEMORY, sample, sparkline } from "./charts.js";
 import { createSandbox } from "./create.js";
 import { fill, h, slot } from "./dom.js";
 import { counted, nameOf, printable, sourceOf, when } from "./format.js";
-import { badge, button, empty, heading, href, options, pager, poll, table, watch } from "./ui.js";
+import { button, empty, heading, href, loadPage, options, pager, poll, remembered, rememberedPage, table, watch } from "./ui.js";
 
 const PAGE_SIZE = 20;
+const ENDED = ["Stopping", "Terminated", "Failed"];
 const FILTERS = new Map([
   ["All states", []],
   ["Running", ["Running"]],
   ["Paused", ["Pausing", "Paused", "Resuming"]],
-  ["Starting", ["Pending"]],
-  ["Ended", ["Stopping", "Terminated", "Failed"]],
+  ...(laptop ? [["Stopped", ["Stopped"]]] : [["Starting", ["Pending"]], ["Ended", ENDED]]),
 ]);
 const COLUMNS = [
   ["Sandbox"], ["State"], ["Source", "wide"], ["CPU", "medium"], ["Memory", "medium"],
-  ["Created", "wide"], ["Expires", "wider"], ["", "end"],
+  ["Created", laptop ? "wide" : "wider"], ["Expires", laptop ? "absent" : "wide"], ["", "end"],
 ];
 
 export function sandboxesView(main, signal) {
-  let page = 1, items = [];
+  let page = rememberedPage(), items = [];
   const sparks = new Map();
-  const create = (kind) => button({ label: "New sandbox", icon: "plus", kind }, () => createSandbox());
+  const create = (kind) => !laptop && button({ label: "New sandbox", icon: "plus", kind }, () => createSandbox());
 
   const rows = table("Sandboxes", COLUMNS, (sandbox) => {
     const { id, status, expiresAt } = sandbox;
     sparks.set(id, [CPU, MEMORY].map((gauge) => sparkline(gauge, id)));
     return [
-      h("a.title", { href: href("sandboxes", id), "data-id": id }, nameOf(sandbox)),
-      badge(status.state, status.message),
+      h("a.title", { href: href("sandboxes", id), "data-id": id, title: nameOf(sandbox) }, nameOf(sandbox)),
+      stateBadge(sandbox),
       h("span.mono.clip", printable(sourceOf(sandbox))),
       ...sparks.get(id).map((spark) => spark.element),
       when(sandbox.createdAt),
-      FILTERS.get("Ended").includes(status.state) ? "–" : expiresAt ? when(expiresAt) : "never",
+      ENDED.includes(status.state) ? "–" : expiresAt ? when(expiresAt) : "never",
       h("div.actions", actions(sandbox, () => refresh(), true)),
     ];
   });
   const pages = pager((wanted) => { page = wanted; return refresh(); });
   const listing = h("div", rows.element, pages.element);
-  const none = empty("box", "No sandboxes yet", "Those that you start here, or through an SDK, appear in this list.", create(""));
+  const none = empty("box", "No sandboxes yet",
+    laptop ? "Those of pinfold agent and pinfold run appear in this list." : "Those that you start here, or through an SDK, appear in this list.", create(""));
   const noMatch = empty("search", "No sandbox is in that state");
   const filter = h("select", { "aria-label": "State", onchange: () => { page = 1; refresh(); } },
     options([...FILTERS.keys()].map((name) => [name, name])));
+  if (FILTERS.has(remembered().get("state"))) filter.value = remembered().get("state");
   const [total, body] = [h("h2.grow"), h("div")];
   const showTotal = slot(total, (count) => counted(count, "sandbox", "sandboxes"));
 
@@ -56,12 +58,9 @@ export function sandboxesView(main, signal) {
     }
   }
 
-  async function load() {
-    const found = await get("sandboxes", { page, pageSize: PAGE_SIZE, state: FILTERS.get(filter.value) }, signal);
-    if (found.items.length || page === 1) return found;
-    page = Math.max(1, Math.min(page - 1, found.pagination.totalPages));
-    return load();
-  }
+  const load = () => loadPage(
+    (wanted) => get("pinfold/sandboxes", { page: wanted, pageSize: PAGE_SIZE, state: FILTERS.get(filter.value) }, signal),
+    page, signal, { state: filter.selectedIndex > 0 && filter.value });
 
   function show(found) {
     const first = !items.length;
@@ -73,7 +72,7 @@ export function sandboxesView(main, signal) {
     return items.length ? listing : filter.selectedIndex ? noMatch : none;
   }
 
-  fill(main, heading("Sandboxes", "What runs under this key, and what ended lately.", create("primary")),
+  fill(main, heading("Sandboxes", laptop ? "Your agents and named sandboxes, and each pinfold run." : "What runs under this key, and what ended lately.", create("primary")),
     h("section.card", h("div.toolbar", total, filter), body));
   const refresh = watch(body, { signal, every: EVERY, load, show });
   const measure = poll(signal, EVERY, async () => {

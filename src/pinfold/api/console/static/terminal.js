@@ -1,9 +1,9 @@
-// A shell in the sandbox. It outlives this view, and is found again after a reload.
+// Shells in the sandbox. They outlive this view, and the server says which there are.
 
 import { address, execdPath, get, post, remove, sandboxPath } from "./api.js";
-import { fill, h } from "./dom.js";
+import { fill, h, slot } from "./dom.js";
 import { printable } from "./format.js";
-import { button, failure, loading } from "./ui.js";
+import { button, confirm, failure, loading } from "./ui.js";
 
 const [INPUT, REPLAY] = [0, 3];
 const TAKEN_OVER = 4001;
@@ -37,9 +37,10 @@ class Shell {
   #waiting = 0;
   #replaying = 0;
   #timer;
+  session = null;
 
   constructor(id, screen, signal, report) {
-    Object.assign(this, { id, screen, signal, report, stored: `pinfold.terminal.${id}` });
+    Object.assign(this, { id, screen, signal, report });
     const encoder = new TextEncoder();
     screen.onData((text) => this.#type(encoder.encode(text)));
     screen.onBinary((text) => this.#type(Uint8Array.from(text, (c) => c.charCodeAt(0))));
@@ -47,44 +48,32 @@ class Shell {
     signal.addEventListener("abort", () => this.#drop());
   }
 
+  /** Show that terminal from now on. The one before runs on. */
+  open(session) {
+    this.#drop();
+    [this.session, this.#offset] = [session, 0];
+    this.screen.write("\x1bc"); // Unlike `reset`, it comes after what is still waiting to be drawn.
+    return session ? this.connect() : this.report("", "No shell is open");
+  }
+
   async connect() {
     this.#drop();
     this.report("busy", "Connecting…");
     try {
-      const session = await this.#session();
+      const { session } = this;
+      await get(execdPath(this.id, `/pty/${session}`), {}, this.signal);
       const { headers } = await get(sandboxPath(this.id, "/endpoints/44772"), {}, this.signal);
       const url = address(execdPath(this.id, `/pty/${session}/ws`), { since: this.#offset, takeover: 1 });
       url.protocol = url.protocol.replace("http", "ws");
+      if (session !== this.session) return;
       this.#drop();
       this.#listen(new WebSocket(url, ["pinfold.browser", `pinfold.token.${headers["X-EXECD-ACCESS-TOKEN"]}`]));
     } catch (error) {
       if (this.signal.aborted) return;
       if (error.status === 0) this.#retry();
+      else if (error.status === 404) this.report("", "This shell has ended");
       else this.report("bad", printable(error.message), true);
     }
-  }
-
-  /** End this shell, and start another. */
-  async restart() {
-    this.#drop();
-    const session = sessionStorage.getItem(this.stored);
-    sessionStorage.removeItem(this.stored);
-    if (session) await remove(execdPath(this.id, `/pty/${session}`)).catch(() => {});
-    await this.connect();
-  }
-
-  async #session() {
-    const known = sessionStorage.getItem(this.stored);
-    try {
-      if (known) return (await get(execdPath(this.id, `/pty/${known}`), {}, this.signal)).session_id;
-    } catch (error) {
-      if (error.status !== 404) throw error;
-    }
-    const { session_id: made } = await post(execdPath(this.id, "/pty"), {});
-    sessionStorage.setItem(this.stored, made);
-    this.#offset = 0;
-    this.screen.reset();
-    return made;
   }
 
   #listen(socket) {
@@ -155,14 +144,60 @@ class Shell {
   }
 }
 
+/** xterm.js scrolls by wheel alone. */
+function scrollByTouch(screen, element) {
+  let last = 0;
+  element.addEventListener("touchstart", ({ touches }) => { last = touches[0].clientY; }, { passive: true });
+  element.addEventListener("touchmove", (event) => {
+    const height = element.clientHeight / screen.rows, lines = Math.trunc((last - event.touches[0].clientY) / height);
+    if (event.touches.length > 1) return;
+    event.preventDefault();
+    screen.scrollLines(lines);
+    last -= lines * height;
+  }, { passive: false });
+}
+
+/** A button for each of the sandbox's terminals. `choose` is given the one to show, or null. */
+function shellPicker(id, signal, choose) {
+  const stored = `pinfold.terminal.${id}`, element = h("div.actions.shells", { role: "group", "aria-label": "Shells" });
+  let sessions = [], chosen = null;
+  const draw = slot(element, () => sessions.map((session, n) => Object.assign(
+    button({ label: `Shell ${n + 1}`, quiet: session !== chosen, id: session }, () => pick(session)),
+    { ariaCurrent: String(session === chosen) })));
+  const running = async () => (await get(sandboxPath(id, "/pinfold/terminals"), {}, signal)).items.map((each) => each.id);
+  function pick(session) {
+    sessionStorage.setItem(stored, (chosen = session));
+    draw([sessions, chosen]);
+    return choose(session);
+  }
+  async function add() {
+    const [others, { session_id: made }] = await Promise.all([running(), post(execdPath(id, "/pty"), {})]);
+    sessions = [...others, made];
+    await pick(made);
+  }
+  async function close() {
+    if (chosen) await remove(execdPath(id, `/pty/${chosen}`)).catch((error) => error.status === 404 || Promise.reject(error));
+    sessions = (await running()).filter((each) => each !== chosen);
+    await pick(sessions.at(-1) ?? null);
+  }
+  async function begin() {
+    sessions = await running();
+    await (sessions.length ? pick(sessions.find((each) => each === sessionStorage.getItem(stored)) ?? sessions.at(-1)) : add());
+  }
+  return { element, add, close, begin };
+}
+
 async function start(panel, signal, id) {
   const { FitAddon, Terminal } = await import("./xterm.js");
   if (signal.aborted) return;
   const [status, holder] = [h("div.status.grow", { role: "status" }), h("div")];
   const well = h("div.well", holder);
-  const restart = button({ label: "New shell", icon: "plus" }, async () => { await shell.restart(); screen.focus(); });
+  const shells = shellPicker(id, signal, (session) => shell.open(session));
+  const add = button({ label: "New shell", icon: "plus" }, async () => { await shells.add(); screen.focus(); });
+  const close = button({ label: "Close shell", icon: "close" }, () =>
+    shell.session && confirm("Close this shell?", "Whatever runs in it is killed.", "Close", shells.close));
   const hint = h("span.muted.medium", h("kbd", "Ctrl"), " ", h("kbd", ","), " leaves the terminal");
-  fill(panel, h("section.card.terminal-card", h("div.toolbar", status, hint, restart), well));
+  fill(panel, h("section.card.terminal-card", h("div.toolbar", shells.element, status, hint, add, close), well));
 
   const screen = new Terminal({
     fontFamily: getComputedStyle(well).fontFamily,
@@ -178,8 +213,9 @@ async function start(panel, signal, id) {
   screen.loadAddon(fit);
   screen.open(holder);
   fit.fit();
+  scrollByTouch(screen, holder);
   screen.attachCustomKeyEventHandler((event) => {
-    if (event.ctrlKey && event.key === ",") restart.focus();
+    if (event.ctrlKey && event.key === ",") add.focus();
     else if (event.ctrlKey && event.key === "c" && screen.hasSelection()) setTimeout(() => screen.clearSelection());
     else return true;
     return false;
@@ -192,7 +228,7 @@ async function start(panel, signal, id) {
   const shell = new Shell(id, screen, signal, (tone, text, again) => fill(status,
     h(`span.badge.bare.${tone}`, text), again && button({ label: "Reconnect" }, () => shell.connect())));
   if (!document.activeElement.matches("button, dialog *")) screen.focus();
-  await shell.connect();
+  await shells.begin();
 }
 
 export function terminalTab(panel, signal, { id }) {

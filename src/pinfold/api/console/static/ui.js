@@ -17,11 +17,12 @@ export function toast(text, kind = "ok") {
 }
 
 /** It is busy until `action` settles, and shows its failure. `name` is for screen readers. */
-export function button({ label, name, icon: picture, kind = "", quiet, id }, action) {
+export function button({ label, name, icon: picture, kind = "", quiet, id, repeats }, action) {
   const element = h(`button.button.${kind}.${quiet ? "quiet" : ""}.${label ? "" : "square"}`,
     { type: "button", "aria-label": name, title: name, "data-id": id },
     picture && icon(picture), label);
-  element.addEventListener("click", async () => {
+  element.addEventListener("click", async ({ detail: clicks }) => {
+    if (clicks > 1 && !repeats) return; // By now, another row's button may be under the pointer.
     if (element.ariaBusy === "true") return; // Not `disabled`, which would lose the focus.
     element.ariaBusy = "true";
     try {
@@ -44,7 +45,7 @@ export function copyButton(name, text) {
 }
 
 const TONES = {
-  Running: "ok", Ready: "ok", Allowed: "ok", Failed: "bad", Blocked: "bad", Paused: "warn",
+  Running: "ok", Ready: "ok", Allowed: "ok", Failed: "bad", Blocked: "bad", Paused: "warn", Hibernated: "warn",
   Pending: "busy", Pausing: "busy", Resuming: "busy", Stopping: "busy", Creating: "busy",
 };
 
@@ -132,7 +133,7 @@ export function table(name, columns, cells) {
 export function pager(turn) {
   const element = h("div");
   const step = (label, page, possible) => {
-    const control = button({ label, id: label }, () => turn(page));
+    const control = button({ label, id: label, repeats: true }, () => turn(page));
     control.disabled = !possible;
     return control;
   };
@@ -178,12 +179,25 @@ export function form(content, submit, action, ...others) {
   return element;
 }
 
-/** A modal form. It gives true once `action` has worked, and false if it is dismissed. */
-export function dialog({ title, label, kind = "primary" }, content, action = () => {}) {
+/**
+ * A modal form. It gives true once `action` has worked, and false if it is dismissed.
+ * While `action` runs it can be dismissed only with `undo`, which then gets what that gave.
+ */
+export function dialog({ title, label, kind = "primary", undo }, content, action = () => {}) {
   const submit = h(`button.button.${kind}`, label);
-  const cancel = button({ label: "Cancel" }, () => element.close());
-  const element = h("dialog", { "aria-label": title }, h("h2", title),
-    form(content, submit, async () => { await action(); element.close("done"); }, cancel));
+  const committed = () => submit.ariaBusy === "true" && !undo;
+  const cancel = button({ label: "Cancel" }, () => committed() || element.close());
+  const element = h("dialog", { "aria-label": title, oncancel: (event) => committed() && event.preventDefault() }, h("h2", title),
+    form(content, submit, async () => {
+      cancel.disabled = !undo;
+      try {
+        const made = await action();
+        if (element.open) element.close("done");
+        else await undo?.(made);
+      } finally {
+        cancel.disabled = false;
+      }
+    }, cancel));
   document.body.append(element);
   element.showModal();
   return new Promise((resolve) => element.addEventListener("close", () => {
@@ -196,3 +210,22 @@ export const confirm = (title, text, label, action) =>
   dialog({ title, label, kind: "danger" }, h("p", text), action);
 
 export const href = (...parts) => `#/${parts.map(encodeURIComponent).join("/")}`;
+
+/** A view's own settings, kept in its address so that Back and a reload find them again. */
+export const remembered = () => new URLSearchParams(location.hash.split("?")[1]);
+
+function remember(settings) {
+  const query = String(new URLSearchParams(Object.entries(settings).filter(([, value]) => value)));
+  const place = `${location.hash.split("?")[0] || "#/"}${query && "?"}${query}`;
+  if (place !== location.hash) history.replaceState(null, "", place);
+}
+
+/** Load a list's page, or its last if there are no longer so many. `settings` are remembered too. */
+export async function loadPage(load, wanted, signal, settings = {}) {
+  const found = await load(wanted);
+  if (!found.items.length && wanted > 1) return loadPage(load, Math.max(1, Math.min(wanted - 1, found.pagination.totalPages)), signal, settings);
+  if (!signal.aborted) remember({ page: wanted > 1 && wanted, ...settings });
+  return found;
+}
+
+export const rememberedPage = () => Math.max(1, Math.min(1e6, Number.parseInt(remembered().get("page")) || 1));

@@ -118,9 +118,17 @@ class Summary:
         mode = self._modes.get(path, 0)
         return self._kinds[path] != "removed" and stat.S_ISREG(mode) and bool(mode & 0o111)
 
+    def needs_care(self, item: Item) -> bool:
+        """Applying it would overwrite the host's work, or change what a tool there does."""
+        return is_obeyed(item.paths[0]) or not self.conflicts.isdisjoint(item.paths)
+
     def row(self, item: Item) -> str:
-        first, notes = item.paths[0], []
-        name = printable(item.name, 300)
+        kind, name, notes = self.describe(item)
+        return f"  {kind:8} {printable(name, 300)}" + (f"  ({'; '.join(notes)})" if notes else "")
+
+    def describe(self, item: Item) -> tuple[str, str, list[str]]:
+        """Its kind, its name, and what to note about it."""
+        first, name, notes = item.paths[0], item.name, []
         if item.folded or self._is_git(item):
             kind = "ignored" if item.folded else "git"
             name = "other ignored files" if item.name == _LOOSE else name
@@ -134,7 +142,7 @@ class Summary:
             notes += ["executable"] * self._is_program(first)
             notes += ["symbolic link"] * stat.S_ISLNK(self._modes.get(first, 0))
         notes += ["also changed on the host"] * (not self.conflicts.isdisjoint(item.paths))
-        return f"  {kind:8} {name}" + (f"  ({'; '.join(notes)})" if notes else "")
+        return kind, name, notes
 
     def rows(self, most: int | None) -> list[str]:
         rows = [*map(self.row, self.items[:most])]
