@@ -52,7 +52,8 @@ def test_every_page_is_in_the_readme():
 def test_every_block_is_of_a_kind_that_is_checked():
     """One with no language is a drawing or some output, and must not hold a command."""
     known = {"sh", "python", "toml", "json", "yaml", ""}
-    assert [str(block) for block in blocks() if block.language not in known] == []
+    others = [(each.page, each.language) for each in blocks() if each.language not in known]
+    assert others == [("docs/images.md", "bash")]  # A Slurm job, which tests/images/slurm.py runs.
     assert [str(b) for b in blocks("") if re.search(r"(?m)^\W*(pinfold|import) ", b.text)] == []
 
 

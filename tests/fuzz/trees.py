@@ -114,7 +114,14 @@ def _unpack(top, blobs):
         diff_id = rig.digest(blob)
         with suppress(ImageError):
             diff_id = Decompressed(io.BytesIO(blob), _LIMIT).finish()
-        jobs.append([str(path), diff_id, str(top / f"ours/tree{number}")])
+        source = {
+            "name": "",
+            "path": str(path),
+            "diff_id": diff_id,
+            "objects": None,
+            "mode": "none",
+        }
+        jobs.append([source, str(top / f"ours/tree{number}")])
     try:
         unpack_layers([str(top / "lower")], jobs, 1, _LIMIT)
     except ImageError as error:

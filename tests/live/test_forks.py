@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -206,16 +207,11 @@ def test_where_it_cannot_be_done_it_is_refused_with_the_way_to_get_it(monkeypatc
 
 
 def test_a_pool_copies_its_warm_kernel_and_each_has_random_numbers_of_its_own():
-    warm = "import os, random; born = os.urandom(8).hex()"
-    with Pool(3, kernels={"python": warm}) as pool:
-        boxes = [pool.acquire() for _ in range(3)]
-        pool.close()
-        try:
-            assert len({box.run_code("born").text for box in boxes}) == 1
+    for warm, copies in (("import random", 2), ("import random; own = random.Random()", 0)):
+        with Pool(3, kernels={"python": warm}) as pool, ExitStack() as held:
+            boxes = [held.enter_context(pool.acquire()) for _ in range(3)]
+            assert sum(instance(box).resumed for box in boxes) == copies
             assert len({box.run_code("random.random()").text for box in boxes}) == 3
-        finally:
-            for box in boxes:
-                box.close()
 
 
 def test_a_connection_from_outside_is_reset_and_an_event_loop_that_held_it_goes_on():

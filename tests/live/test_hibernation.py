@@ -2,12 +2,14 @@
 
 import json
 import socket
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from pinfold import Sandbox
-from tests.live.rig import ADD, COUNTER, kill_everything, sentries
+from pinfold.backends.named.backend import NamedBackend
+from tests.live.rig import ADD, COUNTER, add, counting, kill_everything, sentries
 from tests.rigs.images import busybox_rootfs
 from tests.support import eventually
 
@@ -84,6 +86,17 @@ def test_a_start_that_fails_leaves_it_hibernated(dev, tmp_path):
     record.write_text(sound)
     dev.pinfold("start", "dev")
     assert dev.add("dev", 1) == 11
+
+
+def test_a_review_leaves_it_hibernated(tmp_path):
+    with Sandbox(tmp_path, name="held", review=True) as box:
+        counting(box, 10).files.write("new", "")
+        box.stop(keep_memory=True)
+    with closing(NamedBackend().open("held")) as handle:
+        assert handle.review().changes == [("new", "added")]
+    with Sandbox.open("held") as box:
+        assert add(box, 1) == 11
+        box.remove()
 
 
 def test_the_library_hibernates_a_notebook():

@@ -61,6 +61,22 @@ def test_it_hibernates_and_wakes_with_its_settings_after_everything_is_killed(se
     assert [*server.home.glob("snapshots/*")] == []
 
 
+def test_one_that_is_looked_at_goes_back_and_one_that_cannot_wake_gives_its_files(server):
+    remote = pinfold.connect(server.url, server.key)
+    with remote.sandbox(image="busy") as box:
+        box.files.write("kept", "yes")
+        box.hibernate()
+        assert box.usage().pids and len(sentries(server.home)) == 1
+        eventually(lambda: not sentries(server.home))
+        for record in server.home.glob("layers/*/fs/checkpoint.json"):
+            record.write_text(record.read_text().replace("20240729", "20240730"))
+        with refused("checkpoint_unusable", match="A snapshot of the sandbox still gives"):
+            box.resume()
+        with remote.sandbox(snapshot=(saved := box.snapshot())) as again:
+            assert again.files.read("kept") == b"yes"
+        saved.delete()
+
+
 def test_e2bs_fork_pause_and_full_snapshot_carry_memory(server):
     def more(sandbox, number):
         return int(sandbox.commands.run(ADD.format(number)).stdout)

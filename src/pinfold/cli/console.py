@@ -13,7 +13,11 @@ from pinfold.spec.extras import needing
 
 @click.command()
 @click.option(
-    "--port", type=click.IntRange(0, 65535), default=0, help="On loopback. Default: any free one."
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=0,
+    metavar="PORT",
+    help="On loopback. Default: any free one.",
 )
 @click.option("--no-open", is_flag=True, help="Only print the link, and start no browser.")
 def console(port: int, no_open: bool) -> None:

@@ -288,7 +288,7 @@ def prune(named: bool, as_json: bool) -> None:
 
 @image.command()
 def compact() -> None:
-    """Store each file's content once, and drop the layers as they were downloaded.
+    """Store each file's content once, and drop the downloads.
 
     Images keep their ids, and can still be exported and pushed. Those in use keep their old files
     until the next time.

@@ -28,6 +28,16 @@ _RESEED = """[
 ]"""
 
 
+def _only_imports(code: str) -> bool:
+    """Other code may make what copies must not share, such as a token or a connection."""
+    import ast
+
+    try:
+        return all(isinstance(each, ast.Import | ast.ImportFrom) for each in ast.parse(code).body)
+    except (SyntaxError, ValueError):
+        return False
+
+
 class Stock:
     """Keeps `size` unused sandboxes, making one on its own thread whenever one is taken."""
 
@@ -53,8 +63,7 @@ class Stock:
                 await interpreter_of(box).warm({"python": _RESEED})
             elif self._kernels:
                 await interpreter_of(box).warm(self._kernels)
-                # Copies share their random state. Python's can be renewed, unless it is meant.
-                if [*self._kernels] == ["python"] and "seed" not in self._kernels["python"]:
+                if [*self._kernels] == ["python"] and _only_imports(self._kernels["python"]):
                     await offload(lambda: self.template.copy_from(handle_of(box)))
         except BaseException:
             await box.close()

@@ -219,6 +219,10 @@ class Gateway:
                 raise
 
     @property
+    def has_connections(self) -> bool:
+        return self._listeners.has_connections
+
+    @property
     def attached(self) -> bool:
         return self._sandbox is not None
 

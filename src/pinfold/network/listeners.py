@@ -43,6 +43,10 @@ class Listeners:
         self._connections: dict[asyncio.Task[None], GatewayConnection] = {}
         self._queries: set[asyncio.Task[None]] = set()
 
+    @property
+    def has_connections(self) -> bool:
+        return bool(self._connections)
+
     async def open(
         self, sockets: list[tuple[str, socket.socket]], ipv6: bool, resumed: bool, make: MakeSockets
     ) -> None:

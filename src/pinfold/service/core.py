@@ -98,7 +98,7 @@ class Service:
         self.lifecycle = life = Lifecycle(self._node, signer.token, self.shares)
         self.pools = SharedPools(life, tasks, self.replica) if settings.role else Pools(life, tasks)
         self.networks = Networks(life, router)
-        self._hibernation = Hibernation(life, self.pools, self.networks, keys, tasks)
+        self._hibernation = Hibernation(life, self.pools, keys, tasks)
         self.sandboxes = Sandboxes(
             life, self.pools, self.networks, self._hibernation, router, keys, signer
         )

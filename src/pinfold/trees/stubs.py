@@ -16,7 +16,6 @@ from __future__ import annotations
 import errno
 import os
 
-from pinfold.kernel import mounts
 from pinfold.kernel.paths import Fd
 
 TYPE_CHECKING = False
@@ -68,6 +67,8 @@ class Stack:
 
         `places` begins the names of the mounts that this takes. Numbers fit 500 in one page.
         """
+        from pinfold.kernel import mounts
+
         os.chdir("/proc/self/fd")
         lowers = [self._layers[0][0]]
         for number, (fd, objects, deletes) in enumerate(self._layers[1:]):

@@ -41,7 +41,7 @@ def test_tools_are_described_and_take_nothing_that_widens_access(agent):
         "write": {"path", "content"},
         "patch": {"diff"},
         "list": {"path", "offset"},
-        "snapshot": {"name"},
+        "snapshot": {"name", "live"},
         "rollback": {"snapshot"},
         "changes": {"since"},
     }

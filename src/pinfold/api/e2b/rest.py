@@ -29,7 +29,10 @@ class NewSnapshot(Model):
 async def take_snapshot(
     request: Request, service: ServiceOf, tenant: TenantOf, sandbox_id: SandboxId, body: NewSnapshot
 ) -> Response:
-    await sandboxes.settled(request, sandbox_id)
+    managed = await sandboxes.settled(request, sandbox_id)
+    if body.memory and managed.started and not managed.handle.can_be_live:
+        instead = 'Use mode="filesystem", or a pause, or a server whose runtime can save memory.'
+        raise wire.lacking("a snapshot of memory here", instead)
     record = await service.snapshots.take(tenant, sandbox_id, body.name, live=bool(body.memory))
     if record.state == "Failed":
         raise HttpError(500, "snapshot_failed", record.message)

@@ -380,6 +380,10 @@ class LocalHandle:
 
         return networking.member(self.id, evict)
 
+    @property
+    def is_member(self) -> bool:
+        return bool(self._spec_now().join)
+
     def join(self, join: Join) -> str:
         with self._guarded():
             self.instance.require_running()

@@ -229,10 +229,20 @@ def take(history: History, state: str, name: str | None, live: Live | None) -> S
     with scratch.temporary() as draft:
         with _storing():
             record = history.capture(draft, True, live)
-        id, now = os.urandom(8).hex(), time.time()
-        publish({**record, "format": FORMAT, "id": id, "name": name, "created": now}, state, draft)
-        with _undoing(f"{state}/snapshots/{id}", draft):
-            return Snapshot(id)
+        return _publish_new(record, name, state, draft)
+
+
+def copy_of(snapshot: str, name: str) -> Snapshot:
+    with scratch.temporary() as draft:
+        origin.pin(record := record_of(snapshot), state := state_dir(), draft)
+        return _publish_new(record, name, state, draft)
+
+
+def _publish_new(record: Record, name: str | None, state: str, draft: str) -> Snapshot:
+    id, now = os.urandom(8).hex(), time.time()
+    publish({**record, "format": FORMAT, "id": id, "name": name, "created": now}, state, draft)
+    with _undoing(f"{state}/snapshots/{id}", draft):
+        return Snapshot(id)
 
 
 def publish(record: Stored, state: str, draft: str) -> None:

@@ -114,7 +114,7 @@ class Daemon:
 
 def _stop(resident: Resident) -> None:
     with suppress(PinfoldError, OSError):
-        resident.do_stop(STOP_SECONDS)
+        resident.end_run(STOP_SECONDS)
 
 
 def run(listener: int, address: str) -> None:

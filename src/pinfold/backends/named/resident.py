@@ -124,16 +124,17 @@ class Resident(Loaded):
                 handle.start()
             self._handle = handle
             ports = [] if borrowed else self.stored["ports"]
-            try:
-                ports = [[port, self._publish(port, at, host), host] for port, at, host in ports]
-            except PinfoldError:
-                if is_live(base):
-                    hibernation.save(self, handle)
-                raise
-            self._began(ports)
+            self._began([[port, self._publish(port, at, host), host] for port, at, host in ports])
         except BaseException:
-            self._finish()
+            self._call_off()
             raise
+
+    def _call_off(self) -> None:
+        """A start has failed. Processes that it has woken are saved again."""
+        if self._handle and self._handle.instance.resumed:
+            with suppress(PinfoldError):
+                hibernation.save(self, self._handle)
+        self._finish()
 
     def _publish(self, port: int, host_port: int, host: str) -> int:
         try:
@@ -254,7 +255,7 @@ class Resident(Loaded):
                 if client in self._clients:
                     self._clients.remove(client)
                     if not (self._clients or self._detached):
-                        self.do_stop(_LEAVE_SECONDS)
+                        self.end_run(_LEAVE_SECONDS)
 
     def start(
         self,
@@ -282,12 +283,12 @@ class Resident(Loaded):
             if self.stored is new and new != old:
                 store.save(self.folder, new)
         except BaseException:
+            self._call_off()
             if self.stored is new:
                 self.stored = old
             elif new != old:  # A wake has stored them too soon.
                 store.save(self.folder, old := old | {"base": self.stored["base"]})
                 self.stored = old
-            self._finish()
             raise
         return None
 
@@ -340,6 +341,11 @@ class Resident(Loaded):
         with self.lock:
             if is_live(self.stored["base"]):
                 hibernation.drop(self)
+        self.end_run(timeout)
+
+    def end_run(self, timeout: float) -> None:
+        """Processes that are saved stay so."""
+        with self.lock:
             if not (handle := self._handle):
                 return
             commands, self._stopping = self._commands, True
@@ -437,7 +443,7 @@ class Resident(Loaded):
         """It stops the sandbox, which cannot start until the client has decided."""
         if not self.settings()["review"]:
             raise InvalidError("only a sandbox made with review holds its changes back")
-        self.do_stop(_LEAVE_SECONDS)
+        self.end_run(_LEAVE_SECONDS)
         with self.lock:
             self.await_turn()
             with self.files() as handle:

@@ -21,6 +21,7 @@ from pinfold.spec.errors import PinfoldError
 
 _LEAST_RESUMED, _LONGEST_ANSWER = 300, 16 * 1024
 _REASON = "nap"  # As records have it.
+HIBERNATED = "hibernated"  # If it is loaded for a look, it goes back to disk.
 IDLE = "idle"  # The server paused it in order to hibernate it, and any request resumes it.
 
 

@@ -57,6 +57,7 @@ class ManagedSandbox:
         self.minds_idleness = bool(record.request.auto_pause.after_idle)
         self.went_on = False  # Its processes are those of a live fork or rollback.
         self.waking = False
+        self.disowned = False  # Its record has ended, or is another node's.
         self.stays_until = 0.0  # It does not hibernate by itself before then.
         self._callers: set[asyncio.Task[Any]] = set()  # Only if it minds idleness.
         self._rows = rows
@@ -65,7 +66,7 @@ class ManagedSandbox:
 
     @property
     def box(self) -> AsyncSandbox:
-        if self.started is None and self.record.hibernated:
+        if self.started is None and self.record.state is Status.PAUSED:
             raise StateError("the sandbox is hibernated; resume it first", "sandbox_paused")
         if self.started is None:
             raise StateError("the sandbox is still starting", "sandbox_pending")
@@ -79,7 +80,7 @@ class ManagedSandbox:
     def lost(self) -> bool:
         """Its processes are gone, and not by our doing."""
         there = self.record.state in (Status.RUNNING, Status.PAUSED) and not self.record.hibernated
-        return there and not self.handle.alive
+        return there and self.started is not None and not self.handle.alive
 
     def attached(self, key: object, factory: Callable[[], T]) -> T:
         """An edge's own state, made once. Its `aclose`, if any, is awaited at the end."""
@@ -151,7 +152,7 @@ class ManagedSandbox:
         before = {name: getattr(self.record, name) for name in changes}
         self.record = self.record.but(**changes)
         try:
-            await self._rows.update(self.record)
+            self.disowned = not await self._rows.update_own(self.record)
         except PinfoldError:
             self.record = self.record.but(**before)
             raise
@@ -160,7 +161,7 @@ class ManagedSandbox:
         """What has happened has happened. If the store fails, `Lifecycle.settle` catches it up."""
         self.unsaved = True
         with suppress(PinfoldError):
-            await self._rows.update(self.record)
+            self.disowned = not await self._rows.update_own(self.record)
             self.unsaved = False
 
     async def move(

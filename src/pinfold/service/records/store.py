@@ -161,6 +161,7 @@ class Rows(Generic[R]):
         self._insert = sa.insert(table)
         self._replace = sa.update(table).where(table.c.id == sa.bindparam("row"))
         self._update = self._replace.where(table.c.ended.is_(None))
+        self._update_own = self._update.where(table.c.node == sa.literal(store.node))
         self._by_id = sa.select(table.c.document).where(table.c.id == sa.bindparam("row"))
 
     def missing(self, id: str) -> PinfoldError:
@@ -193,6 +194,11 @@ class Rows(Generic[R]):
     async def update(self, record: R) -> bool:
         """False if the row is gone or has ended: a node that was given up cannot revive it."""
         return await self._run(lambda db: self.update_in(db, record), record.id)
+
+    async def update_own(self, record: R) -> bool:
+        """As `update`, and also False if the row has moved to another node."""
+        query = self._update_own, self._row(record) | {"row": record.id}
+        return await self._run(lambda db: bool(db.execute(*query).rowcount), record.id)
 
     async def replace(self, record: R) -> None:
         """As `update`, even if it has ended."""

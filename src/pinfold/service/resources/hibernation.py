@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import os
 import time
 from contextlib import suppress
 from functools import partial
@@ -18,13 +19,13 @@ from pinfold.backends.local import hosting
 from pinfold.backends.local.snapshots import Snapshot
 from pinfold.client.sandbox import sandbox_over
 from pinfold.concurrency.waiting import offload
+from pinfold.kernel.paths import Fd, syncfs
 from pinfold.service.managed import pausing
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.records.database import take_turn
 from pinfold.service.records.model import Bucket, Hibernated, SandboxRecord
 from pinfold.service.records.states import Status
 from pinfold.service.resources.lifecycle import Lifecycle
-from pinfold.service.resources.networks import Networks
 from pinfold.service.resources.pools import Pools
 from pinfold.service.tasks import Tasks
 from pinfold.service.tenants import capacity
@@ -41,10 +42,8 @@ _ADOPTED_AT_ONCE = 50
 class Hibernation:
     """For `save` and `load`, the caller holds the sandbox's lock, and it is Paused."""
 
-    def __init__(
-        self, lifecycle: Lifecycle, pools: Pools, networks: Networks, keys: Keys, tasks: Tasks
-    ) -> None:
-        self._life, self._pools, self._networks = lifecycle, pools, networks
+    def __init__(self, lifecycle: Lifecycle, pools: Pools, keys: Keys, tasks: Tasks) -> None:
+        self._life, self._pools = lifecycle, pools
         self._node, self._keys, self._tasks = lifecycle.node, keys, tasks
         self._rows = self._node.store.sandboxes
         self._turns = asyncio.Semaphore(2)  # For those that go by themselves.
@@ -53,6 +52,8 @@ class Hibernation:
         managed.handle.instance.machine.require_checkpoints()
         if any(isinstance(mount.source, Bucket) for mount in managed.record.request.mounts):
             raise InvalidError("a sandbox with a bucket cannot hibernate", "live_unsupported")
+        if managed.handle.is_member:  # Nothing that the others send could wake it.
+            raise InvalidError("a member of a network cannot hibernate", "live_unsupported")
 
     def _is_possible(self, managed: ManagedSandbox) -> bool:
         try:
@@ -74,29 +75,36 @@ class Hibernation:
             managed.stays_until = time.time() + _RETRY
 
     async def _save(self, managed: ManagedSandbox) -> PinfoldError | None:
-        box, record = managed.box, managed.record
+        box, handle, record = managed.box, managed.handle, managed.record
+        await self._life.save_logs(managed)
+        saved = Hibernated(
+            id=record.id, tenant=record.tenant, node=record.node, state="Ready", sealed=()
+        )
+        managed.started = None  # So that no change is accepted that the sealed settings lack.
         try:
             capacity.require_disk(self._node.settings, self._node.state)
-            settings = await offload(partial(hosting.settings_now, managed.handle))
-            sealed = self._keys.seal(record.tenant, json.dumps([settings, managed.notes]))
-            packed = await self._node.pack(await box.snapshot(_NAME + record.id, live=True))
-            saved = Hibernated(
-                id=record.id, tenant=record.tenant, node=record.node, state="Ready", sealed=sealed
-            ).but(**packed)
-            try:
-                managed.tell("lifecycle", "hibernated")
-                await managed.update(hibernated=saved)
-            except PinfoldError:
+            taken = await box.snapshot(_NAME + record.id, live=True)
+            saved = saved.but(**await self._node.pack(taken))
+            text = json.dumps([await offload(partial(hosting.settings_now, handle)), managed.notes])
+            await managed.update(hibernated=saved.but(sealed=self._keys.seal(record.tenant, text)))
+        except BaseException as error:
+            managed.started = box
+            if saved.stored:
                 await self._node.discard(saved)
-                raise
-        except PinfoldError as error:
-            return error
-        await self._life.save_logs(managed)
+            if isinstance(error, PinfoldError):
+                return error
+            raise
+        managed.tell("lifecycle", "hibernated")
+        await offload(self._sync)
         await managed.tasks.cancel()
         await managed.detach_all()
-        managed.started = None
         await box.close()
         return None
+
+    def _sync(self) -> None:
+        """SQLite's last commit could otherwise be lost in a power cut."""
+        with suppress(OSError), Fd(os.open(self._node.state, os.O_RDONLY)) as fd:
+            syncfs(fd)
 
     async def load(self, managed: ManagedSandbox) -> None:
         """Give it its processes back, frozen. On an error it is still hibernated."""
@@ -114,6 +122,9 @@ class Hibernation:
             box, managed.started, managed.waking = managed.started, None, False
             if box:
                 await box.close()
+            if error.code == "checkpoint_unusable":
+                way = "A snapshot of the sandbox still gives its files."
+                return StateError(f"{str(error).rpartition('. ')[0]}. {way}", error.code)
             return error
         managed.waking, managed.stays_until = False, time.time() + _SETTLING
         managed.output.clear()  # The entrypoint's is read again.
@@ -124,18 +135,18 @@ class Hibernation:
     async def _start(self, managed: ManagedSandbox, saved: Hibernated) -> None:
         record, request = managed.record, managed.record.request
         if (text := self._keys.unseal(record.tenant, saved.sealed)) is None:
-            message = "every API key has changed since the sandbox hibernated; bring one back"
+            message = "every API key has changed since the sandbox hibernated. Bring one back"
             raise StateError(message, "checkpoint_unusable")
+        await managed.update()
+        if managed.disowned:
+            raise StateError("the sandbox has moved to another node", "invalid_state")
         settings, managed.notes = json.loads(text)
         self._life.admit(Use(record.tenant, request), self._pools.uses())
         managed.waking = True
-        known = await self._node.store.networks.visible(settings["join"])
-        settings["join"] = {id: names for id, names in settings["join"].items() if id in known}
         snapshot, binds = await self._node.at_hand(saved), await self._node.mount(record)
         handle = hosting.revive(settings, snapshot, binds, request.intercept, request.home)
         handle.id = record.id
-        async with self._networks.at_hand(record.tenant, settings["join"]):
-            managed.started = await sandbox_over(handle)
+        managed.started = await sandbox_over(handle)
         if handle.gateway:
             handle.gateway.vault_revision = settings["vault_revision"]
 
@@ -152,7 +163,7 @@ class Hibernation:
         return (
             record.state in (Status.RUNNING, Status.PAUSED)
             and (now or time.time() >= managed.stays_until)
-            and bool(idle or pausing.is_suspended(managed))
+            and bool(idle or pausing.is_suspended(managed) or record.reason == pausing.HIBERNATED)
             and self._is_possible(managed)
         )
 
@@ -210,6 +221,8 @@ async def _to_the_end(work: asyncio.Task[PinfoldError | None]) -> None:
 
 
 async def _is_busy(managed: ManagedSandbox) -> bool:
+    if (gateway := managed.handle.gateway) and gateway.has_connections:
+        return True
     before = (await managed.handle.counters())["cpu_seconds"]
     await asyncio.sleep(_SAMPLE)
     return bool((await managed.handle.counters())["cpu_seconds"] - before > _BUSY * _SAMPLE)

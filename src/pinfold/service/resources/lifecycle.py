@@ -167,7 +167,8 @@ class Lifecycle:
         async with self._saving_logs:
             self.network_logs.remove(managed.id)
         if saved := managed.record.hibernated:
-            await self.node.discard(saved)
+            await managed.write_behind()
+            await self.node.discard(saved, everywhere=not (managed.disowned or managed.unsaved))
             managed.record = managed.record.but(hibernated=None)
         if managed.record.request.mounts:
             self._released.add(managed.id)
@@ -250,7 +251,7 @@ class Lifecycle:
 
     async def _save_end(self, id: str) -> None:
         if (gone := self._unsaved.get(id)) and gone.record.ended:
-            await self._rows.update(gone.record)
+            await self._rows.update_own(gone.record)
             self._unsaved.pop(id, None)
 
     async def settle(self) -> None:

@@ -262,7 +262,7 @@ class Sandboxes:
 
     async def require_loaded(self, managed: ManagedSandbox) -> None:
         """For a caller who needs its files or its gateway, but not that it runs."""
-        if managed.record.hibernated or managed.record.reason == pausing.IDLE:
+        if managed.record.state is Status.PAUSED:  # It may be on its way to disk, too.
             async with self.holding(
                 managed.record.tenant, managed.id, Status.RUNNING, Status.PAUSED
             ):
@@ -330,6 +330,8 @@ class Sandboxes:
                 if ran:
                     await pausing.resume(managed)
                 raise
+            if not pausing.is_suspended(managed):
+                await managed.update(reason=pausing.HIBERNATED)
 
     async def resume(self, tenant: str, id: str) -> None:
         async with self.holding(tenant, id, Status.PAUSED) as managed:

@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from typing import TypeVar
 
-from pinfold.backends.local.snapshots import Snapshot
+from pinfold.backends.local.snapshots import Snapshot, copy_of
 from pinfold.concurrency.waiting import offload
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node import snapshot_transfer
@@ -25,6 +25,7 @@ from pinfold.service.resources.pools import Pools
 from pinfold.service.resources.sandboxes import Sandboxes
 from pinfold.service.tasks import PATIENCE, Tasks, explained, log
 from pinfold.service.tenants import capacity
+from pinfold.spec.checks import FILES_ONLY
 from pinfold.spec.errors import ImageError, PinfoldError, StateError
 
 P = TypeVar("P", bound=SnapshotBacked)
@@ -74,10 +75,13 @@ class Snapshots:
         """Returns when it is Ready or Failed, or as Creating if that takes long."""
         states = (Status.RUNNING, Status.PAUSED) if paused_ok else (Status.RUNNING,)
         async with (
-            self._sandboxes.holding(tenant, sandbox, *states) as managed,
+            self._sandboxes.holding(
+                tenant, sandbox, *states, loads=live or not paused_ok
+            ) as managed,
             self.counting,
         ):
-            managed.handle.live(live)  # It refuses if it cannot.
+            if live:
+                managed.handle.instance.machine.require_checkpoints()
             await self.require_room(tenant)
             record = SnapshotRecord(
                 id=new_id(),
@@ -100,7 +104,12 @@ class Snapshots:
         try:
             try:
                 async with managed.lock:
-                    taken = await managed.box.snapshot(stored_name(record.id), live=live)
+                    name = stored_name(record.id)
+                    if saved := managed.record.hibernated:  # Its files can be had without a wake.
+                        stored = await self._node.at_hand(saved) + FILES_ONLY * (not live)
+                        taken = await offload(lambda: copy_of(stored, name))
+                    else:
+                        taken = await managed.box.snapshot(name, live=live)
                 outcome = {"state": "Ready", **await self._node.pack(taken)}
             except Exception as error:
                 outcome = {"state": "Failed", "message": str(explained(error))}
