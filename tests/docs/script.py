@@ -20,7 +20,7 @@ LEFT_OUT = {
     r"pinfold agent ": "it needs an agent and a model; see `scripts/test agents`",
     r"export PINFOLD_DATABASE=|pinfold serve$": "that database is elsewhere; tests/service has one",
     r"pinfold serve --role ": "each runs on a machine of its own; see `scripts/test slow replicas`",
-    r"pinfold image build -t code-interpreter ": "it installs from the network; tests/sandbox does",
+    r"pinfold image build -t (code-interpreter|e2b-default) ": "it installs from the network",
     r"pinfold console$": "it serves until it is stopped; see tests/api/console",
     r"pinfold notebook lab ": "it needs that image, and serves until it is stopped",
 }

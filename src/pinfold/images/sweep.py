@@ -8,7 +8,7 @@ import time
 import warnings
 from collections import ChainMap
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pinfold.images import objects, reference
@@ -291,11 +291,16 @@ def mark_unswept(layout: StoreLayout) -> None:
         os.close(os.open(f"{layout.root}/unswept", os.O_WRONLY | os.O_CREAT, 0o600))
 
 
+def _queue(layout: StoreLayout) -> AbstractContextManager[None]:
+    """For the lock on the objects. It is on a directory, as a full disk has room for no file."""
+    return lock(f"{layout.root}/recipes")
+
+
 @contextmanager
 def adding_objects(layout: StoreLayout, draft: str) -> Iterator[None]:
     """No object is swept until the recipe at `draft` is in its place."""
     with ExitStack() as held:
-        with layout.turn("objects"):  # A sweep that waits is not overtaken.
+        with _queue(layout):  # A sweep that waits is not overtaken.
             held.enter_context(FileLock(f"{layout.root}/objects", fcntl.LOCK_SH))
         try:
             yield
@@ -315,7 +320,7 @@ def finish(
     if not (always or os.path.exists(f"{layout.root}/unswept")):
         return 0
     deadline = time.monotonic() + _PATIENCE * patient
-    with layout.turn("objects"):
+    with _queue(layout):
         while True:
             with claim(f"{layout.root}/objects") as free:
                 if free:

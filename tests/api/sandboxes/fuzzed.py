@@ -9,8 +9,8 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.generation import GenerationMode
 
 OURS = re.compile(r"/(proxy|pinfold|networkpolicy|endpoints)\b")
-# The first never ends, the second would fill the machine, and the last starts kernels.
-LEFT_OUT = re.compile(r"/metrics/watch|/fork|/code")
+# These never end, would fill the machine, start kernels, and end the sandbox.
+LEFT_OUT = re.compile(r"/metrics/watch|/fork|/code|/kill$")
 
 
 @pytest.mark.parametrize("mode", [GenerationMode.POSITIVE, GenerationMode.NEGATIVE])
