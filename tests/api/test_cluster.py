@@ -79,6 +79,37 @@ def volume(name, place="data"):
     return [{"name": place, "pvc": {"claimName": name}, "mountPath": f"/{place}"}]
 
 
+def test_a_snapshot_restores_on_a_node_that_never_had_its_image(both, one, other):
+    """First in the file: a node that was full a moment ago is passed over, image or not."""
+    first = one.create(image="only-on-a")
+    one.run(first, "echo kept > /note; chown 7:8 /note; rm /bin/ls; echo work > here")
+    snapshot = one.http.post(f"/v1/sandboxes/{first}/snapshots").json()["id"]
+    ready(other, f"/v1/snapshots/{snapshot}", "state", "Ready")
+    ids = [first]
+    while both.node_of(ids[-1]) == "a":  # It stays near its files until that node is full.
+        ids.append(other.create(snapshotId=snapshot))
+    far = ids[-1]
+    look = "cat /note here; stat -c %u:%g /note; [ -e /bin/ls ] || echo gone"
+    assert other.run(far, look) == "kept\nwork\n7:8\ngone"
+    other.run(far, "rm /note")
+    back = other.http.post(f"/v1/sandboxes/{far}/pinfold/rollback", json={"snapshotId": snapshot})
+    assert back.status_code == 200 and other.run(far, "cat /note") == "kept"
+
+    with httpx2.Client(trust_env=False, auth=(USER, REGISTRY_PASSWORD)) as registry:
+
+        def tags():
+            url = f"http://{both.registry.host}/v2/team/snapshots/tags/list"
+            return set(registry.get(url).json()["tags"])
+
+        before = tags()
+        stolen = one.post(image=f"{both.registry.host}/team/snapshots:{min(before)}")
+        assert stolen.json()["code"] == "IMAGE_NAME_INVALID"
+        assert one.http.delete(f"/v1/snapshots/{snapshot}").status_code == 204
+        assert "root" in {tag.partition("-")[0] for tag in before - tags()}
+    assert other.post(snapshotId=snapshot).status_code == 404
+    assert other.run(far, "cat /note") == "kept"
+
+
 def test_any_replica_serves_a_sandbox_in_every_dialect(one, other):
     from e2b import Sandbox
     from opensandbox import SandboxSync
@@ -156,36 +187,6 @@ def ready(server, path, field, state):
         lambda: server.http.get(path).json()["status"][field] not in ("Creating", "Building")
     )
     assert server.http.get(path).json()["status"][field] == state, server.http.get(path).text
-
-
-def test_a_snapshot_restores_on_a_node_that_never_had_its_image(both, one, other):
-    first = one.create(image="only-on-a")
-    one.run(first, "echo kept > /note; chown 7:8 /note; rm /bin/ls; echo work > here")
-    snapshot = one.http.post(f"/v1/sandboxes/{first}/snapshots").json()["id"]
-    ready(other, f"/v1/snapshots/{snapshot}", "state", "Ready")
-    ids = [first]
-    while both.node_of(ids[-1]) == "a":  # It stays near its files until that node is full.
-        ids.append(other.create(snapshotId=snapshot))
-    far = ids[-1]
-    look = "cat /note here; stat -c %u:%g /note; [ -e /bin/ls ] || echo gone"
-    assert other.run(far, look) == "kept\nwork\n7:8\ngone"
-    other.run(far, "rm /note")
-    back = other.http.post(f"/v1/sandboxes/{far}/pinfold/rollback", json={"snapshotId": snapshot})
-    assert back.status_code == 200 and other.run(far, "cat /note") == "kept"
-
-    with httpx2.Client(trust_env=False, auth=(USER, REGISTRY_PASSWORD)) as registry:
-
-        def tags():
-            url = f"http://{both.registry.host}/v2/team/snapshots/tags/list"
-            return set(registry.get(url).json()["tags"])
-
-        before = tags()
-        stolen = one.post(image=f"{both.registry.host}/team/snapshots:{min(before)}")
-        assert stolen.json()["code"] == "IMAGE_NAME_INVALID"
-        assert one.http.delete(f"/v1/snapshots/{snapshot}").status_code == 204
-        assert "root" in {tag.partition("-")[0] for tag in before - tags()}
-    assert other.post(snapshotId=snapshot).status_code == 404
-    assert other.run(far, "cat /note") == "kept"
 
 
 def test_a_template_of_the_hosts_root_starts_on_both_nodes(both, one, other):

@@ -31,6 +31,21 @@ def test_a_stream_gives_output_while_the_cell_runs_and_an_interrupt_keeps_the_va
     assert shared.run_code("y").text == "5"
 
 
+def test_an_interrupt_that_the_sleeping_thread_missed_still_arrives(shared):
+    events = shared.stream_code(
+        "import signal, time\n"
+        "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # Another thread takes it.\n"
+        "try:\n"
+        "    print('begun', flush=True); time.sleep(999)\n"
+        "finally:\n"
+        "    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])"
+    )
+    assert next(events) == CellText(stream="stdout", text="begun\n")
+    shared.interrupt_context()
+    (done,) = events
+    assert done.error.name == "KeyboardInterrupt"
+
+
 def test_leaving_a_stream_interrupts_its_cell(shared):
     for event in shared.stream_code("import time; z = 1; display(0); time.sleep(999); z = 2"):
         assert isinstance(event, Display)

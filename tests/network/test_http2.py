@@ -274,6 +274,11 @@ def test_streams_and_memory_are_bounded(rig):
         client = Client(box)
         for _ in range(300):  # Opening and resetting at once leaves nothing behind.
             client.h2.reset_stream(client.ask())
+        if isinstance(last := client.wait(client.ask()), h2.events.StreamReset):
+            # The server may hang up on so many resets. The client is told to ask again.
+            assert last.error_code == ErrorCodes.REFUSED_STREAM
+            assert client.goodbye() == ErrorCodes.NO_ERROR
+        client = Client(box)
         assert client.answer(client.ask())[0] == 200
 
         http2.MAX_BUFFERED = 1 << 20  # In this test's own process.

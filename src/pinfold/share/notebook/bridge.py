@@ -31,6 +31,7 @@ _OUTPUTS = ("stream", "error", *_DISPLAYS)
 _CHANNELS = ("shell", "iopub", "stdin", "control", "hb")
 _ASK = "kernel_info_request"
 _DELIMITER = b"<IDS|MSG>"
+_WAKE = 0.5  # Between wake-ups of an interrupted cell.
 _GRACE = 3.0  # For a cell to obey an interrupt, before its kernel is killed.
 _CLOCK = os.environ.pop("EXECD_CLOCK_FD", None)
 
@@ -152,7 +153,7 @@ class Cell:
         self.started = False
         self.wants_interrupt = False
         self.stopped: str | None = None  # Why it was interrupted.
-        self.kill_at = self.interrupt_at = self.give_up_at = float("inf")
+        self.kill_at = self.interrupt_at = self.wake_at = self.give_up_at = float("inf")
         self.idle = False
         self.barrier: str | None = None  # A request that is answered after its output, as a rule.
         self.has_value = False
@@ -309,9 +310,16 @@ class Bridge:
         if cell.started and not cell.idle and (cell.wants_interrupt or now >= cell.interrupt_at):
             kernel.interrupt()
             cell.wants_interrupt = False
+            cell.wake_at = now + _WAKE if kernel.in_python else float("inf")
+        if now >= cell.wake_at:
+            # Python misses a signal that comes just before it blocks, until another one wakes it.
+            # A second SIGINT would break into the cell's own handler. SIGURG does nothing else.
+            kernel.process.send_signal(signal.SIGURG)
+            cell.wake_at = now + _WAKE
         if now >= cell.interrupt_at:
             cell.interrupt_at = now + (1 if cell.started else 0.02)
-        return min(cell.deadline, cell.kill_at, cell.interrupt_at, cell.give_up_at) - now
+        due = (cell.deadline, cell.kill_at, cell.interrupt_at, cell.wake_at, cell.give_up_at)
+        return min(due) - now
 
     def _finish(self, cell: Cell) -> None:
         reply = cell.reply or {}

@@ -85,6 +85,7 @@ def _interrupts(shell: Any) -> None:
     if hasattr(shell, "kernel"):
         loop = importlib.import_module("tornado.ioloop").IOLoop.current().asyncio_loop
         loop.add_signal_handler(signal.SIGURG, lambda: None)
+        signal.siginterrupt(signal.SIGURG, True)  # The bridge sends it to end a blocking call.
 
 
 def _write(path: str, text: str, mode: int = 0o644) -> None:
