@@ -22,8 +22,10 @@ def test_an_exception_has_a_name_a_value_and_a_plain_traceback(shared):
 
 
 def test_a_stream_gives_output_while_the_cell_runs_and_an_interrupt_keeps_the_variables(shared):
-    events = shared.stream_code("import time; y = 5; print('begun', flush=True); time.sleep(999)")
-    assert next(events) == CellText(stream="stdout", text="begun\n")
+    events = shared.stream_code(
+        "import time; y = 5; print(end='begun', flush=True); time.sleep(999)"
+    )
+    assert next(events) == CellText(stream="stdout", text="begun")
     shared.interrupt_context()
     (done,) = events
     assert isinstance(done, Execution)
@@ -36,11 +38,11 @@ def test_an_interrupt_that_the_sleeping_thread_missed_still_arrives(shared):
         "import signal, time\n"
         "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # Another thread takes it.\n"
         "try:\n"
-        "    print('begun', flush=True); time.sleep(999)\n"
+        "    print(end='begun', flush=True); time.sleep(999)\n"
         "finally:\n"
         "    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])"
     )
-    assert next(events) == CellText(stream="stdout", text="begun\n")
+    assert next(events) == CellText(stream="stdout", text="begun")
     shared.interrupt_context()
     (done,) = events
     assert done.error.name == "KeyboardInterrupt"
