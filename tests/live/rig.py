@@ -6,15 +6,18 @@ from pathlib import Path
 from tests.support import eventually
 
 # It needs only busybox. Each line that it is sent is added to the total, which it answers with.
+# It holds both pipes open throughout: gVisor can lose a writer that comes and goes during an open.
 COUNTER = """
-mkfifo /tmp/in /tmp/out; total=0
-while :; do read -r more </tmp/in && total=$((total + more)) && echo $total >/tmp/out; done
+mkfifo /tmp/in /tmp/out; exec 8<>/tmp/in 9<>/tmp/out; : >/tmp/ready; total=0
+while :; do read -r more <&8 && total=$((total + more)) && echo $total >&9; done
 """
-ADD = "until [ -p /tmp/out ]; do sleep 0.02; done; echo {} >/tmp/in; cat /tmp/out"
+ADD = "until [ -e /tmp/ready ]; do sleep 0.02; done; echo {} >/tmp/in; read n </tmp/out; echo $n"
 
 
 def add(box, more):
-    return int(box.run(ADD.format(more), timeout=30).stdout)
+    result = box.run(ADD.format(more), timeout=30)
+    assert result.ok and result.stdout.strip(), result
+    return int(result.stdout)
 
 
 def counting(box, first):

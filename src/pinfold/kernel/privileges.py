@@ -29,6 +29,8 @@ def become_only_user(uid: int, gid: int) -> None:
         "uid_map": f"{uid} {os.geteuid()} 1",
         "gid_map": f"{gid} {os.getegid()} 1",
     }
+    if not os.path.exists("/proc/self/setgroups"):  # gVisor has none, and needs none.
+        del maps["setgroups"]
     unshare(CLONE_NEWUSER)
     for name, text in maps.items():
         with Fd(os.open(f"/proc/self/{name}", os.O_WRONLY)) as fd:
