@@ -48,8 +48,8 @@ def one_command():
         }
         medians = show("One command in a live sandbox", interleaved(contenders, 1000))
     ours, bare, capturing = medians.values()
-    verdict("box.run / subprocess.run", ours / bare, at_most=1.5)
-    figure("box.run / subprocess.run that also captures output", ours / capturing)
+    verdict("box.run / subprocess.run, capturing output", ours / capturing, at_most=1.25)
+    figure("box.run / subprocess.run", ours / bare)
 
 
 def creation(workspace):
@@ -76,8 +76,9 @@ def command_line(workspace):
         "python -c pass": peers.process(sys.executable, "-c", "pass"),
     }
     samples = interleaved(contenders, 40, rest=0.02)
-    ours, theirs, _ = show("One confined command, from a shell", samples).values()
-    verdict("sandbox-runtime / Pinfold", theirs / ours, at_least=6)
+    ours, theirs, python = show("One confined command, from a shell", samples).values()
+    verdict("Pinfold / python -c pass", ours / python, at_most=4)
+    figure("sandbox-runtime / Pinfold", theirs / ours)
 
 
 def main():

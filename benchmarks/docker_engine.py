@@ -30,6 +30,7 @@ from pinfold.host.cgroups.group import Cgroup
 from pinfold.host.cgroups.mounts import Hierarchies
 
 PACKAGES = ("docker.io", "containerd", "runc", "tini", "libdevmapper1.02.1")
+LENT = "PINFOLD_BENCH_DOCKER"  # The socket of an engine that root has started for us.
 
 # Its arguments are the v1 hierarchies. Left to itself, the engine would write in /etc/docker and
 # /opt, and raise the kernel's limits on keys.
@@ -168,6 +169,10 @@ def docker_engine(bridge=False, iptables=False):
     With `bridge`, containers can have the default network. It has no route out. With `iptables`,
     whose rules stay in its own namespace, they also have names and published ports.
     """
+    if lent := os.environ.get(LENT):
+        with closing(Docker(lent)) as docker:
+            yield docker
+        return
     if os.geteuid() != 0:
         raise DockerError("the Docker engine needs root")
     programs = _unpacked()

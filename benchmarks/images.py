@@ -9,13 +9,19 @@ from contextlib import closing
 from benchmarks import peers
 from benchmarks.core import create_and_run, run_true
 from benchmarks.docker_engine import docker_engine
-from benchmarks.measure import LIMITS, figure, interleaved, show, timed, verdict
+from benchmarks.measure import (
+    IMAGE,
+    LIMITS,
+    figure,
+    import_image,
+    interleaved,
+    show,
+    timed,
+    verdict,
+)
 from pinfold import Pool, Sandbox
-from pinfold.backends.local.origin import image_store
-from pinfold.host.state import state_dir
 from tests.rigs.images import debian_rootfs
 
-IMAGE = "pinfold-benchmark"
 AT_ONCE = 8
 CHANGE = ["sh", "-c", "head -c 10000000 /dev/urandom > /changed"]
 CHECK = ["test", "-s", "/changed"]
@@ -27,9 +33,9 @@ def in_docker(docker, container, command):
         raise RuntimeError(f"{command} failed in Docker: {output!r}")
 
 
-def in_a_new_container(docker):
+def in_a_new_container(docker, image=IMAGE):
     started = time.perf_counter()
-    container = docker.start(IMAGE)
+    container = docker.start(image)
     in_docker(docker, container, ["true"])
     taken = time.perf_counter() - started
     docker.remove(container)
@@ -58,9 +64,9 @@ def creation(docker, workspace):
         samples = interleaved(contenders, 100, rest=0.05)
     medians = show("Create from an image, and run one command", samples)
     cold, warm, bubblewrap, theirs, *sandlock = medians.values()
-    verdict("Docker / Pinfold", theirs / cold, at_least=15)
-    verdict("Pinfold / bubblewrap", cold / bubblewrap, at_most=1.8)
-    verdict("Docker / Pinfold from a pool", theirs / warm, at_least=100)
+    verdict("Docker / Pinfold", theirs / cold, at_least=25)
+    verdict("Pinfold / bubblewrap", cold / bubblewrap, at_most=1.4)
+    verdict("Docker / Pinfold from a pool", theirs / warm, at_least=150)
     if sandlock:
         verdict("sandlock / Pinfold from a pool", sandlock[0] / warm, at_least=1)
 
@@ -103,7 +109,7 @@ def sustained(docker):
     ours, theirs = show(title, samples).values()
     figure("Pinfold", 1 / ours, " a second")
     figure("Docker", 1 / theirs, " a second")
-    verdict("Pinfold's rate / Docker's", theirs / ours, at_least=10)
+    verdict("Pinfold's rate / Docker's", theirs / ours, at_least=25)
 
 
 def snapshot_and_restore(docker):
@@ -146,7 +152,7 @@ def snapshot_and_restore(docker):
 
 def main():
     with tempfile.TemporaryDirectory() as workspace, docker_engine() as docker:
-        image_store(state_dir()).import_image(str(debian_rootfs()), IMAGE)
+        import_image()
         docker.import_image(debian_rootfs(), IMAGE)
         os.sync()
         print(f"\nDocker {docker.version()}, and a Debian image")

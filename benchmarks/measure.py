@@ -9,8 +9,16 @@ from pathlib import Path
 
 # Every sandbox is measured with these, and with seccomp, which cannot be turned off.
 LIMITS = {"memory": 2 << 30, "cpus": os.cpu_count(), "pids": 512}
+IMAGE = "pinfold-benchmark"
 
 found = []  # One entry for each call of `show` or `heading`, with the verdicts that followed it.
+
+
+def import_image():
+    from pinfold import Images
+    from tests.rigs.images import debian_rootfs
+
+    Images().load(debian_rootfs(), IMAGE)
 
 
 def timed(work):

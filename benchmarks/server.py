@@ -10,6 +10,7 @@ import httpx
 from opensandbox import SandboxSync
 
 from benchmarks.docker_engine import docker_engine
+from benchmarks.images import in_a_new_container
 from benchmarks.light_client import LightClient
 from benchmarks.measure import figure, heading, interleaved, show, timed, verdict
 from benchmarks.streams import added_memory
@@ -52,6 +53,20 @@ def first_command(config, docker):
     samples = interleaved({OURS: ours, THEIRS: theirs}, 30, rest=0.05)
     medians = show("Create through the SDK, and run a first command", samples)
     verdict("faster than Docker", medians[THEIRS] / medians[OURS], at_least=4)
+
+
+def light_create(client, docker):
+    def ours():
+        started = time.perf_counter()
+        client.run(sandbox := client.create(IMAGE))
+        taken = time.perf_counter() - started
+        client.delete(sandbox)
+        return taken
+
+    contenders = {"pinfold serve": ours, THEIRS: lambda: in_a_new_container(docker, IMAGE)}
+    samples = interleaved(contenders, 30, rest=0.05)
+    served, theirs = show("Create with a light client, and run a first command", samples).values()
+    verdict("faster than Docker", theirs / served, at_least=15)
 
 
 def one_command(sandbox, docker):
@@ -114,6 +129,7 @@ def main():
             docker.import_image(debian_rootfs(), IMAGE)
             first_command(config, docker)
             one_command(sandbox := create(config), docker)
+            light_create(LightClient(server), docker)
             light_command(LightClient(server), docker)
         transfer(sandbox, server.pid)
         sandbox.kill()

@@ -153,7 +153,7 @@ WHERE = {
     "service.files.watches": "WATCHES Watchers",
     "share.cells.extras": "POINTS Points; VALUE Points",
     "spec.joins": "NETWORKS Networks that; NAMES Networks that; MEMBERS Members of one network",
-    "spec.limits": "GPUS A count of GPUs",
+    "spec.limits": "GPUS A count of GPUs; FORKS Sandboxes from one",
     "spec.network": "RULES Rules",
     "spec.checks": "PATHS Paths in each; TIMEOUT A timeout; VARIABLE One variable; NAME A sandbox",
     "spec.secrets": "ENTRIES Credentials; VALUE_BYTES A secret's",

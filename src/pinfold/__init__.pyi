@@ -739,6 +739,23 @@ class RemoteSandbox(Sandbox):
             InvalidError: The sandbox has `review` or `filesystem="host"`.
             StateError: The sandbox is closed or lost.
         """
+    def fork_many(
+        self, count: int, *, share_workspace: bool = False, live: bool = False
+    ) -> list[Self]:
+        """Start several forks of one instant. The files are captured once, for all of them.
+
+        Args:
+            count: How many, up to 1,000.
+            share_workspace: Give each the same host directory, in place of a copy of it.
+            live: Also copy the processes, with their memory. It needs the gVisor runtime.
+
+        Returns:
+            The new sandboxes, each of which is to be closed. If one cannot start, none is left.
+
+        Raises:
+            InvalidError: The count is wrong, or the sandbox has `review` or `filesystem="host"`.
+            StateError: The sandbox is closed or lost, or a server has no room for them all.
+        """
 
 class Review:
     """The changes to a workspace that `review=True` has held back.
@@ -1368,6 +1385,23 @@ class Sandbox:
         Raises:
             InvalidError: The sandbox has `review` or `filesystem="host"`.
             StateError: The sandbox is closed or lost.
+        """
+    def fork_many(
+        self, count: int, *, share_workspace: bool = False, live: bool = False
+    ) -> list[Self]:
+        """Start several forks of one instant. The files are captured once, for all of them.
+
+        Args:
+            count: How many, up to 1,000.
+            share_workspace: Give each the same host directory, in place of a copy of it.
+            live: Also copy the processes, with their memory. It needs the gVisor runtime.
+
+        Returns:
+            The new sandboxes, each of which is to be closed. If one cannot start, none is left.
+
+        Raises:
+            InvalidError: The count is wrong, or the sandbox has `review` or `filesystem="host"`.
+            StateError: The sandbox is closed or lost, or a server has no room for them all.
         """
     def rollback(self, snapshot: Snapshot | RemoteSnapshot | str) -> None:
         """End every process and put the files back, those of a host workspace included.

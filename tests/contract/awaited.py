@@ -60,6 +60,8 @@ class Loop:
     def wrap(self, value):
         if inspect.isasyncgen(value):
             return self.iterate(value)
+        if type(value) is list:
+            return [*map(self.wrap, value)]
         return Awaited(self, value) if isinstance(value, _ASYNC) else value
 
     def iterate(self, items):

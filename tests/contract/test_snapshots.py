@@ -1,4 +1,5 @@
 import time
+from contextlib import ExitStack
 
 import pytest
 
@@ -81,6 +82,17 @@ def test_a_paused_sandbox_is_captured_forked_and_rolled_back(box):
     taken.delete()
 
 
+def test_many_forks_are_of_one_instant_and_apart(box):
+    box.start("while :; do echo >>ticks; done")
+    eventually(lambda: box.files.exists("ticks"))
+    with ExitStack() as stack:
+        forks = [stack.enter_context(fork) for fork in box.fork_many(5)]
+        assert len({fork.files.stat("ticks").size for fork in forks}) == 1
+        assert len({box.id, *(fork.id for fork in forks)}) == 6
+        forks[0].files.write("own", "")
+        assert [each.files.exists("own") for each in (box, *forks[:2])] == [False, True, False]
+
+
 def test_a_wrong_request_is_refused_and_changes_nothing(target, box, busybox):
     with target.sandbox(image=busybox) as other:
         foreign = other.snapshot()
@@ -93,6 +105,8 @@ def test_a_wrong_request_is_refused_and_changes_nothing(target, box, busybox):
         *(lambda wrong=wrong: box.changes(wrong) for wrong in ("", 0, 5)),
         *(lambda wrong=wrong: box.snapshot(wrong) for wrong in ("", "a\0", 5, b"x")),
         *(lambda wrong=wrong: box.fork(share_workspace=wrong) for wrong in (True, 1, "no")),
+        *(lambda wrong=wrong: box.fork_many(wrong) for wrong in (0, 1001, True, "2")),
+        lambda: box.fork_many(2, share_workspace=True),
         box.review,
     ):
         with refused("invalid_argument", InvalidError):

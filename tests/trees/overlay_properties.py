@@ -29,6 +29,7 @@ verbs = [
     "fifo",
     "chmod",
     "mark",
+    "move",
 ]
 steps = st.lists(st.tuples(st.sampled_from(verbs), paths, paths), max_size=8)
 quick = settings(
@@ -66,6 +67,8 @@ def act(root, verb, name, other):
         os.mkfifo(path)
     elif verb == "chmod":
         os.chmod(path, [0, 0o500, 0o751][len(other) % 3])
+    elif verb == "move":
+        os.rename(path, f"{root}/{other}")
     elif verb == "mark":
         os.setxattr(path, "user.mark", data)
 
@@ -138,6 +141,31 @@ def captures_restore(place, rounds):
             capture(upper, layer, overlay=True, previous=previous, index_path=index, durable=False)
             assert lab.view([lab.base, layer]) == picture(merged, exact=True)
             previous, earlier = (layer, index), picture(merged)
+
+
+@quick
+@given(rounds=st.lists(steps, min_size=2, max_size=5), overlay=st.booleans())
+@example(rounds=[[("append", "a/b", "a")], [("folder", "a", "a")], [], []], overlay=True)
+@example(
+    rounds=[[("folder", "a", "a"), ("write", "a/a", "a")], [("folder", "a", "a")]], overlay=True
+)
+@example(rounds=[[], [("move", "a", "\udcff")], [("move", "\udcff", "a")]], overlay=False)
+def deltas_restore(place, rounds, overlay):
+    with laboratory(place) as lab:
+        live, merged = lab.mount([lab.base]) if overlay else (lab.base, lab.base)
+        below, chain, options = [lab.base] * overlay, [], {"overlay": overlay, "durable": False}
+        for actions in rounds:
+            perform(merged, actions)
+            layer, index = str(lab.name()), str(lab.name())
+            stored = capture(live, layer, as_delta=bool(chain), index_path=index, **options)
+            assert stored is not None
+            assert actions or not chain or not os.path.exists(layer)
+            if os.path.exists(layer):
+                options |= {"previous": (layer, index), "beneath": chain[:]}
+                chain.append(layer)
+            assert lab.view(below + chain) == picture(merged, exact=True)
+        assert capture(live, whole := str(lab.name()), **options) == 0  # All of it is linked.
+        assert lab.view([*below, whole]) == picture(merged, exact=True)
 
 
 @quick

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
+import gc
 import os
 
 from pinfold.cli.messages import report_failure, say
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 
 def run_and_exit(flags: dict[str, Any], command: list[str]) -> NoReturn:
+    gc.set_threshold(50_000)  # What the imports make is not garbage.
     try:
         status = (_re_enter if "name" in flags else _run)(flags, command)
     except (Exception, KeyboardInterrupt) as error:
@@ -48,11 +50,7 @@ def _re_enter(flags: dict[str, Any], command: list[str]) -> int:
 
 def _run(flags: dict[str, Any], command: list[str]) -> int:
     keeper()  # It starts while the rest is imported.
-    from pinfold.backends.named.plain import Door
     from pinfold.cli import settings as read
-    from pinfold.cli.foreground import Foreground
-    from pinfold.cli.tidings import Tidings
-    from pinfold.concurrency.waiting import drive
 
     settings = read.with_config(flags)
     if "name" in settings:
@@ -70,6 +68,11 @@ def _run(flags: dict[str, Any], command: list[str]) -> int:
     if not command and not ("image" in settings or "snapshot" in settings):
         raise InvalidError("give a command, as in: pinfold run -- pytest -q")
     handle = create(arguments, command[0] if command else "")
+    from pinfold.backends.named.plain import Door
+    from pinfold.cli.foreground import Foreground
+    from pinfold.cli.tidings import Tidings
+    from pinfold.concurrency.waiting import drive
+
     if "save-diff" in settings:
         from pinfold.cli.review import diff_path
 
@@ -119,14 +122,17 @@ def _lacked_network(handle: LocalHandle) -> bool:
 
 def create(arguments: dict[str, Any], program: str = "") -> LocalHandle:
     """`program` is mounted too, if it is a path outside what is shared."""
-    from pinfold.backends.local.backend import LocalBackend
-    from pinfold.rootfs.plan import Extras
+    from pinfold.runtimes.base import runtime_named
     from pinfold.spec.sandbox import make_spec
 
     if "name" in arguments:
         raise InvalidError("name has no use here; give --no-config if it comes from pinfold.toml")
+    runtime_named((spec := make_spec(**arguments)).runtime).prepare(spec)
+    from pinfold.backends.local.backend import LocalBackend
+    from pinfold.rootfs.plan import Extras
+
     extras = Extras(programs=[os.path.abspath(program)] if "/" in program else [])
-    return LocalBackend().create(make_spec(**arguments), arguments.get("snapshot"), extras=extras)
+    return LocalBackend().create(spec, arguments.get("snapshot"), extras=extras)
 
 
 def start(handle: LocalHandle) -> AsyncSandbox:

@@ -285,4 +285,5 @@ class Sandbox:
     review = _giving(Review, AsyncSandbox.review)
     snapshot = _blocking(AsyncSandbox.snapshot)
     fork = _giving(wrap_sandbox, AsyncSandbox.fork)
+    fork_many = _giving(lambda twins: [*map(wrap_sandbox, twins)], AsyncSandbox.fork_many)
     rollback = _blocking(AsyncSandbox.rollback)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from pinfold.client.blocking import Sandbox, wrap_sandbox
 from pinfold.client.sandbox import AsyncSandbox, handle_of, interpreter_of, sandbox_over
 from pinfold.concurrency.waiting import Bell, drive, offload
+from pinfold.protocol import STAGED_PATH
 from pinfold.spec.checks import check_int
 from pinfold.spec.errors import ExplainingExhaustion, InvalidError, PinfoldError, StateError
 
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 MAX_SIZE = 4096
 _LONGEST_BACKOFF = 30.0
 _HEAD_START = 0.005  # Refilling would take the GIL from the taker's first command.
+# A fork of the zygote copies each page as it first writes to it, which doubles a first command's
+# time. So that command is one of our own, which reads nothing of the image.
+_WARM_UP = [f"{STAGED_PATH}/lib/ld.so", "--version"]
 
 _RESEED = """[
     __import__("sys").modules[name].seed()
@@ -65,6 +69,8 @@ class Stock:
                 await interpreter_of(box).warm(self._kernels)
                 if [*self._kernels] == ["python"] and _only_imports(self._kernels["python"]):
                     await offload(lambda: self.template.copy_from(handle_of(box)))
+            else:
+                await box.run(_WARM_UP)
         except BaseException:
             await box.close()
             raise

@@ -31,7 +31,7 @@ from pinfold.spec.checks import (
     check_timeout,
 )
 from pinfold.spec.errors import ExplainingExhaustion, InvalidError, PatchError
-from pinfold.spec.limits import Quantity
+from pinfold.spec.limits import MAX_FORKS, Quantity
 from pinfold.spec.sandbox import RuntimeName, make_spec, require_linux
 from pinfold.spec.settings import ARGUMENTS
 from pinfold.spec.values import Change, ProcessInfo, Result, Unloaded, Usage
@@ -820,6 +820,28 @@ class AsyncSandbox:
         child = await offload(work, lambda child: child.close(), interrupted="stop")
         return object.__new__(type(self))._bind(child)
 
+    async def fork_many(
+        self, count: int, *, share_workspace: bool = False, live: bool = False
+    ) -> list[Self]:
+        """Start several forks of one instant. The files are captured once, for all of them.
+
+        Args:
+            count: How many, up to 1,000.
+            share_workspace: Give each the same host directory, in place of a copy of it.
+            live: Also copy the processes, with their memory. It needs the gVisor runtime.
+
+        Returns:
+            The new sandboxes, each of which is to be closed. If one cannot start, none is left.
+
+        Raises:
+            InvalidError: The count is wrong, or the sandbox has `review` or `filesystem="host"`.
+            StateError: The sandbox is closed or lost, or a server has no room for them all.
+        """
+        flags = check_flag("share_workspace", share_workspace), check_flag("live", live)
+        work = partial(self._handle.fork_many, check_int("count", count, 1, MAX_FORKS), *flags)
+        forks = await offload(work, _close_all, interrupted="stop")
+        return [object.__new__(type(self))._bind(fork) for fork in forks]
+
     async def rollback(self, snapshot: pinfold.Snapshot | pinfold.RemoteSnapshot | str) -> None:
         """End every process and put the files back, those of a host workspace included.
 
@@ -832,6 +854,11 @@ class AsyncSandbox:
             FileError: The workspace cannot be written. Calling again finishes the work.
         """
         await self._complete(partial(self._handle.rollback, snapshot))
+
+
+def _close_all(handles: Sequence[Handle]) -> None:
+    for handle in handles:
+        handle.close()
 
 
 def _reusable(given: dict[str, Any]) -> dict[str, Any]:

@@ -98,6 +98,7 @@ class RemoteSandbox(Sandbox):
     url = _blocking(AsyncRemoteSandbox.url)
     snapshot = _blocking(AsyncRemoteSandbox.snapshot)  # type: ignore[arg-type]
     fork = _giving(lambda twin: RemoteSandbox(twin), AsyncRemoteSandbox.fork)
+    fork_many = _giving(lambda twins: [*map(RemoteSandbox, twins)], AsyncRemoteSandbox.fork_many)
 
 
 class AsyncServer:

@@ -22,6 +22,8 @@ MAX_STREAMS = 4096
 _HOLDING = ("exec", "read", "write", "list", "watch")  # These keep descriptors while they last.
 _SPARE_DESCRIPTORS = 32
 _HUNG_UP = select.EPOLLHUP | select.EPOLLRDHUP | select.EPOLLERR
+# Made before the zygote forks, so that a sandbox pays only for the pages that its frames reach.
+_frame = memoryview(bytearray(frames.MAX_FRAME))
 
 
 def _nothing(*_: object) -> None:
@@ -122,7 +124,6 @@ class HostLink:
         self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, fd)
         self._socket.setblocking(False)
         self._serve = serve
-        self._frame = memoryview(bytearray(frames.MAX_FRAME))  # A new one would cost an mmap.
         self._outbox: list[tuple[bytes, bytes]] = []
         self.parts: dict[int, bytes] = {}
         self.streams: dict[int, Responder[Any]] = {}
@@ -152,14 +153,14 @@ class HostLink:
             self._loop.watch(self._socket.fileno(), READ | select.EPOLLRDHUP, self._ready)
         try:
             size, rights, flags, _ = self._socket.recvmsg_into(
-                [self._frame], 64, _socket.MSG_CMSG_CLOEXEC
+                [_frame], 64, _socket.MSG_CMSG_CLOEXEC
             )
         except BlockingIOError:
             return
         fds = [fd for _, _, data in rights for fd in memoryview(data).cast("i")]
         try:
             if size >= frames.HEADER:
-                self._take(*frames.split(self._frame[:size]), fds, bool(flags & _socket.MSG_TRUNC))
+                self._take(*frames.split(_frame[:size]), fds, bool(flags & _socket.MSG_TRUNC))
         finally:
             for fd in fds:
                 os.close(fd)

@@ -285,8 +285,17 @@ def _networks() -> Finding:
     return Finding("networks", "warning", f"{complaint}, so sandboxes cannot join networks", fix)
 
 
+def _capacity() -> Finding:
+    from pinfold.host.capacity import ceilings, per_process
+
+    (most, wall), each = min(ceilings()), per_process()
+    detail = f"room for about {most:,} idle sandboxes, bounded by {wall}"
+    return Finding("capacity", "ok", detail + f"; {each:,} for one program, by `ulimit -Hn`")
+
+
 def examine() -> list[Finding]:
-    return [*judge(gather()), _subordinate_ids(), _cgroups(), _firewall(), _networks()]
+    optional = _subordinate_ids, _cgroups, _firewall, _networks, _capacity
+    return [*judge(gather()), *(check() for check in optional)]
 
 
 def explain_failure(complaint: str, what: str = "the sandbox did not start") -> HostError:

@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 
 # The usual launcher is loaded at once, while the caller is still making its plan.
 _BOOT = (
-    "import sys; sys.path.append(sys.argv[1]); import pinfold.runtimes.namespaces.launcher; "
-    "from pinfold.keeper.server import main; main()"
+    "import gc, sys; gc.disable(); sys.path.append(sys.argv[1]); "
+    "import pinfold.runtimes.namespaces.launcher; from pinfold.keeper.server import main; main()"
 )
 _PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC

@@ -9,7 +9,6 @@ from __future__ import annotations
 import fcntl
 import os
 import sys
-from _blake2 import blake2s
 
 from pinfold.protocol import SAVED, STAGED_PATH
 from pinfold.spec.errors import raise_if_exhausted
@@ -55,6 +54,8 @@ def shared_files() -> list[str]:
 
 def stamp(files: Iterable[str]) -> str:
     """A name that changes when this interpreter or any of `files` does."""
+    from _blake2 import blake2s  # The keeper does without.
+
     stats = map(os.stat, [sys.executable, *files])
     facts = [sys.version, [(s.st_ino, s.st_size, s.st_mtime_ns) for s in stats]]
     return blake2s(repr(facts).encode(), digest_size=8).hexdigest()

@@ -154,6 +154,10 @@ class KeeperServer:
                 raise wire.no_room()
             if verb == "launch":
                 self._launch(Launch(self._loop, sock, arguments[0], arguments[1], fds[0]))
+            elif verb == "prepare":
+                self._cgroups()  # Finding them may move us, and must do so before we have a child.
+                __import__(arguments[0], fromlist=["prepare"]).prepare(self._loop, *arguments[1:])
+                sock.close()
             elif verb == "kept":
                 wire.send(sock, ("ok", [box.key for box in self._boxes if box.key]))
                 sock.close()
@@ -190,8 +194,11 @@ class KeeperServer:
             if copy and copy not in self._copies:
                 fcntl.flock(os.open(copy, os.O_RDONLY), fcntl.LOCK_SH)
                 self._copies.add(copy)
+        self._boxes.add(Box(launch, self._cgroups(), self._forget))
+
+    def _cgroups(self) -> Parent:
         self._parent = self._parent or find_parent(self._caller)
-        self._boxes.add(Box(launch, self._parent, self._forget))
+        return self._parent
 
     def _call(
         self, sock: _socket.socket, role: str, module: str, name: str, call: Any, search: list[str]
@@ -202,6 +209,7 @@ class KeeperServer:
 
         def work() -> None:
             process.prctl(process.PR_SET_PDEATHSIG, _signal.SIGKILL)
+            gc.set_threshold(100_000)  # A tree's index is a tuple for each file, and no garbage.
             sys.path += search
             __import__(module)  # While its bytecode can still be stored.
             if userns is not None:
@@ -240,5 +248,6 @@ def main() -> None:
     process.prctl(process.PR_SET_NAME, b"pinfold-keeper")
     process.prctl(process.PR_SET_CHILD_SUBREAPER, 1)
     gc.freeze()  # Or a collection in a child would copy every page that it visits.
+    gc.enable()
     KeeperServer(sys.argv[2], int(sys.argv[3]), sys.argv[4]).serve()
     os._exit(0)

@@ -20,7 +20,7 @@ from pinfold.kernel.pidfd import Pidfd
 from pinfold.protocol import ops
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError, printable
 from pinfold.spec.runtimes import RUNTIMES, can
-from pinfold.spec.sandbox import RuntimeName
+from pinfold.spec.sandbox import RuntimeName, Spec
 
 if TYPE_CHECKING:
     from pinfold.host.cgroups.group import Usage
@@ -246,6 +246,9 @@ class Runtime(ABC):
         `trial` runs a command in it, and gives a finding of that name. `chosen` is whether
         sandboxes get this runtime unless they ask for another.
         """
+
+    def prepare(self, spec: Spec) -> None:  # noqa: B027
+        """Begin, without waiting, what a first sandbox like this would otherwise wait for."""
 
     @abstractmethod
     def start(self, plan: Plan) -> Machine:

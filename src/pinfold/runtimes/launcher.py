@@ -35,6 +35,14 @@ _STAGE = "/tmp"
 _BENCH, _SPARE = "bench", "spare"  # For a tmpfs each: on the stage, or in the scratch folder.
 
 
+def outer_namespace(
+    ids: Ids, idmapped: bool, staged: bool, direct: bool, id_swap: tuple[int, int] = (0, 0)
+) -> int | None:
+    if idmapped or (staged and not ids.real_root):
+        return ids.for_sandbox(id_swap)
+    return ids.alone() if direct else None
+
+
 class Namespaces:
     """The user namespaces of one launch. They are made in the keeper, which keeps them.
 
@@ -46,14 +54,10 @@ class Namespaces:
     def __init__(self, plan: Plan, ids: Ids, direct: bool) -> None:
         self.idmapped = plan["idmapped"]
         self.any_owner = plan["hosted"]  # Such as a bucket's mount, which has no owners.
-        self.outer = None
         self.idmaps: dict[str, int] = {}
         self.root_on_host = (ids.uids[0][1], ids.gids[0][1]) if self.idmapped else (0, 0)
         self.stages_inside = plan["staged"] and not ids.real_root
-        if self.idmapped or self.stages_inside:
-            self.outer = ids.for_sandbox(plan["id_swap"])
-        elif direct:
-            self.outer = ids.alone()
+        self.outer = outer_namespace(ids, self.idmapped, plan["staged"], direct, plan["id_swap"])
         nested = direct and plan["image"]
         self.sandbox = ids.within_sandbox(plan["id_swap"]) if nested else self.outer
         if self.idmapped:

@@ -16,6 +16,7 @@ Gpus = Literal["all"] | int | tuple[int, ...]
 
 _MIB = 1 << 20
 _PIB = 1 << 50
+MAX_FORKS = 1000
 _MAX_GPUS = 255  # NVIDIA's device numbers end there.
 # The lengths are bounded so that no spelling makes a number too large to compute with.
 _NUMBER = r"(?a)\+?(\d{0,30})(?:\.(\d{0,30}))?(?:[eE]([-+]?\d{1,2}))? ?([A-Za-z]{0,3})"

@@ -56,7 +56,10 @@ class Index:
         self.folders: dict[str, dict[str, Stamp]] = {}
         self.witnesses: dict[str, bytes] = {}
         self.view = id_view()
-        self.options = options  # Of the capture that wrote it.
+        # The rest is only in the index of a capture.
+        self.options = options
+        self.top: Stamp | None = None
+        self.opaque: set[str] = set()
 
     @classmethod
     def load(cls, path: str) -> Index:
@@ -67,7 +70,8 @@ class Index:
                 version, *fields = marshal.loads(file.read())
             if version != _FORMAT:
                 raise ValueError
-            index.folders, index.witnesses, index.view, index.options = fields
+            index.folders, index.witnesses, index.view, index.options = fields[:4]
+            index.top, index.opaque = fields[4:] or (None, set())
         except OSError as error:
             raise failure(error, "read the index", str(path)) from None
         except (EOFError, ValueError, TypeError):
@@ -77,9 +81,10 @@ class Index:
     def save(self, path: str, durable: bool = False) -> None:
         staged = f"{path}.{os.urandom(6).hex()}"
         fields = (_FORMAT, self.folders, self.witnesses, self.view, self.options)
+        of_capture = (self.top, self.opaque) if self.top else ()
         try:
             with open(staged, "xb") as file:
-                file.write(marshal.dumps(fields))
+                file.write(marshal.dumps(fields + of_capture))
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())

@@ -265,16 +265,15 @@ async def fork(
     asked = body or Fork()
     await settled(request, sandbox_id)
 
-    async def one() -> dict[str, Any]:
-        try:
-            sandboxes = service_of(request).sandboxes
-            record = await sandboxes.fork(tenant, sandbox_id, asked.timeout, live=None)
-        except PinfoldError as error:
-            status, _, message = errors.describe(error)
-            return {"error": {"code": status, "message": message}}
-        return {"sandbox": views.connection(request, record)}
+    def view(outcome: SandboxRecord | PinfoldError) -> dict[str, Any]:
+        if not isinstance(outcome, PinfoldError):
+            return {"sandbox": views.connection(request, outcome)}
+        status, _, message = errors.describe(outcome)
+        return {"error": {"code": status, "message": message}}
 
-    return wire.reply(await asyncio.gather(*(one() for _ in range(asked.count))), 201)
+    fork_many = service_of(request).sandboxes.fork_many
+    outcomes = await fork_many(tenant, sandbox_id, asked.count, timeout=asked.timeout, live=None)
+    return wire.reply([*map(view, outcomes)], 201)
 
 
 @router.get("/sandboxes/{sandbox_id}/metrics")

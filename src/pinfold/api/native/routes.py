@@ -24,7 +24,8 @@ from pinfold.service.managed.gauges import Gauges
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.processes.table import id_for_key
 from pinfold.service.records.states import Status
-from pinfold.spec.errors import StateError
+from pinfold.spec.errors import PinfoldError, StateError
+from pinfold.spec.limits import MAX_FORKS
 from pinfold.spec.network import NetworkLog
 from pinfold.spec.values import Change
 
@@ -58,6 +59,10 @@ class ForkRequest(Strict):
     timeout: Annotated[int | None, Field(ge=60, le=2**31, description="Seconds")] = None
     metadata: Map[str, str] | None = None
     live: Annotated[bool, Field(description="Copy its processes and memory too")] = False
+
+
+class ForksRequest(ForkRequest):
+    count: Annotated[int, Field(ge=1, le=MAX_FORKS)]
 
 
 class RollbackRequest(Strict):
@@ -188,6 +193,22 @@ async def fork(
 ) -> dict[str, Any]:
     sandboxes = service_of(request).sandboxes
     return views.sandbox(await sandboxes.fork(tenant, sandbox_id, **dict(body or ForkRequest())))
+
+
+@router.post("/forks", status_code=201)
+async def forks(
+    request: Request, tenant: TenantOf, sandbox_id: SandboxId, body: ForksRequest
+) -> dict[str, Any]:
+    """Several forks of one instant. If one cannot start, none is left."""
+    sandboxes = service_of(request).sandboxes
+    outcomes = await sandboxes.fork_many(tenant, sandbox_id, **dict(body))
+    made = [each for each in outcomes if not isinstance(each, PinfoldError)]
+    for failure in (each for each in outcomes if isinstance(each, PinfoldError)):
+        for record in made:
+            with suppress(PinfoldError):  # It has ended by itself.
+                await sandboxes.delete(tenant, record.id)
+        raise failure
+    return {"items": [*map(views.sandbox, made)]}
 
 
 @router.post("/live-snapshots", status_code=202)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from socket import socket
 
     from pinfold.backends.local.checkpoints import Live
+    from pinfold.backends.local.forks import ForkSource
     from pinfold.backends.local.history import History
     from pinfold.backends.local.manifest import Hosting
     from pinfold.backends.local.memberships import Memberships
@@ -251,16 +252,27 @@ class LocalHandle:
         """Another of the same kind, not yet started."""
         return type(self)(spec, snapshot, self._extras, self._intercept)
 
-    def fork(self, share_workspace: bool, live: bool = False) -> Self:
+    def _spec_of_fork(self, share_workspace: bool) -> Spec:
         if share_workspace and self.spec.workspace is None:
             raise InvalidError("only a workspace that is a folder of the host can be shared")
-        history, workspace = self.history(), self.spec.workspace if share_workspace else None
+        workspace = self.spec.workspace if share_workspace else None
         spec = self._spec_now()._replace(image=None, workspace=workspace)
         # With its parent's names, it would get a share of the connections that are meant for that.
-        spec = spec._replace(join=tuple(j._replace(names=(), address=None) for j in spec.join))
-        child = self.sibling(spec, None)
-        child._launch(*history.capture_apart(self.live(live)))
+        return spec._replace(join=tuple(j._replace(names=(), address=None) for j in spec.join))
+
+    def fork(self, share_workspace: bool, live: bool = False) -> Self:
+        child = self.sibling(self._spec_of_fork(share_workspace), None)
+        child._launch(*self.history().capture_apart(self.live(live)))
         return child
+
+    def fork_source(self, share_workspace: bool, live: bool) -> ForkSource:
+        from pinfold.backends.local.forks import ForkSource
+
+        spec, saved = self._spec_of_fork(share_workspace), self.temporary_snapshot(live)
+        return ForkSource(saved, lambda: self.sibling(spec, saved))
+
+    def fork_many(self, count: int, share_workspace: bool, live: bool) -> list[LocalHandle]:
+        return self.fork_source(share_workspace, live).start(count)
 
     def check_rollback(self, snapshot: object) -> None:
         with self._guarded(), scratch.temporary() as holder:

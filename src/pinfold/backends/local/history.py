@@ -32,6 +32,8 @@ Untracked = Callable[[str], object]
 
 # A chain of forks adds a layer at each step. Past this many they are merged into one.
 _MAX_DEPTH = 16
+# Forks of a tree with over a thousand entries or so get deltas, until there are this many layers.
+_LARGE_INDEX, _LONGEST_CHAIN = 64_000, 8
 _MAX_LAYERS = 500  # The kernel's limit for an overlay.
 
 
@@ -48,7 +50,7 @@ class _Tree:
         self.index = instance.index(name if own else "source")
         inherits = own and not own["review"]
         self.inherited = instance.rootfs.base.layers.get(name, []) if inherits else []
-        self.last: str | None = None  # The layer of the last capture.
+        self.captured: list[str] = []  # The last capture: a whole layer, and deltas on top of it.
         hidden = layout.guarded.get("hidden", ()) if name == "workspace" else ()
         self.hidden = tuple(rebase(path, str(layout.source), "") for path in hidden)
         self.view: dict[str, Any] = {"overlay": bool(self.lowers)}
@@ -95,10 +97,29 @@ class History:
             raise InvalidError("the workspace holds PINFOLD_HOME, where its snapshot would go")
 
     def _previous(self, tree: _Tree) -> dict[str, Any]:
-        if tree.last is None or not self._instance.is_open:
+        if not tree.captured or not self._instance.is_open:
             return {}
-        index = self._instance.index(tree.last)
-        return {"previous": (layers.path(self._instance.state, tree.last), index)}
+        last = tree.captured[-1]
+        return {"previous": (layers.path(self._instance.state, last), self._instance.index(last))}
+
+    def _room(self, tree: _Tree) -> int:
+        below = depth(self._image_layers) if tree.name == "root" else 0
+        return min(_MAX_DEPTH, _MAX_LAYERS - below)
+
+    def _copy(self, tree: _Tree, layer: str, drafts: str, durable: bool) -> list[str]:
+        """Gives the layers that hold the tree. A stored one has no deleted file in it."""
+        instance, chain, draft = self._instance, tree.captured, layers.draft(drafts, layer)
+        options = {"index_path": instance.index(layer), "durable": False, "hidden": tree.hidden}
+        options |= tree.view | tree.ids | self._previous(tree)
+        options["beneath"] = [layers.path(instance.state, name) for name in chain[:-1]]
+        fits = 0 < len(chain) < min(_LONGEST_CHAIN, self._room(tree) - len(tree.inherited))
+        large = fits and os.path.getsize(instance.index(chain[-1])) > _LARGE_INDEX
+        if large and not durable:
+            stored = owner(capture, tree.live, draft, as_delta=True, **options)
+            if stored is not None:
+                return chain + [layer] * os.path.exists(draft)
+        owner(capture, tree.live, draft, **options)
+        return [layer]
 
     def capture(self, holder: str, durable: bool, live: Live | None = None) -> Record:
         """The files as they are now, in layers that `holder` pins. With `live`, the memory too."""
@@ -106,15 +127,11 @@ class History:
         instance = self._instance
         with scratch.temporary() as drafts, instance.lock:
             cancellation.check()
-            fresh = {tree.name: layers.new(drafts) for tree in self._trees}
+            fresh = {tree: layers.new(drafts) for tree in self._trees}
             with instance.still():
                 memory = live.write(drafts) if live else None
-                for tree in self._trees:
-                    layer = fresh[tree.name]
-                    options = {"index_path": instance.index(layer), "durable": False}
-                    options |= tree.view | tree.ids | self._previous(tree) | {"hidden": tree.hidden}
-                    owner(capture, tree.live, layers.draft(drafts, layer), **options)
-            stacks = {tree.name: self._keep(tree, fresh[tree.name], drafts) for tree in self._trees}
+                chains = {tree: self._copy(tree, fresh[tree], drafts, durable) for tree in fresh}
+            stacks = {tree.name: self._keep(tree, chain, drafts) for tree, chain in chains.items()}
             if live and memory:
                 stacks[origin.MEMORY] = [live.publish(drafts, memory)]
             record: Record = {
@@ -140,19 +157,19 @@ class History:
             scratch.discard(holder)
             raise
 
-    def _keep(self, tree: _Tree, layer: str, drafts: str) -> list[str]:
+    def _keep(self, tree: _Tree, chain: list[str], drafts: str) -> list[str]:
         """Publish a capture, and give the tree's whole stack."""
         instance, state = self._instance, self._instance.state
-        layers.publish(state, drafts, layer)
-        layers.pin(state, instance.scratch, [layer])
-        if tree.last:  # Handing its pin to the drafts lets it go when they do.
-            os.rename(f"{instance.scratch}/pins/{tree.last}", f"{drafts}/pins/{tree.last}")
-            os.unlink(instance.index(tree.last))
-        tree.last = layer
-        stack = [*tree.inherited, layer]
-        below = depth(self._image_layers)
-        room = _MAX_LAYERS - below if tree.name == "root" else _MAX_LAYERS
-        if len(stack) <= min(_MAX_DEPTH, room):
+        if chain != tree.captured:
+            layers.publish(state, drafts, chain[-1])
+            layers.pin(state, instance.scratch, chain[-1:])
+            former, tree.captured = tree.captured, chain
+            for old in {*former} - {*chain}:  # With its pin in the drafts, it goes when they do.
+                os.rename(f"{instance.scratch}/pins/{old}", f"{drafts}/pins/{old}")
+            if former:
+                os.unlink(instance.index(former[-1]))
+        stack = [*tree.inherited, *chain]
+        if len(stack) <= self._room(tree):
             return stack
         merged = layers.new(drafts)
         paths = [layers.path(state, name) for name in stack]

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pinfold.backends.local import origin
+from pinfold.backends.local.forks import ForkSource
 from pinfold.backends.local.handle import LocalHandle
 from pinfold.backends.local.snapshots import Unstored
 from pinfold.backends.named import places, settings, store
@@ -39,16 +40,14 @@ def _settings(taken: dict[str, Any], share_workspace: bool) -> dict[str, Any]:
     return own | {"workspace": own["workspace"] if share_workspace else None}
 
 
-def fork_here(ask: Ask, share_workspace: bool, live: bool) -> LocalHandle:
-    saved, taken = capture_apart(ask, live)
-    try:
+def fork_here(ask: Ask, count: int, share_workspace: bool, live: bool) -> list[LocalHandle]:
+    def new() -> LocalHandle:
         own = _settings(taken, share_workspace) | {"image": None}
         own["env"] = taken["env"] | own["env"]
-        child = LocalHandle(settings.to_spec(own, taken["secrets"]), saved, Extras(), False)
-        child.start()
-        return child
-    finally:
-        saved.delete()
+        return LocalHandle(settings.to_spec(own, taken["secrets"]), saved, Extras(), False)
+
+    saved, taken = capture_apart(ask, live)
+    return ForkSource(saved, new).start(count)
 
 
 def fork_stored(

@@ -267,10 +267,13 @@ class NamedHandle:
         return capture_apart(self.ask, live)[0]
 
     def fork(self, share_workspace: bool, live: bool = False) -> Handle:
-        """The fork has no name, and is this process's own."""
+        return self.fork_many(1, share_workspace, live)[0]
+
+    def fork_many(self, count: int, share_workspace: bool, live: bool) -> Sequence[Handle]:
+        """The forks have no names, and are this process's own."""
         from pinfold.backends.named.forking import fork_here
 
-        return fork_here(self.ask, share_workspace, live)
+        return fork_here(self.ask, count, share_workspace, live)
 
     def rollback(self, snapshot: object) -> None:
         self.ask("rollback", snapshot=_id_of(snapshot, required=True))

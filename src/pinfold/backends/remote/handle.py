@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, NoReturn, Self
@@ -228,13 +228,29 @@ class RemoteHandle:
         self._held.append((taken := self.snapshot(f"temporary-{self.id}", live)).delete)
         return taken
 
-    def fork(self, share_workspace: bool, live: bool = False) -> Self:
+    def _forked(self, share_workspace: bool, route: str, body: object) -> Any:
         if share_workspace:
             raise InvalidError("only a workspace that is a folder of the host can be shared")
-        make = partial(self._call, "POST", "/pinfold/fork", {"live": True} if live else None)
+        return self._call("POST", route, body)
+
+    def fork(self, share_workspace: bool, live: bool = False) -> Self:
+        body = {"live": True} if live else None
+        make = partial(self._forked, share_workspace, "/pinfold/fork", body)
         child = type(self)(self.transport, lambda: make()["id"], True)
         child.start()
         return child
+
+    def fork_many(self, count: int, share_workspace: bool, live: bool) -> list[Self]:
+        made = self._forked(share_workspace, "/pinfold/forks", {"count": count, "live": live})
+        with ExitStack() as failing:
+            forks = [type(self)(self.transport, str, True) for _ in made["items"]]
+            for fork, row in zip(forks, made["items"], strict=True):
+                fork.id = row["id"]
+                failing.callback(fork._close_quietly)
+            for fork in forks:
+                fork.start()
+            failing.pop_all()
+        return forks
 
     def rollback(self, snapshot: object) -> None:
         body = {"snapshotId": snapshot_id(self.transport, snapshot)}

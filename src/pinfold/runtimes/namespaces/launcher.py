@@ -5,21 +5,29 @@ from __future__ import annotations
 import os
 
 from pinfold.host.ids import MISSING_BUBBLEWRAP
+from pinfold.kernel.mounts import has_mount_setattr
 from pinfold.rootfs.mount import Mount, from_row
-from pinfold.runtimes.launcher import Launcher
+from pinfold.runtimes.launcher import Launcher, outer_namespace
 from pinfold.runtimes.namespaces import zygote
 from pinfold.runtimes.namespaces.root import Root
 from pinfold.spec.errors import HostError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pinfold.keeper.supervisor import Launch
+    from pinfold.keeper.supervisor import Launch, Supervisor
 
 _LACKING = (
     "bubblewrap starts this sandbox, so the image gets no setuid programs such as sudo, no ping or "
     "low ports for its other users, no tracing of them, no eth0 and little of /sys. "
     "The default runtime has them on Linux 5.12 or later; no_new_privileges does without."
 )
+
+
+def prepare(supervisor: Supervisor, python: str, idmapped: bool, staged: bool) -> None:
+    """Start the zygote for a launch that is still being planned. If it fails, so will that."""
+    outer = has_mount_setattr() and outer_namespace(supervisor.ids, idmapped, staged, True)
+    if outer:
+        zygote.running(supervisor, (outer, python), idmapped, os.devnull)
 
 
 def start(launch: Launch) -> int:

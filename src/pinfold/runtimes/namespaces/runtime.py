@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 from pinfold.host import staged_python
 from pinfold.host.apparmor import find_bubblewrap
+from pinfold.host.keeper_client import ids, keeper
+from pinfold.host.state import state_dir
 from pinfold.runtimes import bubblewrap
 from pinfold.runtimes.base import Machine, Runtime
 from pinfold.spec.errors import InvalidError
@@ -16,6 +18,9 @@ from pinfold.spec.runtimes import DEFAULT
 if TYPE_CHECKING:
     from pinfold.host.doctor import Finding
     from pinfold.rootfs.plan import Plan
+    from pinfold.spec.sandbox import Spec
+
+_LAUNCHER = "pinfold.runtimes.namespaces.launcher"
 
 
 class Namespaces(Runtime):
@@ -28,6 +33,13 @@ class Namespaces(Runtime):
         spared = found.status == "failure" and not chosen
         return found._replace(status="warning") if spared else found
 
+    def prepare(self, spec: Spec) -> None:
+        if self.name == DEFAULT:
+            idmapped = ids().real_root and spec.filesystem != "host"
+            staged = bool(spec.image or spec.review or spec.limits.memory)
+            python = staged_python.folder(state_dir())
+            keeper().ask(("prepare", _LAUNCHER, python, idmapped, staged)).close()
+
     def start(self, plan: Plan) -> Machine:
         if plan["guard"] and plan["userns"]:
             raise InvalidError(
@@ -38,7 +50,7 @@ class Namespaces(Runtime):
         # Where execd's own filter refuses namespaces, it does so with an exception for execd.
         userns = plan["userns"] or "no_userns" in plan["intercepts"]
         order: bubblewrap.Order = {
-            "launcher": "pinfold.runtimes.namespaces.launcher",
+            "launcher": _LAUNCHER,
             "limits": (*plan["limits"], DEFAULT_PIDS),
             "bwrap": find_bubblewrap() or "",
             "command": staged_python.command(plan["python"]),

@@ -11,6 +11,7 @@ import marshal
 import os
 import select
 
+from pinfold.host import staged_python
 from pinfold.host.ids import become_root
 from pinfold.kernel import mounts, process
 from pinfold.kernel.libc import words
@@ -23,7 +24,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from pinfold.keeper.supervisor import Launch
+    from pinfold.keeper.supervisor import Launch, Supervisor
 
 _MAX_ZYGOTES = 256
 _running: dict[tuple[int, str], _socket.socket] = {}
@@ -50,11 +51,7 @@ class Fork:
     def __init__(self, launch: Launch, outer: int, userns: int) -> None:
         self._log = launch.plan["scratch"] + "/log"
         key = outer, launch.plan["python"]
-        if key in _running and _has_hung_up(_running[key]):  # It is reaped after its sandboxes.
-            del _running[key]
-        if key not in _running:
-            _start(key, launch)
-        self._zygote = _running[key]
+        self._zygote = running(launch.supervisor, key, launch.plan["idmapped"], self._log)
         self.socket, self._theirs = _pair()
         self.socket.setsockopt(_socket.SOL_SOCKET, _socket.SO_PASSCRED, 1)
         opened: list[int] = []
@@ -120,16 +117,23 @@ def _order(launch: Launch) -> dict[str, object]:
     }
 
 
-def _start(key: tuple[int, str], launch: Launch) -> None:
+def running(
+    supervisor: Supervisor, key: tuple[int, str], idmapped: bool, log: str
+) -> _socket.socket:
+    """The socket of the zygote for a user namespace and a staged Python. It starts if need be."""
+    if key in _running and _has_hung_up(_running[key]):  # It is reaped after its sandboxes.
+        del _running[key]
+    if key in _running:
+        return _running[key]
     if len(_running) == _MAX_ZYGOTES:
         raise HostError(f"one program can run images as at most {_MAX_ZYGOTES} different users")
-    (ours, theirs), supervisor = _pair(), launch.supervisor
+    ours, theirs = _pair()
 
     def work() -> None:
-        os.dup2(launch.open_log(), 2)
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), 2)
         os.dup2(theirs.fileno(), 0)
         try:
-            _become_zygote(launch, *key)
+            _become_zygote(*key, idmapped)
         except Exception as error:
             os.write(2, os.fsencode(f"cannot start execd: {error}\n"))
 
@@ -148,11 +152,13 @@ def _start(key: tuple[int, str], launch: Launch) -> None:
         theirs.close()
     _running[key] = ours
     supervisor.lifelines.add(ours)
+    return ours
 
 
-def _become_zygote(launch: Launch, userns: int, python: str) -> None:
+def _become_zygote(userns: int, python: str, idmapped: bool) -> None:
     os.setsid()
-    if launch.plan["idmapped"]:  # The shifted ids could not reach the state directory.
+    command = staged_python.command(python)
+    if idmapped:  # The shifted ids could not reach the state directory.
         _take_mounts()
         mounts.move_mount(mounts.open_tree(os.open(python, os.O_PATH)), "/tmp")
         python = "/tmp"
@@ -162,8 +168,7 @@ def _become_zygote(launch: Launch, userns: int, python: str) -> None:
     kernels: list[Mount] = [Writable("/proc", "/proc"), System("/sys", "/sys")]
     Root({}, "", None).enter([ReadOnly(python, STAGED_PATH), *kernels[: 1 + os.path.isdir("/sys")]])
     process.prctl(process.PR_SET_PDEATHSIG, _signal.SIGKILL)
-    command = launch.order["command"]
-    os.execve(command[0], [*command, "zygote"], launch.order["environment"])
+    os.execve(command[0], [*command, "zygote"], staged_python.ENVIRONMENT)
 
 
 def _take_mounts() -> None:

@@ -9,9 +9,11 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
+from typing import Any
 from weakref import WeakValueDictionary
 
-from pinfold.client.sandbox import AsyncSandbox
+from pinfold.backends.local.forks import ForkSource
+from pinfold.client.sandbox import AsyncSandbox, sandbox_over
 from pinfold.concurrency.waiting import offload
 from pinfold.service.managed import pausing
 from pinfold.service.managed.sandbox import ManagedSandbox
@@ -34,6 +36,7 @@ from pinfold.spec.errors import InvalidError, PinfoldError, StateError
 from pinfold.spec.joins import parse_join
 
 HELPER = "pinfold/helper"
+_FORKS_AT_ONCE = 8
 MAX_HELPER_SECONDS = 6 * 3600
 _HELPER_MEMORY = 2 << 30
 _HOLD = 600  # How long a call into a sandbox waits for it to start.
@@ -401,17 +404,24 @@ class Sandboxes:
         timeout: int | None = None,
         metadata: Mapping[str, str] | None = None,
         live: bool | None = False,
+        source: list[ForkSource] | None = None,
     ) -> SandboxRecord:
         """A new sandbox with this one's files, settings and volumes.
 
         Its entrypoint starts anew, unless it is `live`. With None it is, if the runtime can.
+        Calls that share a `source` are of one instant, which the first of them puts there.
         """
 
         async def start(child: ManagedSandbox) -> AsyncSandbox:
             async with self.holding(tenant, id, Status.RUNNING, Status.PAUSED):
                 await self._node.mount(child.record, fork=True)
                 child.went_on = parent.handle.can_be_live if live is None else live
-                return await parent.box.fork(live=child.went_on)
+                if source is None:
+                    return await parent.box.fork(live=child.went_on)
+                if not source:
+                    capture = partial(parent.handle.fork_source, False, child.went_on)
+                    source.append(await offload(capture, lambda taken: taken.saved.delete()))
+            return await sandbox_over(source[0].new())
 
         async with self.holding(tenant, id, Status.RUNNING, Status.PAUSED) as parent:
             parent.handle.live(bool(live))  # It refuses if it cannot.
@@ -425,6 +435,26 @@ class Sandboxes:
             checks.check_metadata(request.metadata)
             child = await self._admit(tenant, request, start, None, family=parent.record.family)
         return await self._started(child)
+
+    async def fork_many(
+        self, tenant: str, id: str, count: int, **options: Any
+    ) -> list[SandboxRecord | PinfoldError]:
+        """As `fork`, each with its own outcome."""
+        source: list[ForkSource] = []
+        turns = asyncio.Semaphore(_FORKS_AT_ONCE)
+
+        async def one() -> SandboxRecord | PinfoldError:
+            try:
+                async with turns:
+                    return await self.fork(tenant, id, **options, source=source)
+            except PinfoldError as error:
+                return error
+
+        try:
+            return await asyncio.gather(*(one() for _ in range(count)))
+        finally:
+            if source:
+                await offload(source[0].saved.delete)
 
     async def rollback(self, tenant: str, id: str, snapshot: str) -> SandboxRecord:
         """End its processes, put its files back, and start its entrypoint or its processes."""
