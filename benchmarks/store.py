@@ -49,6 +49,7 @@ WORK = {
     "import numpy and django": "python3 -B -c 'import numpy, django'",
     "read every file": "tar -c /usr/local /testbed | wc -c",
     "git status": "git -C /testbed status",
+    "compile a package": f"python3 -m compileall -q -f /{SITE}/_pytest",
 }
 
 
@@ -155,6 +156,12 @@ def pulls(docker, names, distinct):
     figure("Of Pinfold's, a block for each directory", folders * 4096 / 1e6, " MB")
     verdict("Pinfold / distinct content", ours / distinct, at_most=1.2)
     verdict("Docker / Pinfold", theirs / ours, at_least=5)
+    store.compact(idle=True)
+    heading("The same after `pinfold image compact --idle`")
+    figure("Pinfold", (ours := usage([f"{state_dir()}/images"])) / 1e6, " MB")
+    verdict("Pinfold / distinct content", ours / distinct, at_most=1.2)
+    verdict("Docker / Pinfold", theirs / ours, at_least=5)
+    figure("The next start of one", timed(lambda: Sandbox(image=names[0]).close())(), " s")
 
 
 def beside_copies(name):

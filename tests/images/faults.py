@@ -17,7 +17,7 @@ IMAGES = {
 }
 OPERATIONS = {
     "pull": "store.pull(name)",
-    "compact": "store.compact()",
+    "compact": "store.compact(idle=True)",
     "publish": "store.publish('imported', f'{path}/shared', enter)",
     "evict": "os.environ['PINFOLD_MAX_IMAGES_SIZE'] = '1Mi'; store.pull(name)",
 }

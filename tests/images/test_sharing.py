@@ -138,6 +138,26 @@ def test_compacting_moves_a_store_of_copies_over_but_for_what_is_in_use(store, m
     assert store.contents("a")["same"] == digest(DATA[3])[7:]
 
 
+def test_compacting_idle_images_drops_their_own_trees_until_the_next_start(store, monkeypatch):
+    def trees():
+        return len([*store.root.glob("trees/*+overlay/*/fs")])
+
+    use(store, monkeypatch, "overlay")
+    for name in "abcd":
+        store.put([file("base", DATA[3])], [file(name, DATA[3]), file("more", DATA[3])], name=name)
+    before = store.contents("c")
+    store.hold("a snapshot", store.get("b").id)
+    with store.acquire("a"):
+        assert trees() == 5
+        store.compact(idle=True)
+        assert trees() == 3  # The base that all have, and those of the two that are needed.
+    store.compact()
+    assert trees() == 3
+    assert store.contents("c") == before
+    assert trees() == 4
+    assert exported_layers(store, "d")[0] == store.get("d").id
+
+
 def test_with_no_blobs_kept_nothing_is_fetched_twice_and_a_push_keeps_the_id(
     store, server, mode, monkeypatch, docker_folder
 ):

@@ -287,7 +287,13 @@ def prune(named: bool, as_json: bool) -> None:
 
 
 @image.command()
-def compact() -> None:
+@click.option(
+    "--idle",
+    is_flag=True,
+    help="Also drop the directories of images that are not in use. The next start of each makes "
+    "them again, which takes about a second for every 10,000 files.",
+)
+def compact(idle: bool) -> None:
     """Store each file's content once, and drop the downloads.
 
     Images keep their ids, and can still be exported and pushed. Those in use keep their old files
@@ -299,7 +305,7 @@ def compact() -> None:
     """
     with working("Compacting"):
         before = _store().space().total
-        _store().compact()
+        _store().compact(idle)
         after = _store().space().total
     click.echo(f"The images take {size(after)}, and took {size(before)}")
 

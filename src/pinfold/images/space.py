@@ -5,12 +5,14 @@ from __future__ import annotations
 import glob
 import os
 import warnings
+from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
 
 from pinfold.images import sweep
 from pinfold.images.layout import StoreLayout, listdir, read_record, unlink
 from pinfold.images.manifest import Layer
 from pinfold.spec.errors import PinfoldWarning
+from pinfold.trees.stubs import MARK
 from pinfold.trees.usage import usage
 
 if TYPE_CHECKING:
@@ -115,3 +117,24 @@ def drop_copies(layout: StoreLayout, key: str) -> None:
                 needed |= {*sweep.trees_of([Layer(*layer) for layer in record["layers"]])}
     for chain in {*listdir(f"{layout.root}/trees/{key}")} - needed:
         sweep.discard(layout, f"{layout.root}/trees/{key}/{chain}")
+
+
+def drop_idle_stubs(layout: StoreLayout, key: str) -> None:
+    """Remove the trees of stubs that only one idle image has. Needs the store's lock.
+
+    They hold no content, and the image's next start makes them again from its recipes.
+    """
+    records, held = sweep.records(layout), {*layout.pointers("holds").values()}
+    chains = {
+        id: sweep.trees_of([Layer(*each) for each in records[id]["layers"]]) for id in records
+    }
+    users = Counter([*sweep.pins(layout), *(chain for own in chains.values() for chain in own)])
+    for id in records.keys() - held:
+        ready = read_record(path := layout.ready(key, id, stubs=True))
+        trees = [tree.rpartition("/") for tree in ready["trees"].split()] if ready else []
+        own = [f"{top}/{chain}" for top, _, chain in trees if MARK in top and users[chain] == 1]
+        with sweep.claim(layout.image(id)) as free:
+            if free and own:
+                unlink(path)
+                for tree in own:
+                    sweep.discard(layout, f"{layout.root}/trees/{tree}")

@@ -125,17 +125,21 @@ class ImageStore:
             publish(intake, image_id := self._keep(intake, ref), name, os.path.abspath(root), apart)
             return self._image(image_id)
 
-    def compact(self) -> None:
+    def compact(self, idle: bool = False) -> None:
         """Move every image to the best sharing that there is, and drop the layers' blobs."""
         from pinfold.images import space, sweep
 
         with self._explained("compact images"):
             for row in sorted(self.list(shared=False), key=lambda row: row.layers):
                 with self._intake(None) as intake:
-                    if intake.keep(row.id):
+                    if (plan := intake.keep(row.id)) and not intake.is_compact(plan):
                         intake.drop_blobs(intake.unpack_stored(row.id, anew=True))
                 with self._layout.locked():  # At once, so that little more room is ever needed.
                     space.drop_copies(self._layout, self._owner.key)
+                sweep.finish(self._layout, self._owner)
+            if idle:
+                with self._layout.locked():
+                    space.drop_idle_stubs(self._layout, self._owner.key)
                 sweep.finish(self._layout, self._owner)
 
     def space(self) -> Space:
