@@ -63,6 +63,7 @@ def one(both):
         with both.replicas[1].client(key) as http:
             for item in http.get("/v1/sandboxes").json()["items"]:
                 assert http.delete(f"/v1/sandboxes/{item['id']}").status_code == 204
+            eventually(lambda: not http.get("/v1/sandboxes?state=Stopping").json()["items"])
 
 
 @pytest.fixture
@@ -272,8 +273,8 @@ def test_a_pool_is_kept_warm_and_bounded_across_nodes(both, one, other):
 
 
 def test_a_node_answers_only_to_replicas(both, one):
-    node, id = both.nodes["a"], one.create(image="only-on-a")
-    assert node.http.get("/ready").json() == {"node": "a"}
+    node = both.nodes[name := both.node_of(id := one.create())]
+    assert node.http.get("/ready").json() == {"node": name}
     assert node.http.get(f"/v1/sandboxes/{id}").status_code == 404
     start = {"Authorization": f"Bearer {node.key}", "E2b-Sandbox-Id": id}
     assert 'pinfold_sandboxes{state="Running"} 1' in node.http.get("/metrics", headers=start).text

@@ -5,7 +5,8 @@ import pytest
 
 from pinfold import HostError, Sandbox
 from pinfold.cli.doctor import _image_trial
-from pinfold.host.doctor import Facts, judge
+from pinfold.host.cgroups import files
+from pinfold.host.doctor import Facts, _capacity, judge
 from pinfold.host.ids import Ids
 from pinfold.rootfs import planner
 from tests.cli.rig import PINFOLD
@@ -154,3 +155,14 @@ def test_an_image_whose_root_gets_no_capability_fails_by_name_and_in_doctor(busy
     if Ids().count > 1:  # With one id it starts, and only its commands notice.
         with refused("launch_failed", HostError, "root has no capabilities"):
             Sandbox(image=busybox)
+
+
+def test_the_tightest_limit_on_the_number_of_sandboxes_is_named(monkeypatch):
+    def number(path, key=None):
+        return 77 if path == "/proc/sys/user/max_net_namespaces" else real(path, key)
+
+    real = files.number
+    assert "77" not in _capacity().detail.split()
+    monkeypatch.setattr(files, "number", number)
+    wall = "about 77 idle sandboxes, bounded by the sysctl user.max_net_namespaces"
+    assert wall in _capacity().detail

@@ -294,7 +294,7 @@ def _capacity() -> Finding:
 
 
 def examine() -> list[Finding]:
-    optional = _subordinate_ids, _cgroups, _firewall, _networks, _capacity
+    optional = _subordinate_ids, _cgroups, _capacity, _firewall, _networks
     return [*judge(gather()), *(check() for check in optional)]
 
 

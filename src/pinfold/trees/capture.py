@@ -138,11 +138,12 @@ class _Capture:
     def _earlier(self, folder: str, opened: list[int]) -> dict[str, tuple[int, Stamp]]:
         """For each name of the last capture, the newest layer's folder that has it."""
         trees, index = self._previous or ((), self.index)
-        stamps, found = index.folders.get(folder), {}
+        stamps = index.folders.get(folder, {})
+        found: dict[str, tuple[int, Stamp]] = {}
         for tree in trees if stamps else ():
             with UNLESS_GONE:
                 opened.append(fd := tree.folder(folder))
-                found |= {n: (fd, stamps[n]) for n in os.listdir(fd) if stamps and n in stamps}
+                found |= {n: (fd, stamps[n]) for n in os.listdir(fd) if n in stamps}
         return found
 
     def _fill(
