@@ -1,7 +1,7 @@
 # The server, for both of the Helm chart's roles. Build it from the top of the repository, with
 # `docker build` or `pinfold image build`:
 #
-#   docker build -t registry.example/pinfold:0.1.0 -f deploy/Dockerfile .
+#   docker build -t registry.example/pinfold:0.2.0 -f deploy/Dockerfile .
 #
 # BASE is Debian or Ubuntu, and either has Python 3.11 or later or can install it. A sandbox of the
 # image `host` sees this image's system folders, so put nothing secret in them.

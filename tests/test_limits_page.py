@@ -1,11 +1,15 @@
-"""docs/limits.md has every `MAX_` constant of the source, with its present value."""
+"""docs/reference/limits.md has every `MAX_` constant of the source, with its present value."""
 
 import re
 from pathlib import Path
 
 TOP = Path(__file__).parent.parent
 SOURCE = TOP / "src/pinfold"
-ROWS = [line for line in (TOP / "docs/limits.md").read_text().splitlines() if line.startswith("| ")]
+ROWS = [
+    line
+    for line in (TOP / "docs/reference/limits.md").read_text().splitlines()
+    if line.startswith("| ")
+]
 
 # For each module: a constant, less its MAX_, and how its row begins. With a dash it has no row,
 # as it is a cache's size, is out of a caller's sight, or is on the page that the comment names.
@@ -42,7 +46,7 @@ WHERE = {
     "READY_SECONDS A template's ready; UPLOAD_AGE A template's uploads",
     "service.resources.sandboxes": "HELPER_SECONDS A build or a push on",
     "service.resources.secrets": "SECRETS A tenant's stored secrets",
-    "api.laptop.reviews": "UNSEEN_SECONDS A review that the page",
+    "api.local_console.reviews": "UNSEEN_SECONDS A review that the page",
     "api.native.watching": "JUDGED Changed paths",
     "service.files.listening": "LISTED_PORTS Listening ports",
     "api.e2b.views": "LISTED Sandboxes or snapshots",

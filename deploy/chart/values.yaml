@@ -1,4 +1,4 @@
-# docs/cluster.md explains these. The chart takes secrets by name, and never as values.
+# docs/guides/kubernetes.md explains these. The chart takes secrets by name, and never as values.
 
 image:
   repository: ""  # Required: where you pushed the image of deploy/Dockerfile.
@@ -23,7 +23,7 @@ registries:
   mirrors: []  # [REGISTRY=]URL
   insecure: []  # HOST[:PORT]
 
-# The server's settings, as in docs/server.md. A change restarts every pod, so it drains the nodes.
+# The server's settings, as in docs/reference/server.md. A change restarts every pod, so it drains the nodes.
 settings: {}
 #  snapshot_repository: registry.example/pinfold/snapshots
 #  cluster_networks: [198.51.100.0/24]

@@ -8,7 +8,7 @@ from __future__ import annotations
 # Each name is imported on first use, since execd's host, the keeper and the command line all start
 # here and each needs only a little. Editors and type checkers read __init__.pyi.
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {
     "client.server": "AsyncRemoteSandbox AsyncServer RemoteSandbox Server connect",

@@ -14,8 +14,8 @@ from tests.cli.rig import PINFOLD
 @pytest.mark.parametrize(
     ("state", "command", "status", "said"),
     [
-        ("a deleted folder", "trust", 125, "the current folder no longer exists"),
-        ("a deleted folder", "run true", 125, "the current folder no longer exists"),
+        ("a deleted folder", "trust", 125, "the current directory no longer exists"),
+        ("a deleted folder", "run true", 125, "the current directory no longer exists"),
         ("a file as the state directory", "image ls", 125, "Set PINFOLD_HOME"),
         ("closed streams", "image import - name", 125, "cannot import"),
         ("a full disk", "--help", 125, "No space left on device"),

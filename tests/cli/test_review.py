@@ -61,7 +61,7 @@ def test_the_diff_can_go_down_a_pipe(user, before):
 
 @pytest.mark.parametrize(
     ("path", "said"),
-    [("absent/x", "folder is missing"), (".", "is a folder"), ("link", "a sandbox could")],
+    [("absent/x", "directory is missing"), (".", "is a directory"), ("link", "a sandbox could")],
 )
 def test_a_bad_place_for_the_diff_is_refused_before_the_run(user, path, said):
     (user.project / "link").symlink_to(user.home / ".gitconfig")

@@ -38,6 +38,6 @@ def test_a_plain_run_imports_nothing_heavy(user):
 
 def test_help_and_the_manual_name_every_flag(user):
     shown = user.pinfold("run", "--help").stdout
-    manual = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/settings.md").read_text()
     assert "pinfold run -- pytest" in shown
     assert [n for n in FLAGS if f"--{n} " not in shown or f"`--{n}" not in manual] == []

@@ -13,7 +13,7 @@ from pinfold.host.state import state_dir
 from tests.differential.engines import rootfs, under_pinfold
 from tests.differential.probes import SETS
 
-MANUAL = Path(__file__).parents[2] / "docs/containers.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/containers.md"
 DOCKERS = json.loads(Path(os.environ["PINFOLD_TEST_DOCKERS_ANSWERS"]).read_text())
 # Where Pinfold goes beyond Docker, being different is not enough.
 BEYOND = {"rename": "[0]", "redis-stop": "Could not\n[0]", "trace": "/usr/bin/sleep\n[0]"}

@@ -1,7 +1,7 @@
 """Shell commands whose output should be the same in a Docker container and in a sandbox.
 
-Each set runs in order in one container, as root unless its name ends in `@USER`. docs/containers.md
-names those that differ.
+Each set runs in order in one container, as root unless its name ends in `@USER`.
+docs/reference/containers.md names those that differ.
 """
 
 MEMORY = 400 << 20

@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager
 from urllib.parse import urlencode
 
 from pinfold.api.docker.inside import SOCKET
-from pinfold.backends.named import places
+from pinfold.backends.named import locations
 from pinfold.host.state import state_dir
 from tests.cli.rig import PINFOLD
 from tests.rigs.images import busybox_rootfs
@@ -106,7 +106,7 @@ def on_host(user, *flags, base=True, **options):
 def in_sandbox(user, *flags, name="dev", base=True, **options):
     """It calls a named sandbox's socket, which is among that sandbox's stored files."""
     user.run("sleep 999", "--name", name, "--docker", "-d", *flags, **options)
-    folder, file = os.path.split(f"{places.named(state_dir(), name)}/files-1/root{SOCKET}")
+    folder, file = os.path.split(f"{locations.named(state_dir(), name)}/files-1/root{SOCKET}")
     fd = os.open(folder, os.O_PATH)
     try:
         yield Client(f"/proc/self/fd/{fd}/{file}").add_base(base)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from pinfold.backends.local.origin import image_store
-from pinfold.backends.named import places, store
+from pinfold.backends.named import locations, store
 from pinfold.backends.named.backend import NamedBackend
 from pinfold.host.state import state_dir
 from tests.cli.rig import write
@@ -83,13 +83,13 @@ def test_its_containers_stop_with_it_and_go_with_it(user):
         eventually(lambda: docker.state(always)["Running"])
         assert not docker.state(plain)["Running"]
         assert docker.run("cat /v/f", Binds=["data:/v"]) == "kept\n"
-    owner = places.id_of(places.named(state_dir(), "dev"))
+    owner = locations.id_of(locations.named(state_dir(), "dev"))
     user.pinfold("rm", "--force", "dev")
     assert os.listdir(f"{state_dir()}/sandboxes") == ["names"]
     assert [hold for hold in image_store(state_dir()).holds() if owner in hold] == []
     assert built not in [row.id for row in image_store(state_dir()).list()]
     ping = 'curl -s --unix-socket "${DOCKER_HOST#unix://}" d/_ping'
-    assert user.run(ping, "--docker").stdout == "OK" and places.stored(state_dir()) == []
+    assert user.run(ping, "--docker").stdout == "OK" and locations.stored(state_dir()) == []
 
 
 def test_a_bind_is_what_the_sandbox_sees(user):

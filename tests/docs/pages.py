@@ -9,9 +9,10 @@ from typing import NamedTuple
 from markdown_it import MarkdownIt
 
 TOP = Path(__file__).parents[2]
+GENERATED = "<!-- Generated from the code by `python -m tests.docs.reference`. -->"
 PAGES = [
     str(path.relative_to(TOP))
-    for pattern in ("*.md", "docs/*.md", "examples/*.md")
+    for pattern in ("*.md", "docs/**/*.md", "examples/*.md")
     for path in sorted(TOP.glob(pattern))
 ]
 
@@ -39,6 +40,15 @@ def blocks(*languages):
     fences = [(page, token) for page in PAGES for token in _tokens(page) if token.type == "fence"]
     found = [Block(page, token.map[0] + 1, token.info, token.content) for page, token in fences]
     return [block for block in found if not languages or block.language in languages]
+
+
+def output_of(block):
+    """A pattern for the `text` block that follows it, in which an ellipsis stands for anything."""
+    after = block.line + len(block.text.splitlines()) + 3
+    shown = [each for each in blocks("text") if (each.page, each.line) == (block.page, after)]
+    lines = [line.split("…") for each in shown for line in each.text.splitlines() if line != "…"]
+    words = [[" +".join(map(re.escape, part.split())) for part in line] for line in lines]
+    return r"(?:.*\n)*?".join(rf"^ *{'.*'.join(line)} *$" for line in words)
 
 
 def anchors(page):

@@ -11,7 +11,7 @@ import pytest
 from pinfold.host.keeper_client import owner
 from pinfold.trees.remove import remove_tree
 from tests.docs import stage
-from tests.docs.pages import blocks, commands
+from tests.docs.pages import blocks, commands, output_of
 from tests.docs.script import left_out, runs, scene_of, with_stand_ins
 from tests.rigs.images import debian_rootfs
 from tests.rigs.network import Rig
@@ -79,7 +79,11 @@ def test_a_block_runs(rig, reader, block):
     for program in filter(None, ("bash", "curl", "make", scene.needs)):
         need_program(program)
     runsc = newer_runsc()
-    stage.write_project(project := home / "projects" / re.sub(r"\W", "-", str(block)))
+    # The tutorial's blocks build on each other.
+    name = block.page if block.page == "docs/tutorial.md" else str(block)
+    if not (project := home / "projects" / re.sub(r"\W", "-", name)).exists():
+        stage.write_project(project)
+    folders = [Path(sys.executable).parent, *[scene.path and scene.path()] * bool(scene.path)]
     command = ["bash", "-c", shell_script(block, scene), "bash"]
     command += [Path(__file__).with_name("snippet.py"), scene.before]
     command += [with_stand_ins(block.text), scene.after]
@@ -88,11 +92,12 @@ def test_a_block_runs(rig, reader, block):
         with stage.mirror(home / STATE, manifest) as url, open(home / "output", "wb") as output:
             env = {
                 "HOME": str(home),
-                "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin",
+                "PATH": ":".join([*map(str, folders), "/usr/local/bin:/usr/bin:/bin"]),
                 "LANG": "C.UTF-8",
                 "SSL_CERT_FILE": str(rig.ca),
                 "PINFOLD_REGISTRY_MIRRORS": url,
-                "PINFOLD_RUNSC": runsc if block.page == "docs/live.md" else "",
+                "PINFOLD_RUNSC": runsc if block.page == "docs/reference/live.md" else "",
+                "LITELLM_LOCAL_MODEL_COST_MAP": "True",
                 "API_KEY": "the-readers-key",
                 "API_URL": "https://api.allowed.test",
             }
@@ -102,4 +107,6 @@ def test_a_block_runs(rig, reader, block):
     status, output = rig.call(perform), (home / "output").read_text()
     assert status == 0, output
     assert re.search(scene.shows, output), output
+    shown = output_of(block).replace(r"example\.com", r"allowed\.test")
+    assert re.search(shown, output, re.MULTILINE), output
     assert "Traceback" not in output, output

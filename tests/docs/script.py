@@ -5,19 +5,26 @@ with the comment `# exits N` must exit with N. What is left out is still parsed,
 """
 
 import re
+from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
+from tests.agents import programs as agents
 from tests.docs.pages import commands
+from tests.rigs import docker_clients, harnesses
+from tests.rigs.kubernetes import programs as kubernetes
 from tests.rigs.network import TOKEN
 
 LEFT_OUT = {
-    r"pip install ": "it installs from the network, and the tests' environment has those extras",
+    r"pinfold setup$": "it changes the machine; see `scripts/test vm`",
+    r"harbor run .* -d ": "it needs the dataset and a model",
+    r"(python3 -m venv .*)?pip install ": "the tests' environment has those extras",
     r"sudo ": "it changes the machine",
     r"scripts/": "it installs from the network; .ci/run runs it",
-    r"(docker|helm|kubectl) |printf .*\|.*kubectl ": "it needs a cluster; see tests/cluster",
+    r"(docker|helm -n|kubectl) |printf .*\|.*kubectl ": "it needs a cluster; see tests/cluster",
     r"claude mcp add ": "it needs another maker's program",
-    r"pinfold docker ": "it needs Docker's clients; see `scripts/test docker`",
-    r"pinfold agent ": "it needs an agent and a model; see `scripts/test agents`",
+    r"pinfold docker (--socket|.* --build$)": "it runs until stopped; see `scripts/test docker`",
+    r"pinfold agent (?!.*--version)": "it needs a model; see `scripts/test agents`",
     r"export PINFOLD_DATABASE=|pinfold serve$": "that database is elsewhere; tests/service has one",
     r"pinfold serve --role ": "each runs on a machine of its own; see `scripts/test slow replicas`",
     r"pinfold image build -t (code-interpreter|e2b-default) ": "it installs from the network",
@@ -46,6 +53,7 @@ class Scene(NamedTuple):
     shows: str = ""  # A pattern for its output.
     server: bool = False
     needs: str = ""  # A program.
+    path: Callable[[], Path] | None = None  # Installs other makers' programs, and says where.
 
 
 CURL = """
@@ -67,39 +75,73 @@ box.files.write("app.py", "import os\n" + "\n" * 28 + "def f():\n    return y\n"
 diff = "--- a/app.py\n+++ b/app.py\n@@ -1 +1 @@\n-import os\n+import re\n"
 diff += "@@ -30,2 +30,2 @@\n def f():\n-    return x\n+    return z\n"
 """
+PNG = "print(Path('chart.png').read_bytes()[:4])"
 WATCHED = """
 box.files.mkdir("src")
 box.start("while sleep 0.02; do touch src/app.py; done").detach()
 """
 
+
+def docker():
+    return docker_clients.docker_cli() / "bin"
+
+
+def harness(name):
+    return lambda: harnesses.python_with(name).parent
+
+
 SCENES = [
-    Scene("README.md", "./agent.sh", shows=r"(?s)Bearer \*+.*\+agent was here"),
-    Scene("README.md", "base.fork()", shows=r"0\s+1\s+4"),
-    Scene("docs/build.md", "app:dev", shows="1 passed"),
-    Scene("docs/cli.md", "fix-everything", shows=r"(?s)1 passed.*trained on 1.*\+fixed"),
-    Scene("docs/e2b.md", "move_e2b.py", shows="total: 565"),
-    Scene("docs/gvisor.md", "dmesg", shows="Starting gVisor", needs="runsc"),
-    Scene("docs/images.md", "python -V", shows="Python 3"),
-    Scene("docs/library.md", "hello.py", shows="0 hello"),
-    Scene("docs/library.md", "make -j4", shows="made all\n0"),
-    Scene("docs/library.md", "files.watch", before=WATCHED, shows="app.py (added|changed)"),
-    Scene("docs/live.md", "fork(live", shows=r"41\s+42"),
-    Scene("docs/named.md", "pinfold start", shows=r"(?s)kept.*Running"),
-    Scene("docs/named.md", "Sandbox.open", shows="kept"),
-    Scene("docs/network.md", "git clone", after="cat public/README", shows="hello"),
-    Scene("docs/notebooks.md", "sales.csv", after="print(png[:4])", shows=r"(?s)'Feb'.*PNG"),
-    Scene("docs/notebooks.md", "stream_code", shows="Execution"),
-    Scene("docs/notebooks.md", "done.ipynb", after="cat done.ipynb", shows='"42"'),
-    Scene("docs/notebooks.md", "savefig", INTERPRETER, "print(png[:4])", "PNG", server=True),
-    Scene("docs/patch.md", "box.patch", DIFF, shows=r"(?s)patch_conflict app.py: hunk 2.*line 31"),
-    Scene("docs/remote.md", "pinfold.connect", "api_key = KEY", shows="42", server=True),
-    Scene("docs/remote.md", "migrate.sh", after="print(result.stdout)", shows="migrated"),
-    Scene("docs/secrets.md", "git clone", after="cat repo/README", shows="hello"),
-    Scene("docs/secrets.md", "Vault(", "token = 'a-token-of-some-length'"),
-    Scene("docs/server-api.md", "curl", CURL, shows=r"(?s)made test.*_complete", server=True),
-    Scene("docs/server.md", "SandboxSync", shows="Linux", server=True),
-    Scene("docs/snapshots.md", "box.rollback", shows="oops"),
-    Scene("docs/snapshots.md", "Pool(", "Sandbox(image='python:3.12-slim').snapshot('ready')"),
+    Scene("README.md", "base.fork_many", shows=r"0\s+1\s+4"),
+    Scene("docs/guides/benchmarks.md", "-a oracle", path=harness("harbor")),
+    Scene("docs/guides/benchmarks.md", "inspect eval", path=harness("others")),
+    Scene("docs/guides/code-interpreter.md", "sales.csv", after=PNG, shows="PNG"),
+    Scene("docs/guides/coding-agent.md", "--version", path=lambda: agents.prefix() / "bin"),
+    Scene("docs/guides/docker.md", "docker run", path=docker),
+    Scene("docs/guides/docker.md", "cli-plugins", path=docker),
+    Scene("docs/guides/docker.md", "compose up", path=docker),
+    Scene("docs/guides/docker.md", "pytest", shows="1 passed"),
+    Scene("docs/guides/e2b-opensandbox.md", "SandboxSync", server=True),
+    Scene(
+        "docs/guides/kubernetes.md", "helm template", path=lambda: Path(kubernetes.helm()).parent
+    ),
+    Scene("docs/guides/server.md", "pinfold.connect", server=True),
+    Scene("docs/reference/build.md", "app:dev", shows="1 passed"),
+    Scene("docs/reference/run.md", "fix-everything", shows=r"(?s)1 passed.*trained on 1.*\+fixed"),
+    Scene("docs/reference/gvisor.md", "dmesg", shows="Starting gVisor", needs="runsc"),
+    Scene("docs/reference/images.md", "python -V", shows="Python 3"),
+    Scene("docs/reference/python.md", "hello.py", shows="0 hello"),
+    Scene("docs/reference/python.md", "make -j4", shows="made all\n0"),
+    Scene(
+        "docs/reference/python.md", "files.watch", before=WATCHED, shows="app.py (added|changed)"
+    ),
+    Scene("docs/reference/live.md", "fork(live", shows=r"41\s+42"),
+    Scene("docs/reference/named.md", "pinfold start", shows=r"(?s)kept.*Running"),
+    Scene("docs/reference/named.md", "Sandbox.open", shows="kept"),
+    Scene("docs/reference/network.md", "git clone", after="cat public/README", shows="hello"),
+    Scene("docs/reference/notebooks.md", "stream_code", shows="Execution"),
+    Scene("docs/reference/notebooks.md", "done.ipynb", after="cat done.ipynb", shows='"42"'),
+    Scene(
+        "docs/reference/notebooks.md", "savefig", INTERPRETER, "print(png[:4])", "PNG", server=True
+    ),
+    Scene(
+        "docs/reference/patch.md",
+        "box.patch",
+        DIFF,
+        shows=r"(?s)patch_conflict app.py: hunk 2.*line 31",
+    ),
+    Scene("docs/reference/remote.md", "pinfold.connect", "api_key = KEY", shows="42", server=True),
+    Scene("docs/reference/remote.md", "migrate.sh", after="print(result.stdout)", shows="migrated"),
+    Scene("docs/reference/secrets.md", "git clone", after="cat repo/README", shows="hello"),
+    Scene("docs/reference/secrets.md", "Vault(", "token = 'a-token-of-some-length'"),
+    Scene(
+        "docs/reference/server-api.md", "curl", CURL, shows=r"(?s)made test.*_complete", server=True
+    ),
+    Scene("docs/reference/snapshots.md", "box.rollback", shows="oops"),
+    Scene(
+        "docs/reference/snapshots.md",
+        "Pool(",
+        "Sandbox(image='python:3.12-slim').snapshot('ready')",
+    ),
 ]
 
 

@@ -17,10 +17,6 @@ CELL = {"cell_type": "code", "source": "6 * 7", "id": "a", "metadata": {}, "outp
 PROJECT = {
     "test_app.py": TEST,
     "train.py": "import glob; print('trained on', len(glob.glob('../../datasets/*')))",
-    "agent.sh": """#!/bin/sh -e
-curl -sSf -H "Authorization: Bearer $API_KEY" https://api.allowed.test/reflect
-echo agent was here >notes
-""",
     "fix-everything.sh": "#!/bin/sh\necho fixed >notes\n",
     "migrate.sh": "#!/bin/sh\necho migrated\n",
     "Makefile": "all lint test docs:\n\t@echo made $@\n",
@@ -49,6 +45,7 @@ def write_project(folder):
         (folder / name).chmod(0o755 if name.endswith(".sh") else 0o644)
     left_by_runs = shutil.ignore_patterns("recorded*", "audits", "baseline.json", "__pycache__")
     shutil.copytree(TOP / "examples", folder / "examples", ignore=left_by_runs)
+    shutil.copytree(TOP / "deploy", folder / "deploy")
     (folder / "pytest.ini").write_text("[pytest]\nnorecursedirs = examples\n")
     with tarfile.open(folder / "rootfs.tar.gz", "w:gz") as tar:
         tar.add(folder / "data", "data")

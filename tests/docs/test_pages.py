@@ -1,7 +1,9 @@
 """What can be checked of the docs without running them. `scripts/test docs` runs their blocks."""
 
 import ast
+import itertools
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -21,14 +23,14 @@ from pinfold.evals.formats.config import load_config
 from pinfold.evals.record.session import make_adapter
 from pinfold.service import settings
 from tests.docs import script
-from tests.docs.pages import PAGES, TOP, anchors, blocks, commands, inline
+from tests.docs.pages import PAGES, TOP, anchors, blocks, commands, inline, output_of
 
 # git's, and those of Docker, Podman, Python, the Dockerfile's instructions and our own scripts.
 OTHERS_FLAGS = """
 --binary --git-dir --no-prefix --reference --separate-git-dir --shared --security-opt --authfile
 --ek --checksum --keep-git-dir --unpack
 --chmod --chown --exclude --link --mount --parents --security --quick --strict --exclude-editable
---map-auto --map-root-user --full --rounds --out --no-sandbox --targets
+--map-auto --map-root-user --full --rounds --out --no-sandbox --targets --user
 """
 
 
@@ -44,16 +46,35 @@ def test_links_lead_to_files_and_headings(page):
     assert broken == []
 
 
-def test_every_page_is_in_the_readme():
-    linked = {link.attrs["href"].partition("#")[0] for link in inline("README.md", "link_open")}
-    assert set(PAGES) - linked <= {"README.md"}
+def test_every_page_is_in_the_contents():
+    links = (link.attrs["href"].partition("#")[0] for link in inline("docs/README.md", "link_open"))
+    linked = {os.path.normpath(f"docs/{link}") for link in links}
+    assert set(PAGES) - linked == {"README.md", "docs/README.md"}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.startswith("docs/guides/")])
+def test_a_guide_opens_with_a_block_that_runs_and_its_output(page):
+    first = next(block for block in blocks() if block.page == page)
+    assert script.runs(first) and output_of(first)
+
+
+def test_all_output_that_is_shown_is_compared():
+    shown = [block for block in blocks("sh", "python") if output_of(block) and script.runs(block)]
+    assert len(shown) == len(blocks("text"))
+
+
+@pytest.mark.parametrize("term", ["environment variable", "bind mount", "port forward", "rootless"])
+def test_the_usual_terms_can_be_searched_for(term):
+    assert sum(term in (TOP / page).read_text().lower() for page in PAGES) > 1
 
 
 def test_every_block_is_of_a_kind_that_is_checked():
     """One with no language is a drawing or some output, and must not hold a command."""
-    known = {"sh", "python", "toml", "json", "yaml", ""}
+    known = {"sh", "python", "toml", "json", "yaml", "text", "help", ""}
     others = [(each.page, each.language) for each in blocks() if each.language not in known]
-    assert others == [("docs/images.md", "bash")]  # A Slurm job, which tests/images/slurm.py runs.
+    assert others == [
+        ("docs/guides/slurm.md", "bash")
+    ]  # A Slurm job, which tests/images/slurm.py runs.
     assert [str(b) for b in blocks("") if re.search(r"(?m)^\W*(pinfold|import) ", b.text)] == []
 
 
@@ -101,7 +122,8 @@ def test_shell_commands_parse(block):
             assert (TOP / path).exists(), path
         program = r'(?:^|/bin/|scripts/|"\$\(which )pinfold(?:\)")? '
         for rest in re.split(program, command.replace("\\\n", ""))[1:]:
-            parse(shlex.split(re.split(r" [&|<>]", rest)[0], comments=True))
+            words = shlex.split(rest, comments=True)
+            parse([*itertools.takewhile(lambda word: not word.startswith((*"&|<>",)), words)])
 
 
 def flags(command):
@@ -169,15 +191,18 @@ def questions(file):
 
 
 READERS = {
-    ("docs/cli.md", "toml"): lambda file: ConfigFile(str(file)),
-    ("docs/cluster.md", "yaml"): lambda file: chart_values(yaml.safe_load(file.read_text())),
-    ("docs/evals.md", "toml"): eval_config,
-    ("docs/evals.md", "json"): questions,
-    ("docs/mcp.md", "json"): lambda file: client_config(json.loads(file.read_text())),
-    ("docs/mcp.md", "toml"): lambda file: client_config(tomllib.loads(file.read_text())),
-    ("docs/troubleshooting.md", "yaml"): lambda file: workflow(yaml.safe_load(file.read_text())),
-    ("docs/server.md", "toml"): lambda file: settings.load(str(file), {}),
-    ("docs/server.md", "json"): lambda file: CreatePoolRequest.model_validate_json(
+    ("docs/reference/run.md", "toml"): lambda file: ConfigFile(str(file)),
+    ("docs/guides/kubernetes.md", "yaml"): lambda file: chart_values(
+        yaml.safe_load(file.read_text())
+    ),
+    ("docs/reference/evals.md", "toml"): eval_config,
+    ("docs/reference/evals.md", "json"): questions,
+    ("docs/reference/mcp.md", "json"): lambda file: client_config(json.loads(file.read_text())),
+    ("docs/reference/mcp.md", "toml"): lambda file: client_config(tomllib.loads(file.read_text())),
+    ("docs/guides/ci.md", "yaml"): lambda file: workflow(yaml.safe_load(file.read_text())),
+    ("docs/guides/server.md", "toml"): lambda file: settings.load(str(file), {}),
+    ("docs/reference/server.md", "toml"): lambda file: settings.load(str(file), {}),
+    ("docs/reference/server.md", "json"): lambda file: CreatePoolRequest.model_validate_json(
         file.read_text()
     ),
 }

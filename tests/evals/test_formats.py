@@ -55,7 +55,7 @@ def test_questions_read_the_same_however_they_were_saved(tmp_path, content):
         (f"{LINE}\n\n{{oops}}\n", "set:3: not JSON"),
         ('{"prompt": "a", "prompt": "b"}', "set:1: the key 'prompt' is there twice"),
         ('{"prompt": "a", "check": "true", "files": {"../x": ""}}', "set:1: .* must be relative"),
-        ('{"prompt": "a", "check": "true", "files": ".."}', "set:1: .* not a folder beneath"),
+        ('{"prompt": "a", "check": "true", "files": ".."}', "set:1: .* not a directory beneath"),
         (
             "prompt,expected\n\u041f\u043e\u0447\u0435\u043c\u0443,1\n".encode("cp1251"),
             "set:2: it is not valid UTF-8",

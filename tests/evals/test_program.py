@@ -41,7 +41,7 @@ def script(text, **more):
         ({"command": ["sh"]}, "as code"),
         ({"shell": True}, "no shell option"),
         ({"timeout_secs": 5}, "did you mean timeout_seconds"),
-        ({"workdir": "absent"}, "not a folder"),
+        ({"workdir": "absent"}, "not a directory"),
         ({"stdin": None}, "needs the table"),
         ({"input": "text"}, "never be sent"),
         ({"response_pointer": None}, "needs response_pointer"),

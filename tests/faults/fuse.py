@@ -35,11 +35,11 @@ def count_steps(path):
 
 def install(path):
     """In this process, and in every keeper and daemon that it starts."""
-    from pinfold.backends.named import calls
+    from pinfold.backends.named import rpc
     from pinfold.host import keeper_client
 
     start = f"import runpy; runpy.run_path({__file__!r})['count_steps']({path!r}); "
     keeper_client._BOOT = start + keeper_client._BOOT
     inherit = f"import runpy; runpy.run_path({__file__!r})['install']({path!r}); main()"
-    calls._BOOT = calls._BOOT.replace("main()", inherit)
+    rpc._BOOT = rpc._BOOT.replace("main()", inherit)
     count_steps(path)

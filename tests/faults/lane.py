@@ -1,4 +1,7 @@
-"""Inject faults until each has landed in each kind of work so many times. docs/reliability.md."""
+"""Inject faults until each has landed in each kind of work so many times.
+
+docs/internals/reliability.md.
+"""
 
 import argparse
 import itertools

@@ -1,4 +1,4 @@
-"""Fuzz Pinfold's parsers with atheris. docs/reliability.md has the method."""
+"""Fuzz Pinfold's parsers with atheris. docs/internals/reliability.md has the method."""
 
 import argparse
 import os

@@ -1,4 +1,7 @@
-"""The tests that `--runtime gvisor` leaves out, and why. docs/gvisor.md has the same for users."""
+"""The tests that `--runtime gvisor` leaves out, and why.
+
+docs/reference/gvisor.md has the same for users.
+"""
 
 _BY_REASON = {
     "the host's filter is not what judges a command's calls": [

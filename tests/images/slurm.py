@@ -14,11 +14,9 @@ REPO = Path(__file__).parents[2]
 def test_the_job_runs_with_no_ids_no_cgroups_and_a_home_that_it_cannot_write(tmp_path):
     home, scratch = Path(os.environ["NETWORK_HOME"]), tmp_path / "scratch"
     (script,) = re.findall(
-        r"```bash\n(#!/bin/bash\n#SBATCH.*?)```", (REPO / "docs/images.md").read_text(), re.S
+        r"```bash\n(#!/bin/bash\n#SBATCH.*?)```", (REPO / "docs/guides/slurm.md").read_text(), re.S
     )
-    script = script.replace("/shared/images", f"{home}/images").replace(
-        "python:3.12-slim", "debian"
-    )
+    script = script.replace("python:3.12-slim", "debian")
     scratch.mkdir()
     env = {"HOME": str(home), "TMPDIR": str(scratch), "SLURM_JOB_ID": "7"}
     env["PINFOLD_IMAGE_SHARING"] = os.environ["SHARING"]

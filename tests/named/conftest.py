@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from pinfold.backends.named import places
+from pinfold.backends.named import locations
 from pinfold.backends.named.backend import NamedBackend
 from tests.rigs.named import remove_all
 
@@ -17,8 +17,8 @@ def _no_daemon_is_left():
 def _no_sandbox_is_left():
     yield
     backend = NamedBackend()
-    for folder in places.stored(backend.state):
-        backend.open(places.id_of(folder)).remove(force=True)
+    for folder in locations.stored(backend.state):
+        backend.open(locations.id_of(folder)).remove(force=True)
 
 
 @pytest.fixture

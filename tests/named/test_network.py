@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from pinfold import InvalidError, Sandbox
-from pinfold.backends.named import calls
+from pinfold.backends.named import rpc
 from pinfold.backends.named.backend import NamedBackend
 from tests.rigs.named import holder_of, remove_all
 from tests.rigs.network import TOKEN, Rig, inside
@@ -101,5 +101,5 @@ def test_hosts_are_allowed_and_denied_while_it_runs_and_stay_so(rig, user):
 
 
 def test_a_caller_in_another_network_namespace_gets_another_daemon(rig, state):
-    assert calls.daemon_address(state) == calls.daemon_address(state)
-    assert rig.call(calls.daemon_address, state) != calls.daemon_address(state)
+    assert rpc.daemon_address(state) == rpc.daemon_address(state)
+    assert rig.call(rpc.daemon_address, state) != rpc.daemon_address(state)

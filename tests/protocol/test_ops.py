@@ -1,4 +1,4 @@
-"""The schema, execd's handlers and docs/protocol.md say the same."""
+"""The schema, execd's handlers and docs/internals/protocol.md say the same."""
 
 import ast
 import inspect
@@ -12,7 +12,7 @@ import pytest
 from pinfold.execd import main
 from pinfold.protocol import VERSION, ops
 
-PAGE = (Path(__file__).parents[2] / "docs/protocol.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/internals/protocol.md").read_text()
 
 
 def fields(shape):

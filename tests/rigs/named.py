@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pinfold import StateError
-from pinfold.backends.named import places
+from pinfold.backends.named import locations
 from pinfold.backends.named.backend import NamedBackend
 from pinfold.host.state import state_dir
 from pinfold.kernel.process import pidfd_open, pidfd_send_signal
@@ -40,9 +40,9 @@ def end_daemons(state):
 def remove_all(daemons=True):
     """No named sandbox of this state directory is left, and no daemon."""
     backend = NamedBackend()
-    for folder in places.stored(backend.state):
+    for folder in locations.stored(backend.state):
         with suppress(StateError):  # It has gone with its owner, or by itself.
-            backend.open(places.id_of(folder)).remove(force=True)
-    assert places.stored(backend.state) == []
+            backend.open(locations.id_of(folder)).remove(force=True)
+    assert locations.stored(backend.state) == []
     if daemons:
         end_daemons(state_dir())

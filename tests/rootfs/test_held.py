@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from pinfold.rootfs.obeyed import is_obeyed
+from pinfold.rootfs.tool_config import is_obeyed
 from tests.cli.rig import tree, write
 from tests.support import eventually
 

@@ -157,13 +157,13 @@ def test_a_bad_share_is_refused(user, flags, said):
 def test_the_home_is_the_workspace_only_when_named_in_full(user):
     assert "holds your home" in user.refused(cwd=user.home)
     assert "/ cannot be" in user.refused(cwd="/")
-    assert "system folder" in user.refused(cwd="/etc")
+    assert "system directory" in user.refused(cwd="/etc")
     user.run("touch ~/meant", "--workspace", user.home)
     assert (user.home / "meant").exists()
 
 
 def test_a_home_is_known_by_its_owner_when_the_variable_says_otherwise(user):
-    assert "is a home folder" in user.refused(cwd=pwd.getpwuid(os.geteuid()).pw_dir)
+    assert "is a home directory" in user.refused(cwd=pwd.getpwuid(os.geteuid()).pw_dir)
 
 
 @pytest.mark.parametrize("flags", [[], ["--apply"]])

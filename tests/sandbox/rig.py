@@ -26,12 +26,10 @@ def refused(code, kind=None, match=None):
 
 
 def _documented(code):
-    kinds, kind = [], None
-    for row in (Path(__file__).parents[2] / "docs/library.md").read_text().splitlines():
-        if found := re.match(r"\| (?:`(\w+Error)` )?\|([^|]*)", row):
-            kind = found[1] or kind
-            kinds += [getattr(pinfold, kind)] if kind and f"`{code}`" in found[2] else []
-    return tuple(kinds)
+    rows = (Path(__file__).parents[2] / "docs/reference/errors.md").read_text().splitlines()
+    cells = [row.split("|") for row in rows if row.startswith("|")]
+    found = " ".join(each[2] for each in cells if f"`{code}`" in each[1])
+    return tuple(getattr(pinfold, name) for name in re.findall(r"\w+Error", found))
 
 
 def output(box, command, **options):

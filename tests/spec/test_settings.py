@@ -1,10 +1,8 @@
 """What has to name each setting for itself agrees with the table."""
 
 import inspect
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -13,7 +11,6 @@ from pinfold.cli.settings import as_arguments
 from pinfold.spec.sandbox import make_spec
 from pinfold.spec.settings import ARGUMENTS, FLAGS, SERVER, SETTINGS, having
 
-DOCS = Path(__file__).parents[2] / "docs"
 OF_THE_SERVER = {"pool": None, "entrypoint": None, "timeout": None, "metadata": None}
 
 
@@ -32,12 +29,6 @@ def test_a_sandbox_takes_exactly_the_tables_arguments(kind):
 def test_a_server_takes_exactly_those_that_are_marked_for_it(kind):
     marked = {row.name: row.default for row in having(SERVER)}
     assert defaults(kind.sandbox) == marked | OF_THE_SERVER
-
-
-def test_the_manual_has_every_argument():
-    for page, names in (("library", ARGUMENTS), ("remote", [row.name for row in having(SERVER)])):
-        cells = re.findall(r"^\| (.*?) \|", (DOCS / f"{page}.md").read_text(), re.MULTILINE)
-        assert set(names) - set(re.findall(r"`(\w+)`", " ".join(cells))) == set()
 
 
 def test_no_two_rows_share_a_spelling_and_each_overrules_real_flags():

@@ -78,7 +78,7 @@ def test_every_setting_comes_back_as_it_was(settings):
 
 
 def test_every_key_is_documented():
-    page = (Path(__file__).parents[2] / "docs/state.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/internals/state.md").read_text()
     document = json.loads(encode(decode(FIRST)))
     sections = [document[name] for name in document.keys() - {"format", "settings"}]
     assert [key for keys in (document, *sections) for key in keys if f"`{key}`" not in page] == []

@@ -21,8 +21,8 @@ from pinfold.backends.local import origin
 from pinfold.build import copying, dockerfile, fetching, modes, mounts, running
 from pinfold.build.context import read_context
 from pinfold.build.dockerfile import Dockerfile, Step, at, invalid
+from pinfold.build.scope import BuildScope, stored, turn
 from pinfold.build.settings import StageConfig, absolute
-from pinfold.build.site import Site, stored, turn
 from pinfold.build.stages import BuildPlan, declare
 from pinfold.concurrency import cancellation
 from pinfold.host.keeper_client import owner
@@ -42,7 +42,7 @@ _PROXIES = re.compile(r"(HTTP|HTTPS|FTP|NO|ALL)_PROXY", re.IGNORECASE)
 
 
 def build(
-    request: BuildRequest, listener: Listener | None = None, site: Site | None = None
+    request: BuildRequest, listener: Listener | None = None, site: BuildScope | None = None
 ) -> Image:
     for name in request.names:
         reference.parse_tag(name)
@@ -52,7 +52,7 @@ def build(
     for message in unused_arguments(request, file):
         warnings.warn(message, PinfoldWarning, stacklevel=2)
     request = request._replace(context=context.folder)
-    return run(request, file, context.ignore, listener, site or Site())
+    return run(request, file, context.ignore, listener, site or BuildScope())
 
 
 def unused_arguments(request: BuildRequest, file: Dockerfile) -> list[str]:
@@ -63,7 +63,11 @@ def unused_arguments(request: BuildRequest, file: Dockerfile) -> list[str]:
 
 
 def run(
-    request: BuildRequest, file: Dockerfile, ignore: str, listener: Listener | None, site: Site
+    request: BuildRequest,
+    file: Dockerfile,
+    ignore: str,
+    listener: Listener | None,
+    site: BuildScope,
 ) -> Image:
     """For a Dockerfile that has been read."""
     plan = BuildPlan(file, check_env(request.arguments), request.target)
@@ -88,7 +92,7 @@ class _Build:
         ignore: str,
         leases: ExitStack,
         listener: Listener | None,
-        site: Site,
+        site: BuildScope,
     ) -> None:
         self._listener = listener
         self._site = site

@@ -39,7 +39,7 @@ class Context(NamedTuple):
 def read_context(request: BuildRequest) -> Context:
     folder, file = os.path.realpath(request.context), request.file
     if not os.path.isdir(folder):
-        raise InvalidError(f"the context {printable(request.context)} is not a folder")
+        raise InvalidError(f"the context {printable(request.context)} is not a directory")
     usual = [f"{folder}/{name}" for name in ("Dockerfile", "dockerfile", "Containerfile")]
     path = file or next(filter(os.path.lexists, usual), usual[0])
     text, ignore = _read(path, None if file else folder), ""
@@ -55,7 +55,9 @@ def _read(path: str, folder: str | None) -> bytes:
     if folder is not None and os.path.lexists(path):
         inside = os.path.realpath(path).startswith(os.path.join(os.path.realpath(folder), ""))
         if not (inside and os.path.isfile(path)):
-            raise InvalidError(f"{printable(path)} is not a file, or is a link out of its folder")
+            raise InvalidError(
+                f"{printable(path)} is not a file, or is a link out of its directory"
+            )
     try:
         with open(path, "rb") as file:
             return file.read(dockerfile.MAX_BYTES + 1)

@@ -126,7 +126,7 @@ class _Writer:
             missing.append(real)
             real = split(real)[0]
         if real not in self._made and node and not node.layers:
-            raise failed(f"'/{printable(real, 300)}' is in the way, and is not a folder")
+            raise failed(f"'/{printable(real, 300)}' is in the way, and is not a directory")
         for path in reversed(missing):
             self._write(CopyEntry(path, tarfile.DIRTYPE, 0o755, (0, 0), int(time.time())))
         self._made.add(real)
@@ -143,7 +143,7 @@ class _Writer:
                 if there and there.layers:
                     continue  # Such as /bin, which must stay a link to usr/bin.
             if there and bool(there.layers) != is_folder:
-                kinds = "a file with a folder" if is_folder else "a folder with a file"
+                kinds = "a file with a directory" if is_folder else "a directory with a file"
                 raise failed(f"cannot replace {kinds} at '/{printable(path, 300)}'")
             link = join(self._target, item.link) if item.kind == tarfile.LNKTYPE else item.link
             text = self._copy["mode"]

@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 from pinfold.backends.local import origin
 from pinfold.build import running
 from pinfold.build.dockerfile import Step, invalid, unsupported
-from pinfold.build.site import Site
+from pinfold.build.scope import BuildScope
 from pinfold.host.state import state_dir
 from pinfold.images import limits
 from pinfold.spec.errors import printable
@@ -91,7 +91,7 @@ def _job(step: Step, url: str, checksum: str) -> tuple[list[str], dict[str, str]
 
 
 def fetch(
-    step: Step, url: str, checksum: str, options: Mapping[str, Any], holder: str, site: Site
+    step: Step, url: str, checksum: str, options: Mapping[str, Any], holder: str, site: BuildScope
 ) -> tuple[list[str], str]:
     """Layers, which last as long as `holder`, and the path in them of what was fetched."""
     command, env, path = _job(step, url, checksum)

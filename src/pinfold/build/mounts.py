@@ -13,8 +13,8 @@ from contextlib import ExitStack, closing, suppress
 from pinfold.backends.local.handle import LocalHandle
 from pinfold.backends.local.unix_sockets import Acceptor, listen_inside, require_sockets, splice
 from pinfold.build.dockerfile import Step, invalid, unsupported
+from pinfold.build.scope import turn
 from pinfold.build.settings import absolute
-from pinfold.build.site import turn
 from pinfold.client.blocking import Sandbox
 from pinfold.host.keeper_client import owner
 from pinfold.host.state import state_dir

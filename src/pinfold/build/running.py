@@ -15,8 +15,8 @@ from pinfold.backends.local.network import lacked_network
 from pinfold.backends.local.snapshots import Unstored
 from pinfold.build.dockerfile import Step
 from pinfold.build.mounts import Mounts
+from pinfold.build.scope import BuildScope
 from pinfold.build.settings import StageConfig
-from pinfold.build.site import Site
 from pinfold.client.blocking import Process, Sandbox, wrap_sandbox
 from pinfold.client.sandbox import sandbox_over
 from pinfold.concurrency.cancellation import Cancellable
@@ -34,7 +34,7 @@ _LONGEST_LINE = 2000
 
 @contextmanager
 def sandbox(
-    spec: Spec, image: str | None, site: Site, container: Container | None = None
+    spec: Spec, image: str | None, site: BuildScope, container: Container | None = None
 ) -> Iterator[tuple[Sandbox, LocalHandle]]:
     # With the root as the workspace, there is no /workspace unless the Dockerfile makes one.
     source = Unstored(origin.bare(image, workspace="/")) if image else None
@@ -76,7 +76,7 @@ def run(
     options: Mapping[str, Any],
     holder: str,
     say: Callable[[str], None] | None,
-    site: Site,
+    site: BuildScope,
     mounts: Mounts,
 ) -> list[str]:
     """Gives the new layer's folder, which lasts as long as `holder`."""

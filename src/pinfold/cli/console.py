@@ -32,7 +32,7 @@ def console(port: int, no_open: bool) -> None:
     import webbrowser
 
     with needing("server", "the console"):
-        from pinfold.api.laptop.app import serve
+        from pinfold.api.local_console.app import serve
 
     def ready(link: str, page: str) -> None:
         say("the console is open until Ctrl-C. Whoever has this link controls your sandboxes:")

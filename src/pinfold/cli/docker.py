@@ -37,11 +37,11 @@ _FOR_OTHER_ENGINES = ("DOCKER_CONTEXT", "DOCKER_TLS_VERIFY", "DOCKER_TLS", "DOCK
     "path",
     type=click.Path(),
     metavar="PATH",
-    help="Serve there, until this is stopped.",
+    help="Serve Docker's API on this socket until stopped.",
 )
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 def docker(path: str | None, command: tuple[str, ...], **flags: Any) -> None:
-    """Run a command whose Docker is Pinfold.
+    """Run a Docker client against Pinfold, with no Docker engine.
 
     The flags are imposed on every container and build. By default, those reach the internet, but
     no private address. Containers outlive the command.
@@ -75,12 +75,12 @@ def docker(path: str | None, command: tuple[str, ...], **flags: Any) -> None:
 
 
 def _listener(path: str) -> socket.socket:
-    from pinfold.backends.named import places
+    from pinfold.backends.named import locations
 
     if len(os.fsencode(path)) > MAX_SOCKET_PATH:
         raise InvalidError(f"a socket's path has at most {MAX_SOCKET_PATH} bytes")
     with suppress(FileNotFoundError):
-        if other := places.connect(path):
+        if other := locations.connect(path):
             other.close()
             raise HostError(f"something already serves {printable(path)}")
         if stat.S_ISSOCK(os.lstat(path).st_mode):
@@ -100,7 +100,7 @@ def _listener(path: str) -> socket.socket:
 def _served(
     path: str, imposed: dict[str, Any], secrets: dict[str, str]
 ) -> Iterator[_socket.socket]:
-    from pinfold.backends.named import calls
+    from pinfold.backends.named import rpc
     from pinfold.host import wire
     from pinfold.host.state import state_dir
 
@@ -110,10 +110,10 @@ def _served(
         with _listener(path) as listener:
             held.callback(os.unlink, path)
             for last in (False, True):
-                held.callback(wire.hang_up, daemon := calls.daemon(state_dir()))
-                calls.send(daemon, "", "service", arguments, [listener.fileno()])
+                held.callback(wire.hang_up, daemon := rpc.daemon(state_dir()))
+                rpc.send(daemon, "", "service", arguments, [listener.fileno()])
                 try:
-                    calls.answer(daemon)
+                    rpc.answer(daemon)
                     break
                 except StateError as error:  # It may have been about to exit.
                     if last or error.code != "sandbox_lost":

@@ -90,7 +90,7 @@ def _session(config: EvalConfig, out: str | None = None) -> Recorder:
 @_config
 @dir_option("--out", "-o", help="Where the bundle goes, in place of [dataset] path.")
 @_count("--jobs", "-j", type=click.IntRange(1, 256), help="Attempts at once.")
-@_count("--repeats", type=click.IntRange(1, MAX_REPEATS), help="Attempts an item.")
+@_count("--repeats", type=click.IntRange(1, MAX_REPEATS), help="Attempts for each item.")
 @click.option("--resume", is_flag=True, help="Keep the answers of a run that did not finish.")
 @click.option("--synthetic", is_flag=True, help="Mark the bundle as made-up data.")
 @click.option("--note", metavar="TEXT", help="A remark to keep in the manifest.")

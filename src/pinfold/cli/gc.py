@@ -36,7 +36,7 @@ def gc(as_json: bool) -> None:
         for line in cleared.notices + cleared.problems:
             say(line)
         counts = {
-            "abandoned folders": cleared.folders,
+            "abandoned directories": cleared.folders,
             "unused layers": cleared.layers,
             "holds of deleted snapshots": cleared.holds,
             "bytes of unfinished images": cleared.image_bytes,

@@ -102,7 +102,7 @@ def push(name: str) -> None:
 def import_(path: str, name: str, select: str | None, platform: str | None) -> None:
     """Store PATH as the image NAME, and print its id.
 
-    PATH is a root filesystem, an OCI layout or the output of `docker save`: a folder, a tar
+    PATH is a root filesystem, an OCI layout or the output of `docker save`: a directory, a tar
     (compressed or not), or - for standard input.
 
     \b
@@ -123,7 +123,10 @@ def import_(path: str, name: str, select: str | None, platform: str | None) -> N
 @click.option("--tag", "-t", "names", metavar="NAME", multiple=True, help="Name the image.")
 @file_option("--file", "-f", help="Default: DIR/Dockerfile. - is standard input.")
 @click.option(
-    "--build-arg", metavar="NAME[=VALUE]", multiple=True, help="Set an ARG, or pass your variable."
+    "--build-arg",
+    metavar="NAME[=VALUE]",
+    multiple=True,
+    help="Set an ARG, or pass on your environment variable.",
 )
 @click.option("--target", metavar="STAGE", help="Build this stage, not the last.")
 @click.option(
@@ -198,7 +201,7 @@ build.params += (run_option(row.flag, _HELP.get(row.flag)) for row in having(BUI
 @image.command()
 @click.argument("ref")
 @click.argument("path", type=PATH)
-@click.option("--folder", is_flag=True, help="Write an OCI layout folder instead of a tar.")
+@click.option("--folder", is_flag=True, help="Write an OCI layout directory instead of a tar.")
 def export(ref: str, path: str, folder: bool) -> None:
     """Write an image to PATH, or to standard output for -.
 

@@ -178,7 +178,9 @@ def _facts(handle: NamedHandle) -> dict[str, Any]:
 
 
 @click.command()
-@click.option("--share-workspace", is_flag=True, help="Use the same host folder, and not a copy.")
+@click.option(
+    "--share-workspace", is_flag=True, help="Use the same host directory, and not a copy."
+)
 @live_flag
 @sandbox_argument
 @click.argument("name", required=False)

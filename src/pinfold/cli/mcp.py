@@ -25,7 +25,7 @@ _PULL_PATIENCE = 2
 _LAST_SECONDS = 600  # For clearing away, in case a server never answers.
 _ENDINGS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
 _HELP = {
-    "workspace": "The folder that the agent may change. Default: the current one.",
+    "workspace": "The directory that the agent may change. Default: the current one.",
     "cwd": "Where commands start, inside.",
     "timeout": "The longest that one command or cell may take.",
     "review": "Hold the workspace's changes back. It needs --save-diff.",

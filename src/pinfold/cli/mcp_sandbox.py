@@ -96,7 +96,7 @@ def here(settings: dict[str, Any]) -> Opened:
     if arguments["review"]:
         terms.notes.append("Changes to the workspace are held back for the user to review.")
     elif terms.shares_folder:
-        terms.notes.append("The workspace is the user's real folder.")
+        terms.notes.append("The workspace is the user's real directory.")
 
     def finish() -> None:
         if handle.state is State.CREATED:
@@ -139,7 +139,7 @@ def _project(workspace: str) -> str:
             raise
         raise InvalidError(
             f"the client started this server in {printable(os.getcwd())}, which is no project's "
-            "folder. Add --workspace with a project's absolute path, or --no-workspace.",
+            "directory. Add --workspace with a project's absolute path, or --no-workspace.",
             error.code,
         ) from None
 

@@ -68,7 +68,7 @@ def _explain(error: OSError) -> str:
         try:
             os.getcwd()
         except FileNotFoundError:
-            return "the current folder no longer exists; cd to one that does"
+            return "the current directory no longer exists; cd to one that does"
     return f"{error.filename or 'cannot go on'}: {error.strerror or error}"
 
 

@@ -43,7 +43,7 @@ def allow(targets: Targets, sandbox: str, hosts: tuple[str, ...]) -> None:
 @click.argument("hosts", metavar="TARGET...", nargs=-1, required=True)
 @with_targets
 def deny(targets: Targets, sandbox: str, hosts: tuple[str, ...]) -> None:
-    """Keep a sandbox from hosts, and cut its connections.
+    """Block hosts for a sandbox, and close its connections to them.
 
     A target is a host, *.DOMAIN or an address range. A named sandbox keeps the rule.
 

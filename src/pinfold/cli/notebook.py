@@ -16,7 +16,7 @@ from pinfold.cli.flags import PATH, given, run_option
 from pinfold.cli.messages import INTERRUPTED, say, write_all
 from pinfold.cli.progress import counting
 from pinfold.rootfs.mount import follow_links, within
-from pinfold.spec.errors import FileError, InvalidError, StateError, printable
+from pinfold.spec.errors import FileError, InvalidError, StateError, printable, suppress_code
 from pinfold.spec.limits import parse_size
 from pinfold.spec.settings import FLAGS, FOREGROUND
 
@@ -73,7 +73,7 @@ def notebook() -> None:
     metavar="OUT.ipynb",
     type=PATH,
     required=True,
-    help="It may be IN. - is standard output.",
+    help="Where to save it, which may be IN. Use - for standard output.",
 )
 @click.option("--kernel", metavar="NAME", help="A kernel or a language. Default: the notebook's.")
 @click.option("--timeout", metavar="SECONDS", help="The longest that one cell may take.")
@@ -137,7 +137,7 @@ def _saver(output: str, settings: dict[str, Any]) -> Iterator[Callable[[bytes], 
     elif os.path.exists(real) and not os.path.isfile(real):
         problem = "is not a plain file"
     elif not (os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)):
-        problem = "cannot be written: its folder is missing, or is not yours"
+        problem = "cannot be written: its directory is missing, or is not yours"
     if problem:
         raise InvalidError(f"the output {printable(output)} {problem}")
     mode = os.stat(real).st_mode & 0o777 if os.path.exists(real) else 0o666
@@ -160,11 +160,8 @@ def _saver(output: str, settings: dict[str, Any]) -> Iterator[Callable[[bytes], 
 
 def _context(box: Sandbox, names: list[str]) -> CodeContext:
     for name in names[:-1]:
-        try:
+        with suppress_code("unknown_language"):
             return box.create_context(name)
-        except InvalidError as error:
-            if error.code != "unknown_language":
-                raise
     return box.create_context(names[-1])
 
 
@@ -248,12 +245,9 @@ def _start_lab(box: Sandbox, port: int, token: str) -> Process:
     for python in pythons.candidates():
         process = box.start([python, kernel.MAIN, "lab", str(port)], env={"JUPYTER_TOKEN": token})
         for _ in range(_LAB_PATIENCE * 10):
-            try:
+            with suppress_code("still_running"):
                 result = process.wait(0.1)
                 break
-            except StateError as error:
-                if error.code != "still_running":
-                    raise
             if _listens(box, port):
                 return process
         else:

@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pinfold.cli.messages import say, write_all
 from pinfold.host.state import state_dir
 from pinfold.network.questions import Questions
-from pinfold.rootfs.obeyed import changed_since, now
+from pinfold.rootfs.tool_config import changed_since, now
 
 _POLL_SECONDS = 0.25
 

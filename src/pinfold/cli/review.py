@@ -38,9 +38,9 @@ def diff_path(settings: dict[str, Any]) -> str:
     if any(within(link.dest, top) for link in links for top in writable_folders(settings)):
         problem = "leads through a link that a sandbox could have made"
     elif os.path.isdir(path):
-        problem = "is a folder"
+        problem = "is a directory"
     elif not os.access(path if os.path.exists(path) else os.path.dirname(real), os.W_OK):
-        problem = "cannot be written: its folder is missing, or is not yours"
+        problem = "cannot be written: its directory is missing, or is not yours"
     else:
         return path
     raise InvalidError(f"save-diff {printable(path)} {problem}")

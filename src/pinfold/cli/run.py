@@ -32,13 +32,13 @@ def run_and_exit(flags: dict[str, Any], command: list[str]) -> NoReturn:
 
 def _re_enter(flags: dict[str, Any], command: list[str]) -> int:
     """A sandbox that exists has its own settings, whatever pinfold.toml is in this directory."""
-    from pinfold.backends.named import calls, places
+    from pinfold.backends.named import locations, rpc
     from pinfold.host.state import state_dir
     from pinfold.spec.checks import check_name
 
-    folder = places.named(state := state_dir(), check_name(flags["name"]))
-    if not (folder and places.is_served(folder)):
-        calls.daemon(state).close()  # It starts while the rest is imported.
+    folder = locations.named(state := state_dir(), check_name(flags["name"]))
+    if not (folder and locations.is_served(folder)):
+        rpc.daemon(state).close()  # It starts while the rest is imported.
     from pinfold.cli import run_named
 
     if not folder or "config" in flags:
@@ -68,9 +68,9 @@ def _run(flags: dict[str, Any], command: list[str]) -> int:
     if not command and not ("image" in settings or "snapshot" in settings):
         raise InvalidError("give a command, as in: pinfold run -- pytest -q")
     handle = create(arguments, command[0] if command else "")
-    from pinfold.backends.named.plain import Door
+    from pinfold.backends.named.unnamed import ControlSocket
     from pinfold.cli.foreground import Foreground
-    from pinfold.cli.tidings import Tidings
+    from pinfold.cli.run_notices import RunNotices
     from pinfold.concurrency.waiting import drive
 
     if "save-diff" in settings:
@@ -79,7 +79,7 @@ def _run(flags: dict[str, Any], command: list[str]) -> int:
         diff_path(settings)  # Refused now, and not after an hour's work.
     box, handle.awaits_deletion = start(handle), False
     foreground = Foreground(handle.channel(), handle.spec.runtime, handle.spec.env)
-    door = Door(handle, command)
+    control = ControlSocket(handle, command)
     try:
         for port, host_port in ports:
             chosen = drive(box.publish(port, host_port))
@@ -89,7 +89,9 @@ def _run(flags: dict[str, Any], command: list[str]) -> int:
             raise InvalidError("entrypoint needs an image")
         words = handle.about.command(command, settings.get("entrypoint"))
         spec = handle.spec
-        with Tidings(handle.id, spec.workspace, spec.ask, spec.hold_config, spec.review) as tidings:
+        with RunNotices(
+            handle.id, spec.workspace, spec.ask, spec.hold_config, spec.review
+        ) as run_notices:
             result = foreground.run(
                 words, timeout=timeout, ssh_agent=bool(settings.get("ssh-agent"))
             )
@@ -101,11 +103,11 @@ def _run(flags: dict[str, Any], command: list[str]) -> int:
             foreground.finish()
             review(changes, settings)
     finally:
-        door.close()
+        control.close()
         drive(box.close())
         foreground.finish()
     report(handle, settings, result.cause)
-    tidings.conclude(stopped=True)
+    run_notices.conclude(stopped=True)
     if offline:
         say(OFFLINE)
     if result.signal == _signal.SIGINT:

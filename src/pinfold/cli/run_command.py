@@ -29,8 +29,8 @@ class Run(click.Command):
 def run(command: tuple[str, ...], **flags: Any) -> None:
     """Run a command in a sandbox.
 
-    It can change the current folder, and read the system folders and your tools. It has no network,
-    none of your other files, and none of your variables.
+    It can change the current directory, and read the system directories and your tools. It has no
+    network, none of your other files, and none of your environment variables.
 
     The exit status is the command's: 124 for a timeout, 125 if Pinfold itself fails, 126 if the
     command cannot be run, and 127 if it is not found.

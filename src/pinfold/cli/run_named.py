@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from pinfold.backends.named import places
+from pinfold.backends.named import locations
 from pinfold.backends.named.backend import NamedBackend
 from pinfold.backends.named.handle import NamedHandle
 from pinfold.cli import reporting
@@ -31,7 +31,7 @@ def enter(settings: dict[str, Any], program: str = "", **more: Any) -> NamedHand
     definition: Definition = {"programs": [os.path.abspath(program)] if "/" in program else []}
     given: dict[str, Any] = {}
     defaults: dict[str, Any] = {}
-    exists = places.named(backend.state, name)
+    exists = locations.named(backend.state, name)
     if not exists or settings.keys() - {"name", "detach", "cwd", "entrypoint", "no-config"}:
         from pinfold.cli import settings as read
 
@@ -130,7 +130,7 @@ def place_inside(handle: NamedHandle) -> str | None:
 def foreground(handle: NamedHandle, settings: dict[str, Any], words: list[str], **how: Any) -> int:
     """Run a command in a sandbox that has been entered, leave that, and say what is worth it."""
     from pinfold.cli.foreground import Foreground
-    from pinfold.cli.tidings import Tidings
+    from pinfold.cli.run_notices import RunNotices
 
     own = handle.settings
     online = isinstance(own["network"], dict)
@@ -138,7 +138,7 @@ def foreground(handle: NamedHandle, settings: dict[str, Any], words: list[str], 
     command = Foreground(handle.channel(), own["runtime"], own["env"], outlived=True)
     try:
         asks, holds = own.get("ask", False), own.get("hold_config", False)
-        with Tidings(handle.id, own["workspace"], asks, holds, own["review"]) as tidings:
+        with RunNotices(handle.id, own["workspace"], asks, holds, own["review"]) as run_notices:
             result = command.run(words, ssh_agent=bool(settings.get("ssh-agent")), **how)
         stops = holds and handle.name is not None and handle.ask("is_last")[0]
         offline = bool(result.exit_code) and not online and handle.ask("lacked_network")[0]
@@ -158,7 +158,7 @@ def foreground(handle: NamedHandle, settings: dict[str, Any], words: list[str], 
     reporting.say_cause(result.cause, limits | settings)
     if log is not None:
         reporting.say_blocked(log)
-    tidings.conclude(stops)
+    run_notices.conclude(stops)
     if offline:
         way = f"`pinfold allow {handle.name or handle.id} HOST` gives it one host"
         say(f"the command tried to use the network, and the sandbox has none; {way}")

@@ -217,7 +217,7 @@ def _place(text: str) -> tuple[str | None, str]:
 @place_argument("target")
 @with_targets
 def cp(targets: Targets, source: str, target: str, as_json: bool) -> None:
-    """Copy a file or a folder to or from a sandbox.
+    """Copy a file or a directory to or from a sandbox.
 
     One of the two is SANDBOX:PATH, where a relative path starts at the workspace.
 

@@ -26,12 +26,12 @@ from pinfold.spec.runtimes import RUNTIMES
     multiple=True,
     help="A key that clients must give. Other users of this machine can see it: prefer a file.",
 )
-@file_option("--api-key-file", help="Keys, one a line. With no key, one is made.")
+@file_option("--api-key-file", help="A file with one key on each line. The default is a new key.")
 @dir_option(
     "--allow-host-path",
     "allow_host_paths",
     multiple=True,
-    help="Let sandboxes mount folders under this one.",
+    help="Let sandboxes mount directories under this one.",
 )
 @click.option(
     "--allow-network",
@@ -63,7 +63,7 @@ from pinfold.spec.runtimes import RUNTIMES
     metavar="URL",
     help="Keep the records in postgresql://…. For one with a password, use PINFOLD_DATABASE.",
 )
-@click.option("--role", type=click.Choice(["api", "node"]), help="Be this part of a cluster.")
+@click.option("--role", type=click.Choice(["api", "node"]), help="Run as this part of a cluster.")
 @click.option("--node-service", metavar="NAME", help="api: the nodes' Service in Kubernetes.")
 @click.option(
     "--node", "nodes", metavar="HOST[:PORT]", multiple=True, help="api: a node, without Kubernetes."

@@ -36,9 +36,9 @@ def _carry_out(steps: list[Step], yes: bool) -> None:
 @click.option("--undo", is_flag=True, help="Take back what was set up for you, but for packages.")
 @click.option("--print", "only_print", is_flag=True, help="Only print a script for root to run.")
 def setup(yes: bool, undo: bool, only_print: bool) -> None:
-    """Give this machine and user what Pinfold needs.
+    """Set up this machine and user for Pinfold.
 
-    That is any of packages, subordinate ids, an AppArmor profile and cgroup delegation. It shows
+    It may add packages, subordinate ids, an AppArmor profile and cgroup delegation. It shows
     the commands, asks, and runs them with sudo. The exit status is 1 if still no sandbox can start.
 
     \b

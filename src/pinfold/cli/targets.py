@@ -51,17 +51,17 @@ class Targets:
         """None if it can only be a server's."""
         if not self._looks_here:
             return None
-        from pinfold.backends.named import places
+        from pinfold.backends.named import locations
         from pinfold.backends.named.handle import NamedHandle
 
-        found = places.matching(state := state_path(), ref)
-        whole = any(places.id_of(f) == ref.lower() or places.named(state, ref) for f in found)
+        found = locations.matching(state := state_path(), ref)
+        whole = any(locations.id_of(f) == ref.lower() or locations.named(state, ref) for f in found)
         if not whole and self.has_server:
             if self.prefers_server or not found:
                 return None
             if any(each.id.startswith(ref.lower()) for each in self.server.list()):
                 raise _unclear("more than one sandbox's", ref)
-        return NamedHandle(state, places.find(state, ref))
+        return NamedHandle(state, locations.find(state, ref))
 
     def remote_id(self, start: str) -> str:
         if len(start) >= _ID_LENGTH:

@@ -14,7 +14,11 @@ if TYPE_CHECKING:
     from pinfold.rootfs.volumes import Volumes
 
 _tenant = click.option(
-    "--tenant", metavar="NAME", default="default", show_default=True, help="Whose it is."
+    "--tenant",
+    metavar="NAME",
+    default="default",
+    show_default=True,
+    help="The tenant that owns it.",
 )
 
 
@@ -44,7 +48,7 @@ def volume() -> None:
     "source",
     metavar="DIR",
     type=click.Path(exists=True, file_okay=False),
-    help="Copy this folder's files in.",
+    help="Copy this directory's files in.",
 )
 @_tenant
 def create(name: str, source: str | None, tenant: str) -> None:

@@ -304,11 +304,11 @@ class AsyncFiles:
             while (page := await stream.next()) is not None:
                 for entry in map(_info, expect(ops.Page, page)["entries"]):
                     if "/" in entry.name or entry.name in ("", ".", ".."):
-                        raise violation("a folder's entry has an impossible name")
+                        raise violation("a directory's entry has an impossible name")
                     size += len(entry.name) + len(entry.target or "")
                     listing.append(entry)
                 if len(listing) > MAX_ENTRIES or size > MAX_READ:
-                    message = f"the folder has over {MAX_ENTRIES} entries; list it in pages"
+                    message = f"the directory has over {MAX_ENTRIES} entries; list it in pages"
                     raise FileError(message, "too_large")
             listing.total = (await stream.result())["total"]
         return listing

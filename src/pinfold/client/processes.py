@@ -21,7 +21,7 @@ from pinfold.spec.checks import (
     check_timeout,
     check_user,
 )
-from pinfold.spec.errors import InvalidError, PinfoldError, StateError
+from pinfold.spec.errors import InvalidError, PinfoldError, StateError, suppress_code
 from pinfold.spec.values import Cause, Output, ProcessInfo, Result
 
 Command = str | Sequence[StrPath]
@@ -413,11 +413,8 @@ class AsyncProcess:
         Raises:
             StateError: The sandbox is paused, closed or lost.
         """
-        try:
+        with suppress_code("process_ended", "stdin_closed"):
             await self._act(ops.INPUT({**self._name, "close": True}), b"")
-        except StateError as error:
-            if error.code not in ("process_ended", "stdin_closed"):
-                raise
 
     async def resize(self, cols: int, rows: int) -> None:
         """Resize its terminal.
@@ -451,8 +448,5 @@ class AsyncProcess:
         Raises:
             StateError: The sandbox is paused, closed or lost.
         """
-        try:
+        with suppress_code("no_such_process"):
             await self._act(ops.END(self._name))
-        except StateError as error:
-            if error.code != "no_such_process":
-                raise

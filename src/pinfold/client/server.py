@@ -305,7 +305,7 @@ class Server:
 
 
 def connect(url: str | None = None, api_key: str | None = None) -> Server:
-    """Name a Pinfold server. It is first contacted when something is asked of it.
+    """Make a client for a Pinfold server. It connects at the first request.
 
     Args:
         url: Its address. The default is `$PINFOLD_URL`, or else this user's own `pinfold serve`.

@@ -1,1 +1,1 @@
-"""The daemon that is PID 1 in every sandbox. See docs/protocol.md."""
+"""The daemon that is PID 1 in every sandbox. See docs/internals/protocol.md."""

@@ -48,7 +48,7 @@ class Context:
         self.env, self.cwd = setup["env"], setup["cwd"]
         self.home_declared, self._shared = setup["home_declared"], setup["shared"]
         if not os.path.isdir(self.cwd):
-            raise Refusal("invalid_argument", f"cwd {self.cwd} is not a folder in the sandbox")
+            raise Refusal("invalid_argument", f"cwd {self.cwd} is not a directory in the sandbox")
 
     def renew(self, setup: ops.Setup) -> None:
         """After a checkpoint is restored, the settings are those of the new sandbox."""

@@ -240,7 +240,7 @@ def _remove_tree(root: Root, top: int, name: str) -> None:
                 names.pop()
             except IsADirectoryError:
                 if len(levels) > _MAX_DEPTH:
-                    reason = f"{name} is over {_MAX_DEPTH} folders deep"
+                    reason = f"{name} is over {_MAX_DEPTH} directories deep"
                     raise Refusal("too_large", reason) from None
                 flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
                 levels.append((root.openat(folder, names[-1], flags, RESOLVE_BENEATH), []))

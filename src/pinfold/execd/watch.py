@@ -93,7 +93,7 @@ class Watch:
         except OSError as error:
             reason = f"{error.strerror}; see the fs.inotify.max_user_watches setting"
             raise Refusal(
-                "too_large", f"{self._path}: cannot watch every folder: {reason}"
+                "too_large", f"{self._path}: cannot watch every directory: {reason}"
             ) from None
 
     def _listen(self) -> None:

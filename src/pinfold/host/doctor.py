@@ -189,7 +189,7 @@ def judge_apparmor(facts: Facts) -> Finding:
     if restricts and facts.keeper_trial:
         detail = (
             "keeps user namespaces from Python, which needs one for images, review, snapshots, "
-            f"memory limits, and to be safe with two sandboxes on one folder ({facts.keeper_trial})"
+            f"memory limits, and for two sandboxes to share a directory ({facts.keeper_trial})"
         )
     elif facts.capability_trial and not facts.namespace_trial:
         detail = (

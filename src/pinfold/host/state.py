@@ -1,4 +1,4 @@
-"""The state directory. docs/state.md describes what is in it."""
+"""The state directory. docs/internals/state.md describes what is in it."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def state_dir() -> str:
     except OSError as error:
         raise HostError(
             f"cannot use the state directory {printable(path)}: {error.strerror}. "
-            "Set PINFOLD_HOME to a folder that you can write.",
+            "Set PINFOLD_HOME to a directory that you can write.",
             "state_unusable",
         ) from None
     if found != b"%d" % FORMAT:

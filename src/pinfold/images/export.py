@@ -33,7 +33,7 @@ def export_image(
     files = _files(intake, image_id, None if name and name.digest else name)
     if not isinstance(target, str | os.PathLike):
         if folder:
-            raise InvalidError("a layout folder cannot be written to a stream")
+            raise InvalidError("a layout directory cannot be written to a stream")
         with explained("write the export", "the output"):
             _write_tar(files, target)
         return
@@ -42,7 +42,7 @@ def export_image(
         if folder:
             _write_folder(files, path)
         elif os.path.isdir(path):
-            raise InvalidError(f"{printable(path)} is a folder; name a file, or pass --folder")
+            raise InvalidError(f"{printable(path)} is a directory; name a file, or pass --folder")
         elif os.path.exists(target) and not os.path.isfile(target):  # A pipe or a device.
             with open(target, "wb") as file:
                 _write_tar(files, file)
@@ -119,7 +119,7 @@ def _write_tar(files: list[_File], output: BinaryIO) -> None:
 def _beside(path: str) -> str:
     parent = os.path.dirname(path)
     if not os.path.isdir(parent):
-        raise InvalidError(f"there is no folder {printable(parent)} to export into")
+        raise InvalidError(f"there is no directory {printable(parent)} to export into")
     return os.path.join(parent, f".pinfold-export-{os.urandom(6).hex()}")
 
 
@@ -136,7 +136,7 @@ def _replace(files: list[_File], path: str) -> None:
 def _write_folder(files: list[_File], path: str) -> None:
     existed = os.path.exists(path)
     if existed and (not os.path.isdir(path) or os.listdir(path)):
-        raise InvalidError(f"{printable(path)} is in the way; name a new or empty folder")
+        raise InvalidError(f"{printable(path)} is in the way; name a new or empty directory")
     os.makedirs(f"{path}/blobs/sha256")
     try:
         # Backwards, so that it is marked as a layout only when it is whole.

@@ -67,7 +67,7 @@ class _Importer:
         if os.path.isfile(source):
             return self._tar(source)
         if not os.path.exists(source):
-            raise ImageError("there is no such file or folder", "image_not_found")
+            raise ImageError("there is no such file or directory", "image_not_found")
         with open(source, "rb") as pipe:
             return self.read(pipe)
 

@@ -22,14 +22,13 @@ from pinfold.images.layout import (
     hex_of,
     read_bytes,
     read_record,
-    sync_folder,
 )
 from pinfold.images.manifest import ImagePlan, Layer, decode, digest_of, platform_of
 from pinfold.images.model import RUN_FIELDS, Progress
 from pinfold.images.streams import file_digest
 from pinfold.images.unpacking import Unpacking
 from pinfold.kernel.atfork import FileLock, close_private
-from pinfold.kernel.paths import Fd, syncfs
+from pinfold.kernel.paths import Fd, sync_directory, syncfs
 from pinfold.spec.errors import ImageError, PinfoldError
 from pinfold.trees.stubs import MARK
 
@@ -181,7 +180,7 @@ class Intake:
                 with open(path := self.scratch(), "wb") as file:
                     file.write(document)
                 self.adopt(path, digest)
-        sync_folder(f"{self.layout.root}/blobs")
+        sync_directory(f"{self.layout.root}/blobs")
         with self.layout.locked():
             if not os.path.exists(self.layout.image(plan.id)):
                 self.layout.write_record(

@@ -31,6 +31,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from pinfold.kernel.atfork import close_private, open_private
+from pinfold.kernel.paths import sync_directory
 from pinfold.spec.errors import ImageError, printable
 from pinfold.trees.stubs import MARK
 
@@ -184,7 +185,7 @@ class StoreLayout:
         except BaseException:
             unlink(temporary)
             raise
-        sync_folder(os.path.dirname(path))
+        sync_directory(os.path.dirname(path))
 
     def pointer(self, kind: str, key: str) -> str | None:
         record = read_record(f"{self.root}/{kind}/{file_name(key)}")
@@ -208,11 +209,3 @@ class StoreLayout:
             return _lock_present(self.image(image_id), fcntl.LOCK_SH)
         except FileNotFoundError:
             return None
-
-
-def sync_folder(path: str) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)

@@ -118,7 +118,9 @@ class Merged:
     def _remember(self, size: int) -> None:
         self._remembered += size
         if self._remembered > limits.MAX_REMEMBERED:
-            message = f"its folders and deletions take over {limits.MAX_REMEMBERED:,} bytes to hold"
+            message = (
+                f"its directories and deletions take over {limits.MAX_REMEMBERED:,} bytes to hold"
+            )
             raise ImageError(message, "layer_too_large")
 
     def describe(self, folder: Folder, attributes: Attributes) -> None:
@@ -187,7 +189,7 @@ class Merged:
                 return self.enter(folder, name)
             if stat.S_ISLNK(found.status.st_mode) and (own_links or found.layer != self.upper):
                 return read_link(found.layer, folder.join(name))
-            raise NotADirectoryError(errno.ENOTDIR, "one of its parents is not a folder")
+            raise NotADirectoryError(errno.ENOTDIR, "one of its parents is not a directory")
 
         return links.follow(parts, self.root, step)
 

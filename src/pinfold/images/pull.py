@@ -21,7 +21,7 @@ from pinfold.images.layout import hex_of, unlink
 from pinfold.images.manifest import Blob, ImagePlan, Layer
 from pinfold.images.reference import Reference
 from pinfold.images.registry import Repository
-from pinfold.images.transport import Passing
+from pinfold.images.transport import TransientError
 from pinfold.spec.errors import ImageError
 
 T = TypeVar("T")
@@ -205,4 +205,4 @@ class _Partial:
             self._hash.update(chunk)
             self._intake.report(self._layer, "downloading", self._size)
         if self._size < self._layer.size:
-            raise Passing(f"{self._name} is shorter than its manifest says", "layer_corrupt")
+            raise TransientError(f"{self._name} is shorter than its manifest says", "layer_corrupt")

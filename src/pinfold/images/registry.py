@@ -17,8 +17,8 @@ from pinfold.images.endpoints import RegistryEndpoint, Route, routed
 from pinfold.images.manifest import ACCEPT, digest_of
 from pinfold.images.reference import DIGEST, Reference, canonical_registry
 from pinfold.images.transport import (
-    Passing,
     RegistryTransport,
+    TransientError,
     host_of,
     origin,
     retry_after,
@@ -96,7 +96,7 @@ class Repository:
         while True:
             try:
                 return attempt()
-            except Passing as error:
+            except TransientError as error:
                 failures = 1 if position() > furthest else failures + 1
                 furthest = max(furthest, position())
                 # A mirror has the registry itself behind it, so it gets less patience.
@@ -239,10 +239,10 @@ class Repository:
             wait = retry_after(response)
             advice = f"try again in {wait:.0f} seconds" if wait else "try again later"
             message = f"{host} is limiting our requests{said}; {advice}, log in, or use a mirror"
-            return Passing(message, "registry_rate_limited", wait)
+            return TransientError(message, "registry_rate_limited", wait)
         message = f"{host} answered HTTP {status}{said}"
         if status == 408 or status >= 500:
-            return Passing(message, "registry_error", retry_after(response))
+            return TransientError(message, "registry_error", retry_after(response))
         return ImageError(message, "registry_error")
 
     def _said(self, response: httpx2.Response) -> str:

@@ -25,7 +25,7 @@ from pinfold.images.layout import (
 from pinfold.images.manifest import Blob, ImagePlan, Layer, chain_ids, compose, digest_of
 from pinfold.images.streams import compression_of
 from pinfold.kernel.atfork import FileLock
-from pinfold.spec.errors import ImageError, PinfoldError, PinfoldWarning, printable
+from pinfold.spec.errors import ImageError, PinfoldError, PinfoldWarning, printable, suppress_code
 from pinfold.trees.remove import remove_tree
 
 if TYPE_CHECKING:
@@ -165,11 +165,8 @@ def forget_pull(layout: StoreLayout, name: str, image_id: str) -> None:
 
 def evict(layout: StoreLayout, image_id: str) -> Removed | None:
     """None if it is in use. Needs the store's lock."""
-    try:
+    with suppress_code("image_in_use"):
         return remove(layout, image_id, None, False)
-    except ImageError as error:
-        if error.code != "image_in_use":
-            raise
     return None
 
 

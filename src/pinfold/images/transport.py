@@ -25,7 +25,7 @@ MAX_REDIRECTS = 10
 _TIMEOUT = httpx2.Timeout(60, connect=15)
 
 
-class Passing(ImageError):
+class TransientError(ImageError):
     """A failure that may not happen again. `wait` is how long the server asked us to stay away."""
 
     def __init__(self, message: str, code: str, wait: float = 0) -> None:
@@ -80,7 +80,9 @@ def translated(url: httpx2.URL) -> Iterator[None]:
             ) from None
         plain = isinstance(error, httpx2.NetworkError) and str(error)
         why = printable(plain or type(error).__name__, 200)
-        raise Passing(f"the connection to {host} failed ({why})", "registry_unreachable") from None
+        raise TransientError(
+            f"the connection to {host} failed ({why})", "registry_unreachable"
+        ) from None
 
 
 def _along(route: Route, url: httpx2.URL, tls: ssl.SSLContext) -> httpx2.HTTPTransport:

@@ -52,7 +52,6 @@ class Box:
         self._kept: list[int] = []  # A file with the manifest, execd's socket, and any others.
         self.key: str | None = None
         self.scratch: str = plan["scratch"]
-        self._has_undo = any(value for name, value in plan["undo"].items() if name != "since")
         __import__(launcher := launch.order["launcher"])
         limits = launch.order["limits"]
         nests = [plan["nest"]] if plan["nest"] else []
@@ -194,11 +193,6 @@ class Box:
             self._tell(None)
         if self._remove and not self._removing:
             self._removing = True
-            if not self._has_undo and cleanup.remove_at_once(self.scratch, self._cgroup):
-                self._tell([])
-                self._tell(None)
-                self._gone()
-                return
             try:
                 self._loop.fork(self._clean, self._lease, self._gone)
             except OSError:  # No process to be had. The keeper's last sweep will do it.

@@ -15,7 +15,7 @@ from pinfold.rootfs.mount import aside_name
 from pinfold.rootfs.undo import placeholders_in_use, read
 from pinfold.spec.errors import PinfoldError, printable
 from pinfold.spec.ids import ID_COUNT
-from pinfold.trees.remove import remove_if_small, remove_tree
+from pinfold.trees.remove import remove_tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from pinfold.keeper.supervisor import Supervisor
     from pinfold.rootfs.plan import Plan
 
-_FEW_ENTRIES, _SMALL_FILE = 64, 1 << 18
 _STUCK = "a process of the sandbox is stuck in the kernel; run `pinfold gc` once it has ended"
 
 
@@ -62,19 +61,6 @@ def remove(
         if pinned:
             layers.collect(os.path.dirname(run), pinned)
     return notices
-
-
-def remove_at_once(scratch: str, cgroup: Cgroup) -> bool:
-    """For a sandbox with nothing to undo. If it wrote little, this takes less than a fork would.
-
-    False leaves the rest to `remove`.
-    """
-    try:
-        if layers.pinned(scratch) or not cgroup.remove(timeout=0):
-            return False
-    except (OSError, PinfoldError):
-        return False
-    return remove_if_small(scratch, _FEW_ENTRIES, _SMALL_FILE)
 
 
 def watch_git(

@@ -78,5 +78,10 @@ def chmod(fd: int, mode: int) -> None:
     syscall("fchmodat", AT_FDCWD, b"/proc/self/fd/%d" % fd, mode & 0o7777, 0, 0, *cookie)
 
 
+def sync_directory(path: str) -> None:
+    with Fd(os.open(path, os.O_RDONLY)) as fd:
+        os.fsync(fd)
+
+
 def syncfs(fd: int) -> None:
     syscall("syncfs", fd)

@@ -1,4 +1,4 @@
-"""The frames that the host and execd exchange. No I/O. See docs/protocol.md."""
+"""The frames that the host and execd exchange. No I/O. See docs/internals/protocol.md."""
 
 # Raise it when a host can no longer use the execd, or the scripts in `share`, of the release
 # before. A server takes running sandboxes over only from a release with the same number.

@@ -1,4 +1,6 @@
-"""Every request that execd takes, and what it answers. docs/protocol.md says what each one does.
+"""Every request that execd takes, and what it answers.
+
+docs/internals/protocol.md says what each one does.
 
 execd imports this only for type checking. The host, which trusts nothing that execd sends, also
 checks each reply against it. For the sake of its start, these are plain classes at run time.

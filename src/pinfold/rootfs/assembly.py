@@ -156,7 +156,7 @@ def detached(mount: Mount, spare: str, attributes: int = kernel.NOSUID | kernel.
             file.write(os.fsencode(mount.content))
         source = os.open(spare, os.O_PATH)
     else:
-        raise OSError(errno.EPERM, "it is inside a shared folder")
+        raise OSError(errno.EPERM, "it is inside a shared directory")
     tree = kernel.open_tree(source)
     os.close(source)
     # bubblewrap would remount, by path, any mount that it found without nosuid and nodev.

@@ -14,7 +14,7 @@ from typing import Any
 
 from pinfold.rootfs import reviews, undo
 from pinfold.rootfs.mount import aside_name, rebase, within
-from pinfold.rootfs.obeyed import is_obeyed
+from pinfold.rootfs.tool_config import is_obeyed
 from pinfold.spec.errors import InvalidError, PinfoldError, printable
 from pinfold.trees.apply import apply
 from pinfold.trees.changes import Changes, differences

@@ -144,8 +144,12 @@ def within(path: str, folder: str) -> bool:
 
 
 def outermost(paths: Collection[str]) -> list[str]:
-    """Those that are not within another."""
-    return [a for a in paths if not any(a != b and within(a, b) for b in paths)]
+    """Those that are not within another, sorted."""
+    kept: list[str] = []
+    for path in sorted(paths, key=lambda path: path.split("/")):
+        if not kept or not within(path, kept[-1]):
+            kept.append(path)
+    return kept
 
 
 def rebase(path: str, old: str, new: str) -> str:

@@ -123,7 +123,10 @@ class Extras(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Where things are in a sandbox, for as long as it runs. docs/state.md describes each."""
+    """Where things are in a sandbox, for as long as it runs.
+
+    docs/internals/state.md describes each.
+    """
 
     workspace: str
     source: str | None

@@ -1,4 +1,7 @@
-"""Changes that wait for a decision after their sandbox has gone. docs/state.md has the format."""
+"""Changes that wait for a decision after their sandbox has gone.
+
+docs/internals/state.md has the format.
+"""
 
 from __future__ import annotations
 

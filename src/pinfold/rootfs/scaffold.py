@@ -157,7 +157,7 @@ def open_within(folder: int, path: str) -> Fd:
     except OSError as error:
         why = {
             errno.ELOOP: "a symbolic link is in the way",
-            errno.ENOENT: "it is inside a shared folder or a volume, and must exist there already",
+            errno.ENOENT: "it is in a shared directory or a volume, and must exist there already",
         }.get(error.errno or 0, error.strerror)
         raise OSError(error.errno, why) from None
 

@@ -26,6 +26,7 @@ from pinfold.rootfs.mount import (
     covering,
     follow_links,
     in_order,
+    outermost,
     rebase,
     within,
 )
@@ -51,7 +52,7 @@ def real_workspace(given: str) -> str:
     if not given.startswith("/") and (what := _why_no_project(real, home)):
         raise InvalidError(
             f"{printable(real)} {what}, and the sandbox could change all of it. Go to a project's "
-            "folder, or, if you mean it, give the workspace by its absolute path.",
+            "directory, or, if you mean it, give the workspace by its absolute path.",
             "unsafe_workspace",
         )
     return real
@@ -59,14 +60,14 @@ def real_workspace(given: str) -> str:
 
 def _why_no_project(folder: str, home: str) -> str | None:
     if within(home, folder):
-        return "holds your home folder"
+        return "holds your home directory"
     if folder in _NO_PROJECT:
-        return "is a system folder"
+        return "is a system directory"
     try:  # Under sudo, HOME is root's.
         owners = pwd.getpwuid(os.stat(folder).st_uid).pw_dir
     except KeyError:
         return None
-    return "is a home folder" if os.path.normpath(owners) == folder else None
+    return "is a home directory" if os.path.normpath(owners) == folder else None
 
 
 def _existing(what: str, path: str, folder: bool = False) -> str:
@@ -76,7 +77,7 @@ def _existing(what: str, path: str, folder: bool = False) -> str:
     except OSError as error:
         raise InvalidError(f"{what} {printable(path)}: {error.strerror}", "bad_mount") from None
     if folder and not stat.S_ISDIR(mode):
-        raise InvalidError(f"{what} {printable(path)} is not a folder", "bad_mount")
+        raise InvalidError(f"{what} {printable(path)} is not a directory", "bad_mount")
     if stat.S_ISCHR(mode) or stat.S_ISBLK(mode):
         raise InvalidError(f"{what} {printable(path)} is a device", "bad_mount")
     _check_place(what, real)
@@ -164,7 +165,7 @@ class Shares:
         planted = any(within(link.dest, top) for link in links for top in self._writable)
         if planted and not may_be_planted:
             raise InvalidError(
-                f"{what} {printable(path)} leads through a link in a writable folder, which a "
+                f"{what} {printable(path)} leads through a link in a writable directory, which a "
                 f"sandbox could have made. If you mean {printable(real)}, give that path.",
                 "bad_mount",
             )
@@ -225,7 +226,7 @@ class Shares:
         hiding.make_blanks(blanks)
         reviewed = self._source if self._spec.review else None
         hidden = {}
-        for real in _outermost([*filter(None, map(self._check_hidden, self._spec.hide))]):
+        for real in outermost([*filter(None, map(self._check_hidden, self._spec.hide))]):
             above = real
             while (above := os.path.dirname(above)) != "/":  # Or a later sandbox would not find it.
                 if os.path.isdir(above) and not (reviewed and self._in_workspace(above)):
@@ -367,7 +368,7 @@ class Shares:
         self.mounts += own
         # An overlay keeps these from the host, and a review takes only what is harmless in them.
         configs = {f"{git_dir}/{name}" for git_dir in found.git_dirs for name in _GIT_CONFIGS}
-        for path in _outermost(found.frozen):
+        for path in outermost(found.frozen):
             if not (held_back and self._in_workspace(path) and path in configs):
                 self.mounts += [ReadOnly(path, view) for view in self._views(path, shared)]
         for path in found.placeholders:
@@ -496,7 +497,7 @@ class Shares:
             for m in shared
             if not isinstance(m, Symlink)
         ):
-            raise InvalidError(f"alias {printable(path)} overlaps a shared folder", "bad_mount")
+            raise InvalidError(f"alias {printable(path)} overlaps a shared directory", "bad_mount")
         if self._source is None:
             place = os.path.normpath(os.path.join(self._workspace.dest, target))
         else:
@@ -517,14 +518,6 @@ class Shares:
         for mount in shared:
             if mount.dest != place and within(mount.dest, place) and not isinstance(mount, Symlink):
                 self.mounts.append(mount.at(rebase(mount.dest, place, path)))
-
-
-def _outermost(paths: list[str]) -> list[str]:
-    kept: list[str] = []
-    for path in sorted(paths, key=lambda path: path.split("/")):
-        if not kept or not within(path, kept[-1]):
-            kept.append(path)
-    return kept
 
 
 def _is_empty(folder: str) -> bool:

@@ -190,7 +190,7 @@ def _lay_out(folder: str) -> None:
 
 def _copy_file(source: str, target: str) -> None:
     if not stat.S_ISREG(mode := os.stat(source).st_mode):
-        raise OSError(f"{source} is not a file, a folder or a link")
+        raise OSError(f"{source} is not a file, a directory or a link")
     shutil.copy2(source, target)
     os.chmod(target, mode & 0o777)
 
@@ -234,7 +234,7 @@ def beneath(top: str, path: str, create: bool, mode: int | None) -> str:
                 if made and mode is not None:
                     os.chmod(f"/proc/self/fd/{here}", mode)
             if stat.S_IFMT(os.fstat(here).st_mode) not in (stat.S_IFDIR, stat.S_IFREG):
-                raise OSError(0, "it is neither a folder nor a file")
+                raise OSError(0, "it is neither a directory nor a file")
             return os.readlink(f"/proc/self/fd/{here}")
     except OSError as error:
         why = "a link leads out of the volume" if error.errno == errno.EXDEV else error.strerror

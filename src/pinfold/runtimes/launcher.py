@@ -243,7 +243,7 @@ def _copy(path: str, spaces: Namespaces, writable: bool) -> int:
         return tree
     raise HostError(
         f"the file system of {printable(path)} cannot shift ids ({reason}), which root needs "
-        "in order to share it. Use a folder on ext4, XFS or Btrfs, or run as an ordinary user.",
+        "in order to share it. Use a directory on ext4, XFS or Btrfs, or run as an ordinary user.",
         "no_staging",
     )
 

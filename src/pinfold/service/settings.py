@@ -1,4 +1,4 @@
-"""What the operator decides. docs/server.md describes every setting."""
+"""What the operator decides. The manual's reference is made from the fields' docstrings."""
 
 from __future__ import annotations
 
@@ -93,32 +93,56 @@ class Tenant(_Section):
     """A quota of None is no quota."""
 
     api_keys: list[str] = Field(default=[], repr=False)
+    """The tenant's API keys."""
     api_key_file: Path | None = None
+    """A file with more of them, one on each line."""
     allow_host_paths: list[Path] = []
+    """Prefixes of the paths that it may bind mount."""
     max_sandboxes: Count | None = None
+    """The most sandboxes that it may have."""
     max_memory: Size | None = None
+    """The most that its sandboxes' memory limits may add up to."""
     max_cpus: Annotated[float, Field(ge=0)] | None = None
+    """The same for CPUs."""
     max_gpus: Count | None = None
+    """The same for GPUs."""
     max_snapshots: Count | None = None
+    """The most snapshots and templates that it may have."""
     max_volumes: Count | None = None
+    """The most named volumes that it may have."""
     max_networks: Count | None = None
+    """The most networks that it may have."""
     max_images: Count = 10_000
+    """The most image names that it may have."""
     max_buffered_output: Annotated[Size, Field(ge=4 << 20)] = 512 << 20
+    """Memory for output that the server holds for it. Visitors to its ports get as much again."""
     max_requests_per_second: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """Its rate limit, in any dialect, with a burst of one second. Visits to ports do not count."""
     shared_volumes: dict[Name, Path] = {}
+    """A table of volume names, each with the host directory that it stands for."""
 
 
 class PoolSettings(_Section):
     size: Annotated[int, Field(ge=0, le=4096)]
+    """How many sandboxes to keep warm."""
     max_in_use: Count | None = None
+    """The most that may be in use at once."""
     tenant: Name = DEFAULT_TENANT
+    """The tenant that the pool belongs to."""
     image: str = HOST_IMAGE
+    """The image of its sandboxes."""
     entrypoint: Annotated[list[str], Field(min_length=1)] | None = None
+    """Their entrypoint."""
     env: dict[str, str] = {}
+    """Their environment variables."""
     memory: Size | None = None
+    """The memory limit of each."""
     cpus: float | str | None = None
+    """The CPU limit of each."""
     allow: list[str] | None = None
+    """The hosts that they may reach. Without it, they have the open network."""
     kernels: list[str] | dict[str, str] = []
+    """Languages whose kernels start in each, or a table of languages and warm-up code."""
 
     def template(self) -> SandboxTemplate:
         egress = None
@@ -137,38 +161,71 @@ class PoolSettings(_Section):
 
 class ServerSettings(_Section):
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    """The address to listen on."""
     port: Annotated[int, Field(ge=0, le=65535)] = 8080
+    """The port to listen on. 0 takes any free one."""
     api_keys: list[str] = Field(default=[], repr=False)
+    """API keys of the tenant `default`. If there is none, one is generated."""
     api_key_file: Path | None = None
+    """A file with more of them, one on each line."""
     tls_cert: Path | None = None
+    """A PEM certificate. Use TLS, or a TLS proxy, on any address but loopback."""
     tls_key: Path | None = None
+    """Its PEM key."""
     public_host: str | None = None
+    """The `HOST[:PORT]` to put in endpoints. The default is the request's `Host` header."""
     wildcard_domain: str | None = None
+    """Gives each port of each sandbox a host name under this domain."""
     exact_output: bool = False
+    """Send commands' output byte for byte, and not line by line."""
     allow_host_paths: list[Path] = []
+    """Prefixes of the paths that any tenant may bind mount."""
     allow_networks: list[Range] = []
+    """Private or loopback ranges that a policy or a bucket may name. No other can be reached."""
     enforce_limits: bool = True
+    """The SDKs always ask for limits. Without cgroups, `false` accepts them unenforced."""
     max_timeout: Annotated[int, Field(ge=60, le=MAX_TIMEOUT)] | None = None
+    """The longest lifetime, in seconds. With it, every sandbox needs a `timeout`."""
     max_sandboxes: Count = 1000
+    """The most sandboxes on this machine, counting warm ones."""
     min_free_memory: Size = 256 << 20
+    """With less memory free, a create gets 429."""
     min_free_disk: Size = 256 << 20
+    """With less disk space free, a create gets 429."""
     keep_ended: Count = 3600
+    """Seconds for which an ended sandbox's record and idempotency key are kept."""
     hibernate_after: Annotated[int, Field(ge=1)] | None = None
+    """Seconds without use after which a sandbox hibernates, if its runtime can."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """`debug`, `info`, `warning` or `error`."""
     tenants: dict[Name, Tenant] = {}
+    """A table of tenants. `[tenants.default]` applies to the top-level keys."""
     pools: dict[Name, PoolSettings] = {}
+    """A table of warm pools."""
     shared_volumes: dict[Name, Path] = {}
+    """A table of volume names for every tenant, each with the host directory that it stands for."""
     runtime: RuntimeName | None = None
+    """The runtime of every new sandbox, pool and template build."""
     database: Annotated[str, AfterValidator(_database)] | None = Field(default=None, repr=False)
+    """A PostgreSQL URL. The default is SQLite, in the state directory."""
     cluster_networks: list[Range] = []
+    """Public ranges to treat as private."""
     role: Literal["api", "node"] | None = None
+    """In a cluster, `api` or `node`. Both need `database` and keys, and wait 120 s for it."""
     node_name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][-\w.]*$", max_length=253)] | None = None
+    """A node's name, which must last as long as its state directory. The default is the host's."""
     peer_port: Annotated[int, Field(ge=0, le=65535)] = 8443
+    """Where a node answers replicas. Its `port` then has only health checks and metrics."""
     nodes: list[Annotated[str, AfterValidator(_address)]] = []
+    """For a replica, each node's `HOST[:PORT]`."""
     node_service: Name | None = None
+    """Or else a Kubernetes Service in the replica's namespace, with a port named `peer`."""
     drain_seconds: Count | None = None
+    """How long work may go on after SIGTERM. The default is 30 for a replica and 600 for a node."""
     lost_after: Annotated[int, Field(ge=3)] = 30
+    """Seconds of silence after which a node counts as lost."""
     snapshot_repository: Annotated[str, AfterValidator(_repository)] | None = None
+    """The `REGISTRY/PATH` for snapshots. Without it, one starts only on the node that made it."""
 
     @model_validator(mode="after")
     def _together(self) -> Self:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from pinfold.spec.errors import PinfoldError, out_of_descriptors
@@ -63,16 +62,6 @@ def explained(error: Exception) -> PinfoldError:
         return error
     log.error("unexpected failure", exc_info=error)
     return PinfoldError("the server failed; its log has the cause")
-
-
-@contextmanager
-def suppress_code(*codes: str) -> Iterator[None]:
-    """As `contextlib.suppress`, for the errors that have one of these codes."""
-    try:
-        yield
-    except PinfoldError as error:
-        if error.code not in codes:
-            raise
 
 
 async def race(*work: Coroutine[Any, Any, object]) -> None:

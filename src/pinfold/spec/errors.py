@@ -129,3 +129,16 @@ class ExplainingExhaustion:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if error is not None and (clearer := out_of_descriptors(error, self._handled)):
             raise clearer from None
+
+
+class suppress_code:
+    """As `contextlib.suppress`, for the errors that have one of these codes."""
+
+    def __init__(self, *codes: str) -> None:
+        self._codes = codes
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        return isinstance(error, PinfoldError) and error.code in self._codes

@@ -292,7 +292,7 @@ def _placeholder_binding(variable: str, where: str) -> Binding:
     host, port = parse_endpoint(authority)
     schemes = (scheme,) if scheme else ("https",) if port in (None, 443) else ("https", "http")
     folder = path.removesuffix("*").rstrip("/")
-    _require(not path.endswith("*") or path.endswith("/*"), "a secret's path is a whole folder")
+    _require(not path.endswith("*") or path.endswith("/*"), "a secret's path is a whole directory")
     return Binding(
         f"{variable}@{where if scheme else format_endpoint(host, port)}",
         (host,),

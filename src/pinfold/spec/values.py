@@ -39,7 +39,8 @@ class Result(_Value):
     Attributes:
         exit_code: As in a shell: 124 for a timeout, 126 or 127 if it could not start, and 128 plus
             the signal's number for a signal.
-        cause: Why it ended.
+        cause: "exited", "signalled", "timeout", or the limit that ended it: "out_of_memory",
+            "too_many_processes" or "disk_full".
         signal: The signal that ended it, if one did.
         stdout_bytes: Its standard output, exactly.
         stderr_bytes: Its standard error, exactly.
@@ -126,7 +127,7 @@ class FileInfo(_Value):
 
 
 class Listing(list[FileInfo]):
-    """Entries of a folder, by name. `total` counts them all, whichever were asked for."""
+    """Entries of a directory, by name. `total` counts them all, whichever were asked for."""
 
     total = 0
 

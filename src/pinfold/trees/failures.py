@@ -44,7 +44,7 @@ UNLESS_GONE = Suppress(*GONE)
 
 def failure(error: OSError, verb: str, path: str) -> FileError:
     if error.errno == errno.ENAMETOOLONG:
-        problem = "its folders nest too deeply; a folder's path may have 4095 bytes at most"
+        problem = "its directories nest too deeply; a directory's path may have 4095 bytes at most"
         return FileError(f"cannot {verb} {printable(path, 300)}: {problem}", "too_deep")
     code = _CODES.get(error.errno or 0, "io_error")
     return FileError(f"cannot {verb} {printable(path, 300)}: {error.strerror}", code)

@@ -37,33 +37,6 @@ def remove_tree(path: str) -> None:
     raise FileError(f"cannot remove {printable(str(path))}: it is still being written to", "busy")
 
 
-class _TooLarge(Exception):
-    pass
-
-
-def remove_if_small(path: str, entries: int, size: int) -> bool:
-    """Give up, with a part left, past that many entries or at one that has more bytes."""
-    head, name = os.path.split(path)
-
-    def unlink(folder: int, entry: str) -> bool:
-        nonlocal entries
-        if (entries := entries - 1) < 0 or os.lstat(entry, dir_fd=folder).st_size > size:
-            raise _TooLarge
-        return _unlink(folder, entry)
-
-    def failed(*_: object) -> None:
-        raise _TooLarge
-
-    try:
-        with Fd(os.open(head, os.O_PATH | os.O_DIRECTORY)) as top:
-            Crawl(unlink, failed, lambda fd, entry: os.rmdir(entry, dir_fd=fd), 0o700).run(
-                top, name
-            )
-    except (_TooLarge, OSError):
-        return False
-    return not os.path.lexists(path)
-
-
 def _sweep(top: int, name: str, path: str) -> None:
     first: list[FileError] = []
 

@@ -188,7 +188,9 @@ def test_on_a_server_each_flag_goes_into_the_order_or_is_refused_by_name(monkeyp
         except pinfold.InvalidError as error:
             if str(error).startswith(f"{name} cannot apply to a sandbox on a server"):
                 refused.add(name)
-    documented = (REPOSITORY / "docs/mcp.md").read_text().partition("| Refused by name |")[2]
+    documented = (
+        (REPOSITORY / "docs/reference/mcp.md").read_text().partition("| Refused by name |")[2]
+    )
     assert refused == set(re.findall(r"`--([a-z-]+)`", documented.partition("\n")[0]))
 
 

@@ -151,7 +151,7 @@ def test_a_command_cannot_write_to_the_program_that_it_was_forked_from():
 
 
 def test_a_launch_that_fails_says_why_and_spares_the_template(forked, busybox):
-    with refused("invalid_argument", InvalidError, "not a folder"):
+    with refused("invalid_argument", InvalidError, "not a directory"):
         Sandbox(image=busybox, cwd="/absent")
     assert forked.run(["true"]).ok
 

@@ -10,7 +10,7 @@ from pinfold.network.enforcer import Enforcer, Target
 from pinfold.network.settings import GatewayLimits
 from pinfold.network.verdict import OperatorRanges
 from pinfold.network.verdict_log import VerdictLog
-from pinfold.service.cluster.discovery import Sighting, sightings
+from pinfold.service.cluster.discovery import NodeEndpoint, sightings
 from pinfold.service.cluster.placement import HEAD_START, Candidate, Wish, choose, share
 from pinfold.service.cluster.reports import Report, Stock
 from pinfold.service.node.checks import check_policy
@@ -74,9 +74,9 @@ def test_endpoint_slices_tell_ready_from_draining_from_silent():
         {"ports": None, "endpoints": None},
     ]
     assert sightings({"items": items}) == {
-        "up": Sighting("10.0.0.1", 8443, True, True),
-        "going": Sighting("10.0.0.2", 8443, True, False),
-        "cut": Sighting("10.0.0.3", 8443, False, False),
+        "up": NodeEndpoint("10.0.0.1", 8443, True, True),
+        "going": NodeEndpoint("10.0.0.2", 8443, True, False),
+        "cut": NodeEndpoint("10.0.0.3", 8443, False, False),
     }
 
 

@@ -13,9 +13,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from pinfold.api.docker import times
+from pinfold.api.docker.attachments import ask
 from pinfold.api.docker.engine import Call, Container, route
 from pinfold.api.docker.http import ApiError, bad
-from pinfold.api.docker.readers import ask
 from pinfold.api.docker.uploads import spooled
 from pinfold.backends.channel import expect, violation
 from pinfold.backends.local.channel import LocalChannel

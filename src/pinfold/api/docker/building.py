@@ -9,16 +9,16 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from pinfold.api.docker import config as configs
-from pinfold.api.docker import images, shapes
+from pinfold.api.docker import images, schema
+from pinfold.api.docker.attachments import LOOK_AGAIN
 from pinfold.api.docker.engine import Call, route
 from pinfold.api.docker.http import ApiError, bad, parse_json
-from pinfold.api.docker.readers import LOOK_AGAIN
-from pinfold.api.docker.shapes import Json, require_one_of
+from pinfold.api.docker.schema import Json, require_one_of
 from pinfold.api.docker.uploads import spooled
 from pinfold.backends.local import origin
 from pinfold.build import builder, dockerfile
+from pinfold.build.scope import BuildScope
 from pinfold.build.settings import StageConfig
-from pinfold.build.site import Site
 from pinfold.build.uploads import unpack_context
 from pinfold.concurrency import cancellation
 from pinfold.images import reference
@@ -39,7 +39,7 @@ _OF_AN_IMAGE = (
 
 
 def _document(call: Call, name: str, shape: object) -> Any:
-    return shapes.read(shape, parse_json(name, call.text(name) or "null"), name)
+    return schema.read(shape, parse_json(name, call.text(name) or "null"), name)
 
 
 def _sandbox(call: Call) -> Json:
@@ -54,9 +54,9 @@ def _sandbox(call: Call) -> Json:
     return own
 
 
-def _site(call: Call) -> Site:
+def _site(call: Call) -> BuildScope:
     engine = call.engine
-    given = shapes.read(
+    given = schema.read(
         {str: images.LOGIN}, images.from_header(call, "X-Registry-Config"), "X-Registry-Config"
     )
     logins = {
@@ -76,12 +76,12 @@ def _site(call: Call) -> Site:
 
     extras = Extras(environ=call.terms.route.environ)
     if lender := engine.lender:
-        return Site(
+        return BuildScope(
             engine.owner, resolve, extras=extras._replace(nest=lender.nest), watch=lender.watch
         )
     if engine.owner:
         raise ApiError(409, "the sandbox is stopping")
-    return Site("", resolve, extras=extras)
+    return BuildScope("", resolve, extras=extras)
 
 
 @contextmanager
@@ -125,7 +125,7 @@ def build(call: Call) -> None:
     images.require_platform(call.text("platform"))
     configs.check_swap(call.number("memory"), call.number("memswap"))
     names = [str(reference.parse_tag(name)) for name in call.query.get("t", ())]
-    arguments = _document(call, "buildargs", {str: shapes.Maybe(str)})
+    arguments = _document(call, "buildargs", {str: schema.Maybe(str)})
 
     def listen(event: ImageEvent) -> None:
         step = f"Step {event.done}/{event.total} : {event.text}"
@@ -173,7 +173,7 @@ def _change(config: Json, instructions: list[str]) -> None:
 def commit(call: Call) -> None:
     engine, container = call.engine, call.engine.find(call.text("container"))
     name = images.name_from(call) and str(reference.parse_tag(images.name_from(call)))
-    given = shapes.read(configs.CONFIG, call.json())
+    given = schema.read(configs.CONFIG, call.json())
     configs.complete(given, container.config)
     config = {key: given[key] or None for key in _OF_AN_IMAGE.split()}
     _change(config, call.query.get("changes", []))

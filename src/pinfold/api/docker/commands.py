@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from pinfold.api.docker import times
 from pinfold.api.docker.engine import Live
-from pinfold.api.docker.shapes import Json
+from pinfold.api.docker.schema import Json
 from pinfold.backends.channel import Stream, expect
 from pinfold.backends.local.channel import LocalChannel
 from pinfold.concurrency.waiting import drive

@@ -9,9 +9,9 @@ import resource
 import signal
 from typing import Any
 
-from pinfold.api.docker import mounts, shapes
+from pinfold.api.docker import mounts, schema
 from pinfold.api.docker.http import bad
-from pinfold.api.docker.shapes import WORDS, Json, Maybe, alike, refusal, require_one_of
+from pinfold.api.docker.schema import WORDS, Json, Maybe, alike, refusal, require_one_of
 from pinfold.backends.named.log import MAX_LOG_FILE
 from pinfold.rootfs.planner import IMAGE_CAPABILITIES
 from pinfold.spec.errors import printable
@@ -99,7 +99,7 @@ def variables(entries: list[str]) -> dict[str, str]:
 
 def parse(body: object) -> tuple[Json, Json, Json]:
     """The Config, the HostConfig, and the endpoints by network."""
-    config = shapes.read(_CREATE, body, reasons=REASONS)
+    config = schema.read(_CREATE, body, reasons=REASONS)
     host, endpoints = config.pop("HostConfig"), config.pop("NetworkingConfig")["EndpointsConfig"]
     if not config["Image"]:
         raise bad("Image is missing")
@@ -136,7 +136,7 @@ def parse(body: object) -> tuple[Json, Json, Json]:
 
 def complete(config: Json, image: Json) -> None:
     """Fill in from the "config" object of an image, by Docker's rules."""
-    image = shapes.read(CONFIG, {key: image.get(key) for key in CONFIG}, "the image's config")
+    image = schema.read(CONFIG, {key: image.get(key) for key in CONFIG}, "the image's config")
     inherited = variables(image["Env"])
     for name in inherited.keys() & config["Env"]:
         raise refusal(f"unsetting the image's variable {name}", "give it an empty value")

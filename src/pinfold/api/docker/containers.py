@@ -6,20 +6,20 @@ import signal
 from contextlib import suppress
 
 from pinfold.api.docker import config as configs
-from pinfold.api.docker import describing, lifecycle, records, shapes
+from pinfold.api.docker import lifecycle, records, schema, views
+from pinfold.api.docker.attachments import LOOK_AGAIN
 from pinfold.api.docker.creating import name_taken
 from pinfold.api.docker.engine import Call, Container, Engine, route
 from pinfold.api.docker.filters import Filters, found_in
 from pinfold.api.docker.http import ApiError, bad
-from pinfold.api.docker.readers import LOOK_AGAIN
-from pinfold.api.docker.shapes import Json
+from pinfold.api.docker.schema import Json
 from pinfold.spec.errors import StateError
 
 _FILTERS = "id name label label! status exited health ancestor network volume before since"
 
 
 def _matches(engine: Engine, filters: Filters, each: Container) -> bool:
-    created, now = each.info.stored["created"], describing.status(engine, each)
+    created, now = each.info.stored["created"], views.status(engine, each)
     health = engine.live(each.sandbox).health or {"Status": "none"}
     places, mounts = each.definition["endpoints"], each.definition["mounts"]
 
@@ -34,7 +34,7 @@ def _matches(engine: Engine, filters: Filters, each: Container) -> bool:
         id=each.id.startswith,
         name=found_in(each.name, f"/{each.name}"),
         status=now.__eq__,
-        exited=lambda code: now == "exited" and code == str(describing.exit_code(each)),
+        exited=lambda code: now == "exited" and code == str(views.exit_code(each)),
         health=health["Status"].__eq__,
         ancestor=has_image,
         network=lambda ref: any(p["name"] == ref or p["id"].startswith(ref) for p in places),
@@ -54,17 +54,17 @@ def list_(call: Call) -> list[Json]:
         if (everything or each.is_running or engine.live(each.sandbox).is_restarting)
         and _matches(engine, filters, each)
     ]
-    return [describing.summary(engine, each) for each in found[: limit or None]]
+    return [views.summary(engine, each) for each in found[: limit or None]]
 
 
 @route("GET /containers/{}/json")
 def inspect(call: Call, ref: str) -> Json:
-    return describing.inspect(call.engine, call.engine.find(ref))
+    return views.inspect(call.engine, call.engine.find(ref))
 
 
 @route("POST /containers/{}/start", "detachKeys")
 def start(call: Call, ref: str) -> None:
-    shapes.read({}, call.json())
+    schema.read({}, call.json())
     if not lifecycle.start(call.engine, call.terms, call.engine.find(ref)):
         call.answer(304)
 
@@ -115,7 +115,7 @@ def pause(call: Call, ref: str) -> None:
 @route("POST /containers/{}/unpause")
 def unpause(call: Call, ref: str) -> None:
     container = call.engine.find(ref)
-    if describing.status(call.engine, container) != "paused":
+    if views.status(call.engine, container) != "paused":
         raise ApiError(409, f"Container {container.id} is not paused")
     with lifecycle.running(call.engine, container, paused=True) as resident:
         resident.do_resume()
@@ -140,7 +140,7 @@ def rename(call: Call, ref: str) -> None:
 @route("POST /containers/{}/wait", "condition")
 def wait(call: Call, ref: str) -> None:
     engine, condition = call.engine, call.text("condition") or "not-running"
-    shapes.require_one_of("condition", condition, "not-running", "next-exit", "removed")
+    schema.require_one_of("condition", condition, "not-running", "next-exit", "removed")
     live = engine.live((container := engine.find(ref)).sandbox)
     exits, was_restarting = live.exits, live.is_restarting
     container = engine.find(container.id)
@@ -158,7 +158,7 @@ def wait(call: Call, ref: str) -> None:
         while not live.changed.wait_for(is_over, LOOK_AGAIN):
             if call.is_gone:
                 return
-    code = live.exit_code if live.exits else describing.exit_code(container)
+    code = live.exit_code if live.exits else views.exit_code(container)
     call.tell({"StatusCode": code, "Error": None})
 
 

@@ -6,29 +6,29 @@ import os
 from contextlib import ExitStack
 
 from pinfold.api.docker import config as configs
-from pinfold.api.docker import lifecycle, mounts, records, shapes, volumes, wiring
+from pinfold.api.docker import lifecycle, mounts, networking, records, schema, volumes
 from pinfold.api.docker.engine import EXTENSION, MAX_OWN_CONTAINERS, Call, Engine, route
 from pinfold.api.docker.http import ApiError, bad
 from pinfold.api.docker.images import require_platform
-from pinfold.api.docker.shapes import Json
-from pinfold.backends.named import creating, places, store
+from pinfold.api.docker.schema import Json
+from pinfold.backends.named import creating, locations, store
 from pinfold.spec.errors import StateError, printable
 from pinfold.spec.joins import check_count
 
 
 def name_taken(engine: Engine, name: str) -> ApiError:
-    folder = places.named(engine.state, engine.prefix + name)
+    folder = locations.named(engine.state, engine.prefix + name)
     holder = folder and engine.container_of(store.describe(folder))
     whom = f'container "{holder.id}"' if holder else "a sandbox"
     return ApiError(409, f'Conflict. The container name "/{name}" is already in use by {whom}.')
 
 
 def _endpoints(engine: Engine, host: Json, given: Json) -> list[Json]:
-    blank = shapes.read(configs.ENDPOINT, None)
-    first = wiring.endpoint(engine, host["NetworkMode"], blank)
+    blank = schema.read(configs.ENDPOINT, None)
+    first = networking.endpoint(engine, host["NetworkMode"], blank)
     found = {first["id"]: first}
     for ref, settings in given.items():
-        place = wiring.endpoint(engine, ref, settings)
+        place = networking.endpoint(engine, ref, settings)
         if place["id"] not in found and host["NetworkMode"] == "default" and first["id"] in found:
             del found[first["id"]]
         found[place["id"]] = place
@@ -36,7 +36,9 @@ def _endpoints(engine: Engine, host: Json, given: Json) -> list[Json]:
         raise bad("a container with the network none cannot be on another")
     check_count(len(found))
     places = [*found.values()]
-    places[0]["links"] += wiring.endpoint(engine, "none", blank | {"Links": host["Links"]})["links"]
+    places[0]["links"] += networking.endpoint(engine, "none", blank | {"Links": host["Links"]})[
+        "links"
+    ]
     return places
 
 
@@ -44,7 +46,7 @@ def _inherited(engine: Engine, host: Json) -> list[Json]:
     found = []
     for entry in host["VolumesFrom"]:
         ref, _, mode = entry.partition(":")
-        shapes.require_one_of("HostConfig.VolumesFrom mode", mode, "ro", "rw")
+        schema.require_one_of("HostConfig.VolumesFrom mode", mode, "ro", "rw")
         for mount in engine.find(ref).definition["mounts"]:
             if mount["type"] != "tmpfs":
                 found.append(mount | {"rw": mount["rw"] and mode != "ro", "anonymous": False})

@@ -16,15 +16,15 @@ from pinfold.api.docker.catalog import Catalog, OwnCatalog
 from pinfold.api.docker.events import Events
 from pinfold.api.docker.http import ApiError, Exchange
 from pinfold.api.docker.records import Records
-from pinfold.api.docker.shapes import Json
-from pinfold.backends.named import places, store
+from pinfold.api.docker.schema import Json
+from pinfold.backends.named import locations, store
 from pinfold.images.endpoints import Route
 from pinfold.kernel.atfork import FileLock
 from pinfold.spec.errors import StateError, printable
 from pinfold.spec.states import State
 
 if TYPE_CHECKING:
-    from pinfold.api.docker.readers import Reader
+    from pinfold.api.docker.attachments import Reader
     from pinfold.backends.local.handle import LocalHandle
     from pinfold.backends.named.resident import Resident
     from pinfold.rootfs.plan import Nest
@@ -39,7 +39,7 @@ MAX_OWN_NETWORKS = 100
 _SANDBOX_ID = 20  # A container's id starts with its sandbox's.
 
 
-class Terms(NamedTuple):
+class SocketPolicy(NamedTuple):
     """What a socket imposes. Of `spec`, that is the network, the secrets, runtime and limits."""
 
     spec: Spec
@@ -47,12 +47,12 @@ class Terms(NamedTuple):
     socket: str  # Its own path, which a bind of Docker's usual one gets.
 
 
-class Lender(Protocol):
+class ParentSandbox(Protocol):
     """The sandbox whose files and loopback stand in for the host's."""
 
     nest: Nest
 
-    def terms(self) -> Terms: ...
+    def terms(self) -> SocketPolicy: ...
 
     def watch(self, step: LocalHandle) -> AbstractContextManager[object]:
         """Meanwhile, this sandbox of a build follows its policy and ends with it."""
@@ -71,7 +71,7 @@ class Live:
     """What is known of a container only while this daemon runs. `changed` guards it."""
 
     changed: threading.Condition = field(default_factory=threading.Condition)
-    terms: Terms | None = None
+    terms: SocketPolicy | None = None
     readers: list[Reader] = field(default_factory=list)
     ports: list[tuple[int, str, int]] = field(default_factory=list)  # Inside, address, outside.
     addresses: dict[str, str] = field(default_factory=dict)  # By network's id.
@@ -91,7 +91,7 @@ class Live:
 
 
 class Container(NamedTuple):
-    """`definition` is the data of its sandbox's extension. docs/state.md describes it."""
+    """`definition` is the data of its sandbox's extension. docs/internals/state.md describes it."""
 
     sandbox: str
     name: str
@@ -121,8 +121,8 @@ class Engine:
     def __init__(self, state: str, using: Using, owner: str = "") -> None:
         self.state, self.using, self.owner = state, using, owner
         self.prefix = owner and f"{owner}."  # Of the names of its containers' sandboxes.
-        self.folder = f"{places.folder(state, owner) if owner else state}/docker"
-        self.lender: Lender | None = None
+        self.folder = f"{locations.folder(state, owner) if owner else state}/docker"
+        self.lender: ParentSandbox | None = None
         self.lock = (
             threading.RLock()
         )  # For whatever makes or removes a user of a volume or network.
@@ -162,7 +162,7 @@ class Engine:
     def _at(self, folder: str | None) -> Container | None:
         if (
             folder
-            and (live := self._live.get(places.id_of(folder)))
+            and (live := self._live.get(locations.id_of(folder)))
             and (resident := live.resident)
         ):
             return self.loaded(resident)
@@ -172,25 +172,29 @@ class Engine:
 
     def names(self) -> list[str]:
         """Of all sandboxes that may be its containers."""
-        return [n for n in places.listdir(places.names(self.state)) if n.startswith(self.prefix)]
+        return [
+            n for n in locations.listdir(locations.names(self.state)) if n.startswith(self.prefix)
+        ]
 
     def containers(self) -> list[Container]:
         """Newest first."""
         folders = []
-        with suppress(FileNotFoundError), FileLock(places.names(self.state), fcntl.LOCK_SH):
-            folders = [places.named(self.state, name) for name in self.names()]  # None is renamed.
+        with suppress(FileNotFoundError), FileLock(locations.names(self.state), fcntl.LOCK_SH):
+            folders = [
+                locations.named(self.state, name) for name in self.names()
+            ]  # None is renamed.
         found = filter(None, map(self._at, folders))
         return sorted(found, key=lambda each: -each.info.stored["created"])
 
     def find(self, ref: str) -> Container:
         """By id, by name, or by the start of an id."""
-        if len(ref) == 64 and places.is_id(ref[:_SANDBOX_ID]):
-            found = self._at(places.folder(self.state, ref[:_SANDBOX_ID]))
+        if len(ref) == 64 and locations.is_id(ref[:_SANDBOX_ID]):
+            found = self._at(locations.folder(self.state, ref[:_SANDBOX_ID]))
             if found and found.id == ref:
                 return found
         with suppress(ApiError):
             name = self.prefix + records.check_name("container", ref.removeprefix("/"))
-            if found := self._at(places.named(self.state, name)):
+            if found := self._at(locations.named(self.state, name)):
                 return found
         matches = [each for each in self.containers() if ref and each.id.startswith(ref)]
         if len(matches) > 1:
@@ -215,11 +219,11 @@ def users_engine(state: str, using: Using) -> Engine:
 
 class Call(Exchange):
     engine: Engine
-    find_terms: Callable[[], Terms]
+    find_terms: Callable[[], SocketPolicy]
     version: tuple[int, ...]
 
     @property
-    def terms(self) -> Terms:
+    def terms(self) -> SocketPolicy:
         return self.find_terms()
 
 

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Mapping
 
-from pinfold.api.docker.shapes import Json
+from pinfold.api.docker.schema import Json
 
 MAX_EVENTS = 4096
 MAX_EVENT_BYTES = 16 << 20  # Of all their attributes.

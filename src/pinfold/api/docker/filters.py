@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 
-from pinfold.api.docker import shapes, times
+from pinfold.api.docker import schema, times
 from pinfold.api.docker.http import Exchange, bad, parse_json
 from pinfold.spec.errors import printable
 
@@ -20,7 +20,7 @@ class Filters:
         given = parse_json("filters", exchange.text("filters") or "null") or {}
         if isinstance(given, dict):
             given = {k: [*v] if isinstance(v, dict) else v for k, v in given.items()}
-        self.values: dict[str, list[str]] = shapes.read({str: [str]}, given, "filters")
+        self.values: dict[str, list[str]] = schema.read({str: [str]}, given, "filters")
         for name in self.values.keys() - known.split():
             raise bad(f"invalid filter '{printable(name, 40)}'; here there are: {known}")
 
@@ -50,10 +50,10 @@ def found_in(*names: str) -> Test:
 
     def test(pattern: str) -> bool:
         if re.search(r"[][(){}+]|(?<![./])[*?]|\\(?![-./_])", pattern):
-            raise shapes.refusal(f"the pattern {pattern}", "it may have ^ $ | . .* and /?")
+            raise schema.refusal(f"the pattern {pattern}", "it may have ^ $ | . .* and /?")
         for choice in pattern.replace("/?", "").split("|"):
             if "?" in choice or "/*" in choice or "\\.*" in choice:
-                raise shapes.refusal(f"the pattern {pattern}", "it may have ^ $ | . .* and /?")
+                raise schema.refusal(f"the pattern {pattern}", "it may have ^ $ | . .* and /?")
             parts = [re.compile(part) for part in choice.split(".*")]
             if any(_in_turn(parts, name) for name in names):
                 return True

@@ -14,11 +14,11 @@ from datetime import datetime
 from functools import partial
 from typing import BinaryIO
 
-from pinfold.api.docker import shapes, times
+from pinfold.api.docker import schema, times
 from pinfold.api.docker.engine import Call, Engine, route
 from pinfold.api.docker.filters import Filters
 from pinfold.api.docker.http import ApiError, bad, parse_json
-from pinfold.api.docker.shapes import Json, refusal
+from pinfold.api.docker.schema import Json, refusal
 from pinfold.api.docker.uploads import spooled
 from pinfold.build.archives import named_images
 from pinfold.build.uploads import MAX_UPLOAD
@@ -65,7 +65,7 @@ def login_from(given: Json) -> tuple[str, str] | None:
 
 
 def _login(call: Call) -> tuple[str, str] | None:
-    return login_from(shapes.read(LOGIN, from_header(call, "X-Registry-Auth"), "X-Registry-Auth"))
+    return login_from(schema.read(LOGIN, from_header(call, "X-Registry-Auth"), "X-Registry-Auth"))
 
 
 def progress(call: Call, done: str) -> Progress:

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
-from pinfold.api.docker import client_env, lifecycle, networks, server, wiring
-from pinfold.api.docker.engine import Container, Engine, Terms, engines
+from pinfold.api.docker import client_env, lifecycle, networking, networks, server
+from pinfold.api.docker.attachments import ask
+from pinfold.api.docker.engine import Container, Engine, SocketPolicy, engines
 from pinfold.api.docker.http import ApiError
-from pinfold.api.docker.readers import ask
 from pinfold.backends.local.handle import LocalHandle
 from pinfold.backends.local.unix_sockets import Acceptor, listen_inside, require_sockets, splice
 from pinfold.backends.named.resident import Extension, Resident
@@ -35,7 +35,7 @@ _ENV = client_env(SOCKET) | {"TESTCONTAINERS_RYUK_DISABLED": "true"}  # All ends
 
 
 class Inside(Extension):
-    """It is also its engine's `Lender`."""
+    """It is also its engine's `ParentSandbox`."""
 
     nest: Nest
 
@@ -85,7 +85,7 @@ class Inside(Extension):
     def stopping(self) -> None:
         self._held.close()
 
-    def terms(self) -> Terms:
+    def terms(self) -> SocketPolicy:
         """Its limits are the nest's, and so are shared."""
         gateway = self._gateway
         spec = self._handle.spec._replace(
@@ -94,7 +94,7 @@ class Inside(Extension):
             limits=Limits(),
         )
         authority = gateway.authority.certificate.decode() if gateway.authority else ""
-        return Terms(spec, Route(self._environ, self._tunnels.to, authority), SOCKET)
+        return SocketPolicy(spec, Route(self._environ, self._tunnels.to, authority), SOCKET)
 
     def lend(self, path: str, create: bool) -> int:
         if create:
@@ -184,7 +184,9 @@ class Inside(Extension):
 
     def _follow_policy(self) -> None:
         def follow(resident: Resident, container: Container) -> None:
-            network = wiring.egress(container.definition["endpoints"], self.terms().spec.network)
+            network = networking.egress(
+                container.definition["endpoints"], self.terms().spec.network
+            )
             try:
                 if resident.is_running and network and network.policy:
                     resident.set_policy(network.policy)
@@ -219,5 +221,5 @@ class Inside(Extension):
 
         self._each_container(end)
         engines.pop(engine.owner, None)
-        for network in wiring.every(engine):
+        for network in networking.every(engine):
             networks.close(network)

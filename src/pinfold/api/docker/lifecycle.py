@@ -10,10 +10,10 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from pinfold.api.docker import config as configs
-from pinfold.api.docker import wiring
-from pinfold.api.docker.engine import EXTENSION, Container, Engine, Terms
+from pinfold.api.docker import networking
+from pinfold.api.docker.engine import EXTENSION, Container, Engine, SocketPolicy
 from pinfold.api.docker.http import ApiError, bad
-from pinfold.api.docker.shapes import Json, refusal
+from pinfold.api.docker.schema import Json, refusal
 from pinfold.backends.base import ENTRYPOINT
 from pinfold.backends.local import networks
 from pinfold.backends.named import settings
@@ -49,7 +49,7 @@ def spec_for(definition: Json, imposed: Spec) -> Spec:
         no_new_privileges=configs.no_new_privileges(host) or imposed.no_new_privileges,
         **limits,
     )
-    if network := wiring.egress(definition["endpoints"], imposed.network):
+    if network := networking.egress(definition["endpoints"], imposed.network):
         return spec._replace(
             network=network, allow_private=imposed.allow_private, audit=imposed.audit
         )
@@ -77,7 +77,7 @@ def _set_halted(resident: Resident, container: Container, halted: bool) -> None:
         redefine(resident, halted=halted)
 
 
-def start(engine: Engine, terms: Terms, container: Container, again: bool = False) -> bool:
+def start(engine: Engine, terms: SocketPolicy, container: Container, again: bool = False) -> bool:
     """False if it runs already. `again` is for its restart policy, which a client may overrule."""
     live = engine.live(container.sandbox)
     with engine.using(container.sandbox) as resident, resident.lock:
@@ -122,7 +122,7 @@ def rename_on_networks(engine: Engine, resident: Resident) -> None:
     for place in container.definition["endpoints"]:
         if place["id"] in addresses:
             networks.find(place["id"]).rename(
-                resident.id, wiring.join(engine, container, place).names
+                resident.id, networking.join(engine, container, place).names
             )
 
 
@@ -223,7 +223,7 @@ def follow_policy(engine: Engine, container: Container, was_asked: bool) -> None
     return later(restart)
 
 
-def recover(engine: Engine, terms: Terms) -> None:
+def recover(engine: Engine, terms: SocketPolicy) -> None:
     """Do what Docker's engine does when it starts."""
     for container in engine.containers():
         if container.info.state is State.STOPPED and not engine.live(container.sandbox).exits:

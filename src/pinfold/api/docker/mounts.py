@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import re
 
-from pinfold.api.docker import records, shapes
+from pinfold.api.docker import records, schema
 from pinfold.api.docker.http import bad
-from pinfold.api.docker.shapes import Json, refusal, require_one_of
+from pinfold.api.docker.schema import Json, refusal, require_one_of
 from pinfold.protocol import STAGED_PATH
 from pinfold.rootfs.container import WHOLE_VIEW
 from pinfold.rootfs.mount import within
@@ -84,7 +84,7 @@ def _from_mount(given: Json) -> Json:
         "Mounts.VolumeOptions.DriverConfig.Name", volume["DriverConfig"]["Name"], "local"
     )
     for name in ("Bind", "Volume", "Tmpfs"):
-        if name.lower() != kind and not shapes.is_zero(given[f"{name}Options"]):
+        if name.lower() != kind and not schema.is_zero(given[f"{name}Options"]):
             raise bad(f"a mount of type {printable(kind, 20)} takes no {name}Options")
     if kind == "bind":
         return _mount(kind, *where, create=bind["CreateMountpoint"])

@@ -6,11 +6,11 @@ from collections import Counter
 from ipaddress import IPv4Network
 
 from pinfold.api.docker import config as configs
-from pinfold.api.docker import describing, lifecycle, records, shapes, times, wiring
+from pinfold.api.docker import lifecycle, networking, records, schema, times, views
 from pinfold.api.docker.engine import Call, Container, Engine, route
 from pinfold.api.docker.filters import Filters, found_in
 from pinfold.api.docker.http import ApiError, bad
-from pinfold.api.docker.shapes import Json, refusal, require_one_of
+from pinfold.api.docker.schema import Json, refusal, require_one_of
 from pinfold.backends.local import networks as shared
 from pinfold.backends.named.resident import Resident
 from pinfold.spec.joins import check_count, parse_subnet
@@ -19,7 +19,7 @@ from pinfold.spec.network import Policy
 _CREATE = {
     **dict.fromkeys(("Name", "Driver", "Scope"), str),
     **dict.fromkeys(("CheckDuplicate", "Internal", "Attachable"), bool),
-    "EnableIPv4": shapes.Maybe(bool),
+    "EnableIPv4": schema.Maybe(bool),
     "IPAM": {"Driver": str, "Config": [{"Subnet": str, "Gateway": str}]},
     "Labels": {str: str},
 }
@@ -47,7 +47,7 @@ def _described(network: Json) -> Json:
         "Id": network["id"],
         "Created": times.stamp(network["created"]),
         "Scope": "local",
-        "Driver": wiring.BUILT_IN.get(network["name"], "bridge"),
+        "Driver": networking.BUILT_IN.get(network["name"], "bridge"),
         "EnableIPv6": False,
         "IPAM": {
             "Driver": "default",
@@ -62,7 +62,7 @@ def _described(network: Json) -> Json:
 
 
 def _subnet(engine: Engine, pools: list[Json]) -> str:
-    taken = [IPv4Network(each["subnet"]) for each in wiring.every(engine) if each["subnet"]]
+    taken = [IPv4Network(each["subnet"]) for each in networking.every(engine) if each["subnet"]]
     if not pools:
         return str(shared.choose_subnet(Counter(taken)))
     if len(pools) > 1:
@@ -76,13 +76,13 @@ def _subnet(engine: Engine, pools: list[Json]) -> str:
 
 @route("POST /networks/create")
 def create(call: Call) -> None:
-    engine, given = call.engine, shapes.read(_CREATE, call.json())
+    engine, given = call.engine, schema.read(_CREATE, call.json())
     require_one_of("Driver", given["Driver"], "bridge")
     require_one_of("Scope", given["Scope"], "local")
     require_one_of("IPAM.Driver", given["IPAM"]["Driver"], "default")
     if given["EnableIPv4"] is False:
         raise refusal("EnableIPv4=false")
-    if (name := given["Name"]) in (*wiring.BUILT_IN, "default"):
+    if (name := given["Name"]) in (*networking.BUILT_IN, "default"):
         raise ApiError(403, f"{name} is a pre-defined network and cannot be created")
     with engine.lock:
         if engine.networks.get(name):
@@ -97,14 +97,14 @@ def create(call: Call) -> None:
 def _matching(engine: Engine, filters: Filters) -> list[Json]:
     return [
         each
-        for each in wiring.every(engine)
+        for each in networking.every(engine)
         if filters.match(
             each["labels"],
             each["created"],
             name=found_in(each["name"]),
             id=each["id"].startswith,
-            driver=wiring.BUILT_IN.get(each["name"], "bridge").__eq__,
-            type=("builtin" if each["name"] in wiring.BUILT_IN else "custom").__eq__,
+            driver=networking.BUILT_IN.get(each["name"], "bridge").__eq__,
+            type=("builtin" if each["name"] in networking.BUILT_IN else "custom").__eq__,
             scope="local".__eq__,
         )
     ]
@@ -119,9 +119,9 @@ def list_(call: Call) -> list[Json]:
 
 @route("GET /networks/{}", "verbose scope")
 def inspect(call: Call, ref: str) -> Json:
-    network, members = wiring.find(call.engine, ref), {}
+    network, members = networking.find(call.engine, ref), {}
     for container, place in _members(call.engine, network):
-        facts = describing.endpoint(call.engine, container, place)
+        facts = views.endpoint(call.engine, container, place)
         address = facts["IPAddress"] and f"{facts['IPAddress']}/{facts['IPPrefixLen']}"
         members[container.id] = {"Name": container.name, "IPv4Address": address, "IPv6Address": ""}
         members[container.id] |= {key: facts[key] for key in ("EndpointID", "MacAddress")}
@@ -143,8 +143,8 @@ def _remove(engine: Engine, network: Json) -> None:
 @route("DELETE /networks/{}")
 def remove(call: Call, ref: str) -> None:
     with call.engine.lock:
-        network = wiring.find(call.engine, ref)
-        if network["name"] in wiring.BUILT_IN:
+        network = networking.find(call.engine, ref)
+        if network["name"] in networking.BUILT_IN:
             raise ApiError(403, f"{network['name']} is a pre-defined network and cannot be removed")
         if _members(call.engine, network):
             raise ApiError(
@@ -158,7 +158,7 @@ def prune(call: Call) -> Json:
     engine, removed = call.engine, []
     with engine.lock:
         for network in _matching(engine, Filters(call, "label label! until")):
-            if network["name"] not in wiring.BUILT_IN and not _members(engine, network):
+            if network["name"] not in networking.BUILT_IN and not _members(engine, network):
                 _remove(engine, network)
                 removed.append(network["name"])
     return {"NetworksDeleted": removed}
@@ -168,15 +168,15 @@ def _store(call: Call, resident: Resident, endpoints: list[Json]) -> None:
     """The way out opens and closes with the networks that are not internal."""
     lifecycle.redefine(resident, endpoints=endpoints)
     if resident.is_running:
-        network = wiring.egress(endpoints, call.terms.spec.network)
+        network = networking.egress(endpoints, call.terms.spec.network)
         resident.set_policy((network and network.policy) or Policy())
 
 
 @route("POST /networks/{}/connect")
 def connect(call: Call, ref: str) -> None:
-    given = shapes.read({"Container": str, "EndpointConfig": configs.ENDPOINT}, call.json())
+    given = schema.read({"Container": str, "EndpointConfig": configs.ENDPOINT}, call.json())
     engine = call.engine
-    place = wiring.endpoint(engine, ref, given["EndpointConfig"])
+    place = networking.endpoint(engine, ref, given["EndpointConfig"])
     with engine.using(engine.find(given["Container"]).sandbox) as resident, resident.lock:
         container = engine.loaded(resident)
         endpoints = container.definition["endpoints"]
@@ -191,7 +191,7 @@ def connect(call: Call, ref: str) -> None:
         if resident.is_running and place["subnet"]:
             live = engine.live(container.sandbox)
             live.addresses |= {
-                place["id"]: resident.handle.join(wiring.join(engine, container, place))
+                place["id"]: resident.handle.join(networking.join(engine, container, place))
             }
         _store(call, resident, [*endpoints, place])
     _announce(engine, "connect", place, container=container.id)
@@ -200,14 +200,14 @@ def connect(call: Call, ref: str) -> None:
 
 @route("POST /networks/{}/disconnect")
 def disconnect(call: Call, ref: str) -> None:
-    engine, given = call.engine, shapes.read({"Container": str, "Force": bool}, call.json())
+    engine, given = call.engine, schema.read({"Container": str, "Force": bool}, call.json())
     with engine.using(engine.find(given["Container"]).sandbox) as resident, resident.lock:
         container = engine.loaded(resident)
         endpoints, live = container.definition["endpoints"], engine.live(container.sandbox)
         # By its name too, so that a container can leave a network that has been removed.
         found = [each for each in endpoints if ref in (each["name"], each["id"])]
         found = found or [
-            each for each in endpoints if each["id"] == wiring.find(engine, ref)["id"]
+            each for each in endpoints if each["id"] == networking.find(engine, ref)["id"]
         ]
         if not found:
             raise ApiError(403, f"container {container.id} is not connected to that network")

@@ -1,4 +1,7 @@
-"""Networks and volumes on disk: a directory for each, with its record. See docs/state.md."""
+"""Networks and volumes on disk: a directory for each, with its record.
+
+See docs/internals/state.md.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,8 @@ import time
 from contextlib import suppress
 
 from pinfold.api.docker.http import ApiError, bad
-from pinfold.api.docker.shapes import Json
-from pinfold.backends.named import places, store
+from pinfold.api.docker.schema import Json
+from pinfold.backends.named import locations, store
 from pinfold.host.state import write_whole
 from pinfold.spec.errors import StateError, printable
 
@@ -52,12 +55,12 @@ class Records:
         return None
 
     def all(self) -> list[Json]:
-        return [*filter(None, map(self.get, sorted(places.listdir(self.folder))))]
+        return [*filter(None, map(self.get, sorted(locations.listdir(self.folder))))]
 
     def add(self, name: str, fields: Json, inner: str = "") -> Json:
         """`inner` is a directory to make beside the record."""
         record = {"format": FORMAT, "name": check_name(self._kind, name), "created": time.time()}
-        if self._most and len(places.listdir(self.folder)) >= self._most:
+        if self._most and len(locations.listdir(self.folder)) >= self._most:
             raise ApiError(403, f"a sandbox has at most {self._most} {self._kind}s")
         with store.storing(f"the {self._kind}"):
             for folder in (os.path.dirname(self.folder), self.folder, f"{self.folder}/{name}"):

@@ -8,11 +8,11 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from pinfold.api.docker import commands, lifecycle, wiring
+from pinfold.api.docker import commands, lifecycle, networking
 from pinfold.api.docker import config as configs
 from pinfold.api.docker.engine import Container, engines, users_engine
 from pinfold.api.docker.mounts import USUAL_SOCKETS
-from pinfold.api.docker.shapes import Json
+from pinfold.api.docker.schema import Json
 from pinfold.backends.local import networks
 from pinfold.backends.local.handle import LocalHandle
 from pinfold.backends.named.resident import Extension, Resident
@@ -122,7 +122,7 @@ class Running(Extension):
             for member in (networks.find(id).members() if id in known else ())
             if member.sandbox == self.resident.id
         }
-        return wiring.hosts_file(self._engine, self._container, self._live.addresses)
+        return networking.hosts_file(self._engine, self._container, self._live.addresses)
 
     def for_files(self, spec: Spec, extras: plan.Extras) -> tuple[Spec, plan.Extras]:
         self.data = self.data | {"endpoints": []}
@@ -138,7 +138,7 @@ class Running(Extension):
         if self._engine.owner and not (terms and self._engine.lender):
             raise StateError("only its own sandbox can start this container", "sandbox_stopped")
         joins = [
-            wiring.join(self._engine, container, each)
+            networking.join(self._engine, container, each)
             for each in self.data["endpoints"]
             if each["subnet"]
         ]

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import h11
 
 from pinfold.api.docker import lifecycle
-from pinfold.api.docker.engine import Call, Engine, Handler, Terms, routes, users_engine
+from pinfold.api.docker.engine import Call, Engine, Handler, SocketPolicy, routes, users_engine
 from pinfold.api.docker.http import API_VERSION, OLDEST_API, ApiError, bad, new_connection
 from pinfold.backends.local.unix_sockets import Acceptor
 from pinfold.backends.named import settings
@@ -104,7 +104,7 @@ def _answer(call: Call) -> bool:
     return call.finish()
 
 
-def listen(listener: socket.socket, engine: Engine, terms: Callable[[], Terms]) -> Acceptor:
+def listen(listener: socket.socket, engine: Engine, terms: Callable[[], SocketPolicy]) -> Acceptor:
     def serve(sock: socket.socket) -> None:
         connection = new_connection()
         with suppress(h11.ProtocolError):
@@ -129,7 +129,7 @@ def serve_user(
     path: str,
 ) -> None:
     """The daemon's service for `pinfold docker`. It lasts as long as the connection."""
-    terms = Terms(settings.to_spec(imposed, secrets), Route(environ), path)
+    terms = SocketPolicy(settings.to_spec(imposed, secrets), Route(environ), path)
     engine = users_engine(state_dir(), using)
     with closing(listen(socket.socket(fileno=fds[0]), engine, lambda: terms)):
         lifecycle.recover(engine, terms)

@@ -10,15 +10,15 @@ from contextlib import suppress
 from typing import cast
 
 from pinfold.api.docker import config as configs
-from pinfold.api.docker import lifecycle, records, shapes, times
+from pinfold.api.docker import lifecycle, records, schema, times
+from pinfold.api.docker.attachments import LOOK_AGAIN, Reader, ask, feed, framed, stream_kind
 from pinfold.api.docker.commands import Command
 from pinfold.api.docker.engine import Call, Container, Engine, route
 from pinfold.api.docker.http import ApiError, bad
-from pinfold.api.docker.readers import LOOK_AGAIN, Reader, ask, feed, framed, stream_kind
-from pinfold.api.docker.shapes import WORDS, Json
+from pinfold.api.docker.schema import WORDS, Json
 from pinfold.backends.base import ENTRYPOINT
 from pinfold.backends.local.channel import LocalChannel
-from pinfold.backends.named import log, places
+from pinfold.backends.named import locations, log
 from pinfold.protocol import frames, ops
 from pinfold.spec.checks import check_env
 from pinfold.spec.errors import PinfoldError, StateError, printable
@@ -54,7 +54,7 @@ def _lines(
 
 
 def _replay(call: Call, container: Container, going_on: Callable[[], bool], tail: int = -1) -> None:
-    folder, streams = places.folder(call.engine.state, container.sandbox), _wanted(call)
+    folder, streams = locations.folder(call.engine.state, container.sandbox), _wanted(call)
     since, until = (times.moment(call.text(name)) for name in ("since", "until"))
     skip, terminal = 0, container.config["Tty"]
     if tail >= 0:
@@ -154,7 +154,7 @@ def _idle(engine: Engine, id: str) -> None:
 @route("POST /containers/{}/exec")
 def create_exec(call: Call, ref: str) -> None:
     engine, container = call.engine, call.engine.find(ref)
-    given = shapes.read(_EXEC, call.json(), reasons=configs.REASONS)
+    given = schema.read(_EXEC, call.json(), reasons=configs.REASONS)
     if not given["Cmd"]:
         raise bad("No exec command specified")
     if len(repr(given)) > MAX_EXEC:
@@ -197,7 +197,7 @@ def _fields(job: Json, size: list[int], detached: bool) -> ops.Exec:
 @route("POST /exec/{}/start")
 def start_exec(call: Call, id: str) -> None:
     engine, job = call.engine, _exec(call, id)
-    how = shapes.read({"Detach": bool, "Tty": bool, "ConsoleSize": [int]}, call.json())
+    how = schema.read({"Detach": bool, "Tty": bool, "ConsoleSize": [int]}, call.json())
     container, fields = (
         engine.find(job["container"]),
         _fields(job, how["ConsoleSize"], how["Detach"]),

@@ -7,13 +7,13 @@ import platform
 import time
 
 import pinfold
-from pinfold.api.docker import describing, images, shapes, times
+from pinfold.api.docker import images, schema, times, views
+from pinfold.api.docker.attachments import LOOK_AGAIN
 from pinfold.api.docker.engine import Call, route
 from pinfold.api.docker.events import MAX_EVENTS
 from pinfold.api.docker.filters import Filters
 from pinfold.api.docker.http import API_VERSION, OLDEST_API, bad
-from pinfold.api.docker.readers import LOOK_AGAIN
-from pinfold.api.docker.shapes import Json
+from pinfold.api.docker.schema import Json
 from pinfold.api.docker.usage import machine_memory
 from pinfold.images import manifest, reference
 from pinfold.images.registry import check_login
@@ -43,7 +43,7 @@ def version(call: Call) -> Json:
 
 @route("GET /info")
 def info(call: Call) -> Json:
-    states = [describing.status(call.engine, each) for each in call.engine.containers()]
+    states = [views.status(call.engine, each) for each in call.engine.containers()]
     running, paused = states.count("running"), states.count("paused")
     return {
         "Containers": len(states),
@@ -78,7 +78,7 @@ def info(call: Call) -> Json:
 
 @route("POST /auth")
 def auth(call: Call) -> Json:
-    given = shapes.read(images.LOGIN, call.json())
+    given = schema.read(images.LOGIN, call.json())
     if not (login := images.login_from(given)):
         raise bad("username is missing")
     host = given["serveraddress"].split("//")[-1].split("/")[0] or "docker.io"

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pinfold.api.docker import lifecycle, times
 from pinfold.api.docker.engine import Call, Container, route
 from pinfold.api.docker.http import ApiError
-from pinfold.api.docker.shapes import Json, require_one_of
+from pinfold.api.docker.schema import Json, require_one_of
 from pinfold.concurrency.waiting import drive
 from pinfold.kernel.paths import Fd
 from pinfold.spec.errors import PinfoldError

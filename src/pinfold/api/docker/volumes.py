@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from pinfold.api.docker import describing, lifecycle, records, shapes, times
+from pinfold.api.docker import lifecycle, records, schema, times, views
 from pinfold.api.docker.engine import Call, Engine, route
 from pinfold.api.docker.filters import Filters, found_in
 from pinfold.api.docker.http import ApiError
-from pinfold.api.docker.shapes import Json
+from pinfold.api.docker.schema import Json
 from pinfold.spec.errors import printable
 
 
@@ -21,7 +21,7 @@ def _described(engine: Engine, record: Json) -> Json:
     return {
         "Name": record["name"],
         "Driver": "local",
-        "Mountpoint": describing.mountpoint(engine, record["name"]),
+        "Mountpoint": views.mountpoint(engine, record["name"]),
         "CreatedAt": times.stamp(record["created"]),
         "Labels": record["labels"],
         "Options": None,
@@ -41,8 +41,8 @@ def _matching(engine: Engine, filters: Filters, dangling: bool | None) -> list[J
 
 @route("POST /volumes/create")
 def create(call: Call) -> None:
-    given = shapes.read({"Name": str, "Driver": str, "Labels": {str: str}}, call.json())
-    shapes.require_one_of("Driver", given["Driver"], "local")
+    given = schema.read({"Name": str, "Driver": str, "Labels": {str: str}}, call.json())
+    schema.require_one_of("Driver", given["Driver"], "local")
     engine, name = call.engine, given["Name"] or records.new_id()
     with engine.lock:
         record = engine.volumes.get(name) or add(engine, name, given["Labels"], not given["Name"])

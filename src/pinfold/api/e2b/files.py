@@ -22,9 +22,8 @@ from pinfold.api.streaming import download_range, json_array
 from pinfold.api.upload import Parts
 from pinfold.service.files.filesystem import Filesystem
 from pinfold.service.files.watches import DirectoryWatch, Seen, Watches
-from pinfold.service.tasks import suppress_code
 from pinfold.service.tenants.fairness import pace
-from pinfold.spec.errors import FileError, InvalidError, printable
+from pinfold.spec.errors import FileError, InvalidError, printable, suppress_code
 from pinfold.spec.values import FileInfo
 
 MAX_PARTS = 100_000
@@ -172,7 +171,7 @@ async def _make_dir(request: Request, body: At) -> rpc.Message:
     if await tree.files.exists(path := tree.absolute(body.path)):
         if (await tree.files.stat(path)).is_dir:
             raise FileError(f"{printable(path)}: File exists", "already_exists")
-        raise InvalidError(f"{printable(path)} exists, and is not a folder")
+        raise InvalidError(f"{printable(path)} exists, and is not a directory")
     await tree.files.mkdir(path)
     return {"entry": await _Entries(tree).of(path)}
 

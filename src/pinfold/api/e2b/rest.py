@@ -58,7 +58,7 @@ async def list_snapshots(
 async def refuse(path: str) -> None:
     if path.endswith("/logs"):
         raise wire.lacking("E2B's logs", "They are at /v1/sandboxes/ID/diagnostics/logs.", 501)
-    raise wire.lacking("this route of E2B's", "docs/e2b.md lists what it has.", 501)
+    raise wire.lacking("this route of E2B's", "docs/reference/e2b.md lists what it has.", 501)
 
 
 def _answer(error: Exception) -> Response:

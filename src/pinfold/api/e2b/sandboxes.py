@@ -24,9 +24,8 @@ from pinfold.service.node.checks import check_policy
 from pinfold.service.records import store
 from pinfold.service.records.model import Egress, SandboxRecord
 from pinfold.service.records.states import ENDED, Status
-from pinfold.service.tasks import suppress_code
 from pinfold.service.tenants.fairness import compute
-from pinfold.spec.errors import InvalidError, PinfoldError, StateError
+from pinfold.spec.errors import InvalidError, PinfoldError, StateError, suppress_code
 from pinfold.spec.network import Policy
 from pinfold.spec.secrets import Vault
 

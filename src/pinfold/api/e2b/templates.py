@@ -22,10 +22,9 @@ from pinfold.service.managed.gauges import allowance
 from pinfold.service.records.model import BuildRecord
 from pinfold.service.resources import origins
 from pinfold.service.resources.builds import DEFAULT_TAG, image_name, tagged
-from pinfold.service.tasks import suppress_code
 from pinfold.service.tenants import tokens
 from pinfold.service.tenants.fairness import compute
-from pinfold.spec.errors import InvalidError, PinfoldError, printable
+from pinfold.spec.errors import InvalidError, PinfoldError, printable, suppress_code
 
 router = APIRouter()
 
@@ -181,7 +180,7 @@ async def start(
         elif base in convert.BUILT_IN and await convert.has_default_image(service, tenant):
             image = convert.DEFAULT_IMAGE
         else:
-            instead = f"Build the image {convert.DEFAULT_IMAGE}, as docs/e2b.md says."
+            instead = f"Build the image {convert.DEFAULT_IMAGE}, as docs/reference/e2b.md says."
             raise (
                 wire.lacking("building on the host's root", instead)
                 if base in convert.BUILT_IN

@@ -67,7 +67,7 @@ class RunTool(Tool):
     called, executes = "run", True
 
     command: str = Field(max_length=MAX_TEXT, description="For bash, or sh if there is no bash.")
-    cwd: str | None = Field(None, description="The folder to run in.")
+    cwd: str | None = Field(None, description="The directory to run in.")
     timeout: _Timeout = None
 
 

@@ -162,10 +162,10 @@ async def search_files(
 
 @router.get("/directories/list")
 async def list_folder(tree: Tree, path: str, depth: Annotated[int, Query(ge=0)] = 1) -> Response:
-    """As for the kernel, `link/.` is the folder that a link names."""
+    """As for the kernel, `link/.` is the directory that a link names."""
     top = tree.absolute(path)
     if (await tree.files.stat(top, follow_symlinks=path.endswith("/."))).kind == "symlink":
-        raise InvalidError(f"{printable(top)} is a symbolic link; list the folder that it names")
+        raise InvalidError(f"{printable(top)} is a symbolic link; list the directory that it names")
     return await _array(tree, tree.walk(top, depth))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
+from pinfold.backends.base import Backend
 from pinfold.backends.local.handle import LocalHandle
 from pinfold.backends.local.instance import Instance
 from pinfold.host import keeper_client, wire
@@ -23,7 +24,7 @@ class Kept(NamedTuple):
     folder: str  # Its keeper's.
 
 
-class LocalBackend:
+class LocalBackend(Backend):
     """`list` and `open` know the sandboxes that a lasting keeper holds."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""A sandbox's memory, as one more layer of a snapshot. docs/state.md describes its files.
+"""A sandbox's memory, as one more layer of a snapshot. docs/internals/state.md describes its files.
 
 A sandbox wrote it, so it is hostile: only its runtime reads it, within the usual confinement.
 """

@@ -5,24 +5,23 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
+from pinfold.backends.base import Handle, Saved
 from pinfold.concurrency import cancellation
 
-if TYPE_CHECKING:
-    from pinfold.backends.base import Saved
-    from pinfold.backends.local.handle import LocalHandle
+H = TypeVar("H", bound=Handle)
 
 _MOST_AT_ONCE = 8  # The keeper has one thread, and more would only queue for it.
 
 
-class ForkSource(NamedTuple):
+class ForkSource(NamedTuple, Generic[H]):
     """`new` gives a fork that has not started. Each must start before `saved` is deleted."""
 
     saved: Saved
-    new: Callable[[], LocalHandle]
+    new: Callable[[], H]
 
-    def start(self, count: int) -> list[LocalHandle]:
+    def start(self, count: int) -> list[H]:
         """Start them side by side, all or none, and delete `saved`."""
         try:
             return _start_all([self.new() for _ in range(count)])
@@ -30,7 +29,7 @@ class ForkSource(NamedTuple):
             self.saved.delete()
 
 
-def _start_all(forks: list[LocalHandle]) -> list[LocalHandle]:
+def _start_all(forks: list[H]) -> list[H]:
     waiting = iter(forks)
     failures: list[BaseException] = []
 

@@ -254,9 +254,9 @@ class LocalHandle:
 
     def _spec_of_fork(self, share_workspace: bool) -> Spec:
         if share_workspace and self.spec.workspace is None:
-            raise InvalidError("only a workspace that is a folder of the host can be shared")
+            raise InvalidError("only a workspace that is a directory of the host can be shared")
         workspace = self.spec.workspace if share_workspace else None
-        spec = self._spec_now()._replace(image=None, workspace=workspace)
+        spec = self.spec_now()._replace(image=None, workspace=workspace)
         # With its parent's names, it would get a share of the connections that are meant for that.
         return spec._replace(join=tuple(j._replace(names=(), address=None) for j in spec.join))
 
@@ -265,7 +265,7 @@ class LocalHandle:
         child._launch(*self.history().capture_apart(self.live(live)))
         return child
 
-    def fork_source(self, share_workspace: bool, live: bool) -> ForkSource:
+    def fork_source(self, share_workspace: bool, live: bool) -> ForkSource[LocalHandle]:
         from pinfold.backends.local.forks import ForkSource
 
         spec, saved = self._spec_of_fork(share_workspace), self.temporary_snapshot(live)
@@ -343,7 +343,7 @@ class LocalHandle:
                     self._networking.close()
             return self._networking
 
-    def _spec_now(self) -> Spec:
+    def spec_now(self) -> Spec:
         return self._networking.as_now(self.spec) if self._networking else self.spec
 
     @property
@@ -394,7 +394,7 @@ class LocalHandle:
 
     @property
     def is_member(self) -> bool:
-        return bool(self._spec_now().join)
+        return bool(self.spec_now().join)
 
     def join(self, join: Join) -> str:
         with self._guarded():
@@ -430,7 +430,7 @@ class LocalHandle:
             more = extras.binds, extras.home, self._intercept, authority, revision, self.note
             memberships = self._networking.memberships if self._networking else None
             networks, fds = memberships.save(self.id) if memberships else ({}, [])
-            self.instance.keep(self.id, self._spec_now(), Hosting(*more, networks), fds)
+            self.instance.keep(self.id, self.spec_now(), Hosting(*more, networks), fds)
 
     @classmethod
     def taken_over(

@@ -73,7 +73,7 @@ def create(
 
 def settings_now(handle: LocalHandle) -> dict[str, Any]:
     """JSON data for `revive`, with the values of its secrets."""
-    spec = handle._spec_now()._replace(image=None)
+    spec = handle.spec_now()._replace(image=None)
     revision = handle.gateway.vault_revision if handle.gateway else 0
     return stored.settings_of(spec) | {"vault_revision": revision}
 

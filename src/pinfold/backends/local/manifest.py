@@ -1,7 +1,7 @@
 """A running sandbox as JSON, from which a later process, of any later release, takes it over.
 
-docs/state.md describes the keys. They are the public names of settings, or are spelled out here,
-so renaming something in the code does not change the format.
+docs/internals/state.md describes the keys. They are the public names of settings, or are spelled
+out here, so renaming something in the code does not change the format.
 """
 
 from __future__ import annotations

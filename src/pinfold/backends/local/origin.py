@@ -26,7 +26,7 @@ ONE_ID = (
 
 
 class Record(TypedDict):
-    """A sandbox's files at one moment. docs/state.md describes the keys."""
+    """A sandbox's files at one moment. docs/internals/state.md describes the keys."""
 
     ids: str
     image: str | None
@@ -47,7 +47,7 @@ class Stored(Record):
 
 
 class Base(NamedTuple):
-    """What a running sandbox's files lie on. docs/state.md describes each."""
+    """What a running sandbox's files lie on. docs/internals/state.md describes each."""
 
     image: str | None
     user: str | None

@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from pinfold.host.state import state_dir, write_whole
+from pinfold.kernel.paths import sync_directory
 from pinfold.spec.checks import (
     FILES_ONLY,
     StrPath,
@@ -256,7 +257,7 @@ def publish(record: Stored, state: str, draft: str) -> None:
         os.rename(draft, f"{state}/snapshots/{id}")
         with _undoing(f"{state}/snapshots/{id}", draft):
             for folder in (f"{id}/pins", id, ""):
-                _sync(f"{state}/snapshots/{folder}")
+                sync_directory(f"{state}/snapshots/{folder}")
 
 
 @contextmanager
@@ -276,14 +277,6 @@ def _storing() -> Iterator[None]:
     except OSError as error:
         code = "disk_full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "io_error"
         raise FileError(f"cannot store the snapshot: {error.strerror}", code) from None
-
-
-def _sync(folder: str) -> None:
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
 
 
 def _load(state: str, id: str) -> Stored | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from pinfold.backends.local.review import is_git_data
-from pinfold.rootfs.obeyed import is_obeyed
+from pinfold.rootfs.tool_config import is_obeyed
 from pinfold.spec.errors import printable
 
 _FEW = 20  # So few ignored files are shown like any others.

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 
-from pinfold.backends.base import NO_JOIN
-from pinfold.backends.named import places
+from pinfold.backends.base import NO_JOIN, Backend
+from pinfold.backends.named import locations
 from pinfold.backends.named.handle import NamedHandle
 from pinfold.host.state import state_dir
 from pinfold.spec.checks import check_name, check_text
-from pinfold.spec.errors import InvalidError, StateError
+from pinfold.spec.errors import InvalidError, suppress_code
 
 if TYPE_CHECKING:
     from pinfold.backends.named.store import Definition, Info
     from pinfold.spec.sandbox import Spec
 
 
-class NamedBackend:
+class NamedBackend(Backend):
     """`create` and `enter` do nothing until the handle's `store` or `start`."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class NamedBackend:
 
         id = handle.id
         secrets = create(self.state, id, name, spec, snapshot, definition, handle.progress)
-        handle.folder, handle.name, handle.created = places.folder(self.state, id), name, True
+        handle.folder, handle.name, handle.created = locations.folder(self.state, id), name, True
         return secrets
 
     def enter(
@@ -68,18 +68,15 @@ class NamedBackend:
         """
 
         def prepare(handle: NamedHandle) -> dict[str, Any]:
-            while not (folder := places.named(self.state, name)):
+            while not (folder := locations.named(self.state, name)):
                 from pinfold.spec.sandbox import make_spec
 
                 arguments = {**(defaults or {}), **given}
                 spec, snapshot = make_spec(**arguments), arguments.get("snapshot")
                 handle.id = os.urandom(10).hex()
-                try:
+                with suppress_code("name_taken"):
                     return {"secrets": self._store(handle, name, spec, snapshot, definition)}
-                except StateError as error:
-                    if error.code != "name_taken":
-                        raise
-            handle.folder, handle.id = folder, places.id_of(folder)
+            handle.folder, handle.id = folder, locations.id_of(folder)
             if not (given or any(definition.values())):
                 return {}
             from pinfold.backends.named.creating import changed
@@ -91,9 +88,14 @@ class NamedBackend:
             raise InvalidError(NO_JOIN)
         return NamedHandle(self.state, prepare=prepare)
 
+    def create_network(self, subnet: str | None) -> NoReturn:
+        raise InvalidError(NO_JOIN)
+
     def open(self, id: str) -> NamedHandle:
         """By its name, its id, or the start of that."""
-        return NamedHandle(self.state, places.find(self.state, check_text("a sandbox's name", id)))
+        return NamedHandle(
+            self.state, locations.find(self.state, check_text("a sandbox's name", id))
+        )
 
     def fork(
         self,

@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 
 from pinfold.backends.channel import R, Stream
 from pinfold.backends.local.connection import Connection
-from pinfold.backends.named import calls, places
+from pinfold.backends.named import locations, rpc
 from pinfold.kernel.atfork import no_fork
 from pinfold.protocol import frames, ops
 from pinfold.spec import errors
@@ -37,14 +37,14 @@ class _Relayed(Stream[R]):
 
 class NamedChannel:
     def __init__(self, folder: str) -> None:
-        if (door := places.connect(f"{folder}/socket")) is None:
+        if (door := locations.connect(f"{folder}/socket")) is None:
             raise StateError(STOPPED, "sandbox_stopped")
         with closing(door), no_fork:
             ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
             with closing(theirs):
                 for end in (ours, theirs):
                     end.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, 1 << 20)
-                calls.send(door, places.id_of(folder), "channel", {}, [theirs.fileno()])
+                rpc.send(door, locations.id_of(folder), "channel", {}, [theirs.fileno()])
         lost = "the process that held the sandbox has ended"
         self._connection = Connection(ours, lambda: StateError(lost, "sandbox_lost"))
         # Far from the daemon's own ids, and from those of any other client.
@@ -67,7 +67,7 @@ class NamedChannel:
 
     def tell(self, request: ops.Request[R]) -> Stream[R]:
         op = request.op
-        return self.open(ops.Op(calls.TOLD + op.name, op.request, op.reply, False)(request.fields))
+        return self.open(ops.Op(rpc.TOLD + op.name, op.request, op.reply, False)(request.fields))
 
     def time_frozen(self) -> Callable[[], Awaitable[float]]:
         stream = self.open(ops.TIME_FROZEN({}))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from pinfold.backends.named import settings, store
 from pinfold.backends.named.store import Definition
+from pinfold.kernel.paths import sync_directory
 from pinfold.spec.checks import check_name
 from pinfold.spec.errors import InvalidError
 from pinfold.spec.sandbox import Spec, warn_of_slips
@@ -53,7 +54,7 @@ def create(
             os.mkdir(files := f"{folder}/files-1", 0o700)
             if base["trees"]:
                 origin.pin(base, state, files)
-                store.sync(f"{files}/pins")
+                sync_directory(f"{files}/pins")
         store.claim_volumes(state, folder, own)
         store.publish(state, store.new(id, name, own, base, definition))
     return secrets

@@ -15,7 +15,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from pinfold.backends.named import calls, notices, places, upgrades
+from pinfold.backends.named import locations, notices, rpc, upgrades
 from pinfold.backends.named.resident import STOP_SECONDS, Resident
 from pinfold.backends.named.served import serve
 from pinfold.host.state import state_dir
@@ -41,9 +41,9 @@ class Daemon:
         """A sandbox stays loaded while it is used or runs."""
         with self._lock:
             if self._ending:
-                raise StateError("the daemon is exiting", calls.ELSEWHERE)
-            if not places.is_id(id):
-                raise places.not_found(id)
+                raise StateError("the daemon is exiting", rpc.ELSEWHERE)
+            if not locations.is_id(id):
+                raise locations.not_found(id)
             if id not in self._residents:
                 self._residents[id] = Resident(self._state, id, self._address, self.using)
             self._users[id] = self._users.get(id, 0) + 1

@@ -10,8 +10,9 @@ from pinfold.backends.local import origin
 from pinfold.backends.local.forks import ForkSource
 from pinfold.backends.local.handle import LocalHandle
 from pinfold.backends.local.snapshots import Unstored
-from pinfold.backends.named import places, settings, store
+from pinfold.backends.named import locations, settings, store
 from pinfold.keeper import scratch
+from pinfold.kernel.paths import sync_directory
 from pinfold.rootfs.plan import Extras
 from pinfold.spec.checks import check_name
 from pinfold.spec.errors import InvalidError
@@ -36,7 +37,7 @@ def capture_apart(ask: Ask, live: bool) -> tuple[Unstored, dict[str, Any]]:
 def _settings(taken: dict[str, Any], share_workspace: bool) -> dict[str, Any]:
     own: dict[str, Any] = taken["settings"]
     if share_workspace and own["workspace"] is None:
-        raise InvalidError("only a workspace that is a folder of the host can be shared")
+        raise InvalidError("only a workspace that is a directory of the host can be shared")
     return own | {"workspace": own["workspace"] if share_workspace else None}
 
 
@@ -54,7 +55,7 @@ def fork_stored(
     ask: Ask, state: str, name: str, share_workspace: bool, live: bool, definition: store.Definition
 ) -> str:
     """Gives the directory of a new named sandbox, which has not started."""
-    if places.named(state, check_name(name)):
+    if locations.named(state, check_name(name)):
         raise store.taken(name)
     with store.drafting(state, id := os.urandom(10).hex()) as folder:
         with store.storing():
@@ -63,7 +64,7 @@ def fork_stored(
         own, record = _settings(taken, share_workspace), taken["record"]
         origin.pin(record, state, files)
         with store.storing():
-            store.sync(f"{files}/pins")
+            sync_directory(f"{files}/pins")
         store.claim_volumes(state, folder, own)
         store.publish(state, store.new(id, name, own, record, definition))
     return folder

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from pinfold.backends.base import CLOSED, NO_JOIN, NOT_STARTED, About, Handle
 from pinfold.backends.local.connection import FORKED
-from pinfold.backends.named import calls, places
+from pinfold.backends.named import locations, rpc
 from pinfold.backends.named.channel import NamedChannel
 from pinfold.host import wire
-from pinfold.spec.errors import InvalidError, PinfoldError, StateError
+from pinfold.spec.errors import InvalidError, PinfoldError, StateError, suppress_code
 from pinfold.spec.values import Change, Usage
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class NamedHandle:
         prepare: Callable[[NamedHandle], dict[str, Any]] = lambda _: {},
     ) -> None:
         self.state, self.folder, self._prepare = state, folder, prepare
-        self.id = places.id_of(folder)
+        self.id = locations.id_of(folder)
         self.name: str | None = None
         self.progress: Progress | None = None  # Told how its image's pull goes.
         self.created = False
@@ -97,7 +97,7 @@ class NamedHandle:
     def ask(self, verb: str, wake: bool = True, /, **arguments: Any) -> tuple[Any, list[int]]:
         if not (self.folder and verb in ("policy", "network_log", "stop", "remove", "wait")):
             self._require_open()
-        sock, value, fds = calls.begin(self.state, self.folder, verb, arguments, wake)
+        sock, value, fds = rpc.begin(self.state, self.folder, verb, arguments, wake)
         wire.hang_up(sock)
         return value, fds
 
@@ -127,7 +127,7 @@ class NamedHandle:
                         raise
 
     def _enter(self, how: dict[str, Any]) -> None:
-        self._session, about, _ = calls.begin(self.state, self.folder, "enter", how)
+        self._session, about, _ = rpc.begin(self.state, self.folder, "enter", how)
         self.name, self.settings = about["name"], about["settings"]
         self.ports = about.get("ports", [])
         self._about = About(**{key: about[key] for key in About._fields if key in about})
@@ -159,11 +159,10 @@ class NamedHandle:
         if keep_memory:
             self.ask("hibernate")
             return
-        try:
+        with suppress_code(
+            "sandbox_stopped", "sandbox_lost"
+        ):  # A plain run may exit before it has answered.
             self.ask("stop", self._is_hibernated(), timeout=timeout)
-        except StateError as error:  # A plain run may exit before it has answered.
-            if error.code not in ("sandbox_stopped", "sandbox_lost"):
-                raise
 
     def _is_hibernated(self) -> bool:
         with suppress(StateError):
@@ -235,7 +234,7 @@ class NamedHandle:
         with self._lock:
             self._require_open()
             self._end_review()
-            session, fields, _ = calls.begin(self.state, self.folder, "review", {})
+            session, fields, _ = rpc.begin(self.state, self.folder, "review", {})
             name = self.name or str(self.info().name)
             settle = partial(NamedHandle(self.state, self.folder).ask, "settle")
             held = NamedReview(
@@ -319,7 +318,7 @@ def _leave(session: RawSocket) -> None:
     try:
         with suppress(StateError, ConnectionError):
             wire.send(session, None)
-            calls.answer(session)
+            rpc.answer(session)
     finally:
         wire.hang_up(session)
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from pinfold.backends.local.origin import MEMORY, without_memory
 from pinfold.backends.named import store
 from pinfold.keeper import scratch
+from pinfold.kernel.paths import sync_directory
 from pinfold.rootfs import layers
 from pinfold.spec.errors import HostError, StateError
 
@@ -40,7 +41,7 @@ def keep(loaded: Loaded, memory: list[str]) -> None:
     with store.storing():
         layers.pin(loaded.state, _files(loaded), memory)
         layers.make_durable(loaded.state, memory)  # That takes the sandbox's own files along.
-        store.sync(f"{_files(loaded)}/pins")
+        sync_directory(f"{_files(loaded)}/pins")
     loaded.save(base={**base, "trees": {**base["trees"], MEMORY: memory}})
 
 

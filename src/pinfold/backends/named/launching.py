@@ -17,6 +17,7 @@ from pinfold.backends.named.store import Stored
 from pinfold.host.keeper_client import owner
 from pinfold.keeper import scratch
 from pinfold.kernel.atfork import FileLock
+from pinfold.kernel.paths import sync_directory
 from pinfold.rootfs.plan import Extras
 from pinfold.spec.errors import InvalidError, StateError, printable
 from pinfold.spec.sandbox import Spec
@@ -99,7 +100,7 @@ def next_files(state: str, folder: str, stored: Stored, record: Record) -> Store
         os.mkdir(f"{folder}/{name}", 0o700)
         origin.pin(record, state, f"{folder}/{name}")
         layers.make_durable(state, [layer for tree in record["trees"].values() for layer in tree])
-        store.sync(f"{folder}/{name}/pins")
+        sync_directory(f"{folder}/{name}/pins")
     stored = {**stored, "base": origin.without_memory(record), "files": name}
     store.save(folder, stored)
     store.discard_files(f"{folder}/{old}")

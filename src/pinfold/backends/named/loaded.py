@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
-from pinfold.backends.named import calls, places, settings, store
+from pinfold.backends.named import locations, rpc, settings, store
 from pinfold.backends.named.served import Served
 from pinfold.backends.named.store import Status, Stored
 from pinfold.host.state import write_whole
@@ -34,7 +34,7 @@ class Loaded(Served):
 
     def __init__(self, state: str, id: str, address: str) -> None:
         super().__init__(None)
-        self.state, self.id, self.folder = state, id, places.folder(state, id)
+        self.state, self.id, self.folder = state, id, locations.folder(state, id)
         self.lock = threading.Condition()
         self._borrowed = self._removed = False
         self._overrides: dict[str, Any] = {}  # The settings that have changed since the launch.
@@ -47,9 +47,9 @@ class Loaded(Served):
                 failing.callback(close_private, self._fd)
                 fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except FileNotFoundError:
-                raise places.not_found(self.id) from None
+                raise locations.not_found(self.id) from None
             except BlockingIOError:
-                raise StateError("another process has the sandbox", calls.ELSEWHERE) from None
+                raise StateError("another process has the sandbox", rpc.ELSEWHERE) from None
             with suppress(FileNotFoundError):
                 os.unlink(f"{self.folder}/socket")
             info = store.describe(self.folder)
@@ -97,7 +97,7 @@ class Loaded(Served):
 
     def _require_stored(self) -> None:
         if self._removed:
-            raise places.not_found(self.name)
+            raise locations.not_found(self.name)
 
     def about(self) -> dict[str, Any]:
         about = super().about()

@@ -16,8 +16,8 @@ from typing import Any, Protocol
 
 from pinfold.backends.channel import Stream
 from pinfold.backends.local.channel import LocalChannel
-from pinfold.backends.named.calls import ELSEWHERE, TOLD
 from pinfold.backends.named.notices import collecting
+from pinfold.backends.named.rpc import ELSEWHERE, TOLD
 from pinfold.concurrency.waiting import drive
 from pinfold.protocol import frames, ops
 from pinfold.spec import errors

@@ -6,9 +6,9 @@ import fcntl
 import time
 from collections.abc import Callable
 
-from pinfold.backends.named import places, store
+from pinfold.backends.named import locations, store
 from pinfold.kernel.atfork import FileLock
-from pinfold.spec.errors import StateError
+from pinfold.spec.errors import StateError, suppress_code
 
 _PATIENCE = 60
 
@@ -16,12 +16,9 @@ _PATIENCE = 60
 def remove(state: str, folder: str, ask_its_holder: Callable[[], object]) -> None:
     deadline = time.monotonic() + _PATIENCE
     while time.monotonic() < deadline:
-        try:
+        with suppress_code("sandbox_stopped", "sandbox_lost", "sandbox_not_found"):
             ask_its_holder()
-        except StateError as error:
-            if error.code not in ("sandbox_stopped", "sandbox_lost", "sandbox_not_found"):
-                raise
-        if places.is_plain(folder) or not places.exists(folder):
+        if locations.is_plain(folder) or not locations.exists(folder):
             return None
         try:
             with FileLock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pinfold.backends.local.channel import LocalChannel
 from pinfold.backends.local.handle import LocalHandle, record_or_none
-from pinfold.backends.named import calls, upgrades
+from pinfold.backends.named import rpc, upgrades
 from pinfold.backends.named.notices import collecting, notice
 from pinfold.backends.named.relay import Relay
 from pinfold.concurrency.waiting import drive
@@ -57,7 +57,7 @@ class Served:
     def settings(self) -> dict[str, Any]:
         from pinfold.backends.named.settings import to_store
 
-        return to_store(self.handle._spec_now(), resolve=False)[0]
+        return to_store(self.handle.spec_now(), resolve=False)[0]
 
     @contextmanager
     def enter(self, **_: Any) -> Iterator[dict[str, Any]]:
@@ -120,7 +120,7 @@ class Served:
         """The files, in layers that the client's directory pins, and the settings by now."""
         with self._capturing(live) as handle:
             record = handle.history().capture(holder, durable, handle.live(live))
-            vault = handle._spec_now().vault
+            vault = handle.spec_now().vault
         secrets = {each.name: each.value for each in vault.credentials} if vault else {}
         env = handle.spec.env
         return {"record": record, "settings": self.settings(), "secrets": secrets, "env": env}
@@ -172,7 +172,7 @@ class Served:
     def do_lacked_network(self) -> bool:
         from pinfold.backends.local.network import lacked_network
 
-        return lacked_network(self.handle._spec_now(), self.handle.instance)
+        return lacked_network(self.handle.spec_now(), self.handle.instance)
 
     def do_call(self, function: str, arguments: dict[str, Any]) -> object:
         """Call one of Pinfold's functions, named as "module:function", with this object first."""
@@ -208,7 +208,7 @@ def serve(sock: _socket.socket, using: Callable[[str], AbstractContextManager[Se
         if not is_ours(sock):
             return None
         (version, *request), fds = wire.receive(sock)
-        if version != calls.VERSION:
+        if version != rpc.VERSION:
             message = "the sandbox was started by another release of Pinfold; stop it with that"
             raise StateError(message, "keeper_outdated")
         id, verb, arguments = request

@@ -1,4 +1,4 @@
-"""Named sandboxes on disk. docs/state.md describes the files.
+"""Named sandboxes on disk. docs/internals/state.md describes the files.
 
 A sandbox exists exactly while its `sandbox.json` does. Whoever holds the lock on its directory may
 change it: its creator, the daemon that has loaded it, or whoever removes it.
@@ -15,9 +15,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict
 
-from pinfold.backends.named import places
+from pinfold.backends.named import locations
 from pinfold.host.state import write_whole
 from pinfold.kernel.atfork import FileLock
+from pinfold.kernel.paths import sync_directory
 from pinfold.spec.checks import check_name, shown
 from pinfold.spec.errors import FileError, PinfoldWarning, StateError, raise_if_exhausted
 from pinfold.spec.states import State
@@ -114,11 +115,6 @@ def storing(what: str = "the sandbox") -> Iterator[None]:
         raise FileError(f"cannot store {what}: {error.strerror}", code) from None
 
 
-def sync(folder: str) -> None:
-    with FileLock(folder, fcntl.LOCK_UN) as fd:
-        os.fsync(fd)
-
-
 def load(folder: str) -> Stored:
     id = os.path.basename(folder)
     try:
@@ -130,7 +126,7 @@ def load(folder: str) -> Stored:
             message = f"sandbox {id} has format {found}, and this Pinfold reads {FORMAT}"
             raise StateError(f"{message}; upgrade Pinfold", "store_too_new")
     except (FileNotFoundError, NotADirectoryError):
-        raise places.not_found(id) from None
+        raise locations.not_found(id) from None
     except OSError as error:
         raise_if_exhausted(error)
     except (ValueError, LookupError, TypeError):
@@ -142,7 +138,7 @@ def load(folder: str) -> Stored:
 def save(folder: str, stored: Stored) -> None:
     with storing():
         write_whole(f"{folder}/sandbox.json", json.dumps(stored, indent=1).encode(), 0o600)
-        sync(folder)
+        sync_directory(folder)
 
 
 def read_status(folder: str) -> Status:
@@ -166,7 +162,7 @@ def describe(folder: str) -> Info:
     stored, status = load(folder), read_status(folder)
     lost = not status and os.path.exists(f"{folder}/status.json")
     state = _STATES.get(str(status.get("state")), State.STOPPED if lost else State.CREATED)
-    if state in (State.RUNNING, State.PAUSED) and not places.is_served(folder):
+    if state in (State.RUNNING, State.PAUSED) and not locations.is_served(folder):
         state = State.STOPPED
         status = {**status, "pid": 0, "ports": [], "error": "it was not stopped cleanly"}
     return Info(stored["id"], stored["name"] or None, state, stored, status)
@@ -175,7 +171,7 @@ def describe(folder: str) -> Info:
 def every(state: str) -> list[Info]:
     """Oldest first."""
     found = []
-    for folder in places.stored(state):
+    for folder in locations.stored(state):
         try:
             found.append(describe(folder))
         except StateError as error:  # One that cannot be read must not hide the others.
@@ -187,10 +183,10 @@ def every(state: str) -> list[Info]:
 @contextmanager
 def drafting(state: str, id: str) -> Iterator[str]:
     """A new sandbox's directory, which goes again unless the block calls `publish`."""
-    folder = places.folder(state, id)
+    folder = locations.folder(state, id)
     with ExitStack() as held:
         with storing():
-            os.makedirs(places.names(state), 0o700, exist_ok=True)
+            os.makedirs(locations.names(state), 0o700, exist_ok=True)
             os.chmod(os.path.dirname(folder), 0o700)
             with FileLock(os.path.dirname(folder), fcntl.LOCK_SH):  # `gc` must not see it unlocked.
                 os.mkdir(folder, 0o700)
@@ -215,11 +211,11 @@ def publish(state: str, stored: Stored) -> None:
     from pinfold.backends.local.origin import image_store
 
     id, name = stored["id"], check_name(stored["name"])
-    folder, link = places.folder(state, id), f"{places.names(state)}/{name}"
+    folder, link = locations.folder(state, id), f"{locations.names(state)}/{name}"
     if image := stored["base"]["image"]:
         image_store(state).hold(f"sandbox:{id}", image)
-    with storing(), FileLock(places.names(state), fcntl.LOCK_EX):
-        if places.named(state, name) not in (None, folder):
+    with storing(), FileLock(locations.names(state), fcntl.LOCK_EX):
+        if locations.named(state, name) not in (None, folder):
             raise taken(name)
         former = _links_to(state, folder)
         with suppress(FileNotFoundError):
@@ -229,8 +225,8 @@ def publish(state: str, stored: Stored) -> None:
         for other in set(former) - {link}:
             os.unlink(other)
     with storing():
-        sync(places.names(state))
-        sync(os.path.dirname(folder))
+        sync_directory(locations.names(state))
+        sync_directory(os.path.dirname(folder))
 
 
 def taken(name: str) -> StateError:
@@ -243,9 +239,9 @@ def _links_to(state: str, folder: str) -> list[str]:
     try:
         names = [load(folder)["name"]]
     except StateError:
-        names = os.listdir(places.names(state))
-    found = [name for name in names if places.named(state, name) == folder]
-    return [f"{places.names(state)}/{name}" for name in found]
+        names = os.listdir(locations.names(state))
+    found = [name for name in names if locations.named(state, name) == folder]
+    return [f"{locations.names(state)}/{name}" for name in found]
 
 
 def remove(state: str, folder: str) -> None:
@@ -253,8 +249,8 @@ def remove(state: str, folder: str) -> None:
     from pinfold.backends.local.origin import image_store
 
     if os.path.isdir(f"{folder}/docker"):
-        _remove_owned(state, places.id_of(folder))
-    with FileLock(places.names(state), fcntl.LOCK_EX):
+        _remove_owned(state, locations.id_of(folder))
+    with FileLock(locations.names(state), fcntl.LOCK_EX):
         for path in [f"{folder}/sandbox.json", *_links_to(state, folder)]:
             with suppress(FileNotFoundError):
                 os.unlink(path)
@@ -273,8 +269,8 @@ def _remove_owned(state: str, id: str) -> None:
     """The containers and images of a sandbox's own Docker engine, which has stopped."""
     from pinfold.backends.local.origin import image_store
 
-    for name in places.listdir(places.names(state)):
-        if name.startswith(f"{id}.") and (folder := places.named(state, name)):
+    for name in locations.listdir(locations.names(state)):
+        if name.startswith(f"{id}.") and (folder := locations.named(state, name)):
             with suppress(StateError, FileNotFoundError), FileLock(folder, fcntl.LOCK_EX):
                 if load(folder)["labels"].get(OWNER) == id:
                     remove(state, folder)

@@ -11,7 +11,7 @@ import threading
 from contextlib import suppress
 from importlib import import_module
 
-from pinfold.backends.named import calls
+from pinfold.backends.named import rpc
 from pinfold.spec.errors import StateError
 
 _QUIET_SECONDS = 1  # A brief command is over by then, and has not paid for this.
@@ -25,7 +25,7 @@ _started_as: list[str] = []
 
 
 def watch() -> None:
-    _started_as.append(calls.build())
+    _started_as.append(rpc.build())
     timer = threading.Timer(_QUIET_SECONDS, _load)
     timer.daemon = True
     timer.start()
@@ -41,7 +41,7 @@ def _load() -> None:
 
 def is_outdated() -> bool:
     with suppress(OSError):
-        return _started_as not in ([], [calls.build()])
+        return _started_as not in ([], [rpc.build()])
     return True
 
 

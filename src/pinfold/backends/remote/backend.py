@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlencode
 
+from pinfold.backends.base import Backend
 from pinfold.backends.remote import convert
 from pinfold.backends.remote.handle import RemoteHandle, snapshot_id
 from pinfold.backends.remote.networks import RemoteNetworkHandle
@@ -23,7 +24,7 @@ from pinfold.spec.secrets import Vault
 from pinfold.spec.values import SandboxInfo
 
 
-class RemoteBackend:
+class RemoteBackend(Backend):
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
 

@@ -211,7 +211,7 @@ class RemoteHandle:
 
     def review(self) -> NoReturn:
         raise InvalidError(
-            "review holds back changes to a folder here; a server's sandbox has none"
+            "review holds back changes to a directory here; a server's sandbox has none"
         )
 
     def snapshot(self, name: str | None, live: bool = False) -> RemoteSnapshot:
@@ -230,7 +230,7 @@ class RemoteHandle:
 
     def _forked(self, share_workspace: bool, route: str, body: object) -> Any:
         if share_workspace:
-            raise InvalidError("only a workspace that is a folder of the host can be shared")
+            raise InvalidError("only a workspace that is a directory of the host can be shared")
         return self._call("POST", route, body)
 
     def fork(self, share_workspace: bool, live: bool = False) -> Self:

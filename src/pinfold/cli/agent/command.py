@@ -14,7 +14,7 @@ from pinfold.spec.settings import FLAGS
 _OF_NO_USE = ("no-workspace", "entrypoint", "learn", "filesystem")
 _HELP = {
     "name": "Use this sandbox. Default: one for this agent and this checkout.",
-    "workspace": "The folder that the agent may change. Default: the checkout that you are in.",
+    "workspace": "The directory that the agent may change. Default: the checkout that you are in.",
 }
 
 
@@ -30,12 +30,12 @@ def _names(_: click.Context, __: click.Parameter, start: str) -> list[str]:
 )
 @click.argument("preset", metavar="AGENT", shell_complete=_names)
 @click.argument("arguments", metavar="[-- ARGS]...", nargs=-1, type=PATH)
-@click.option("--worktree", metavar="NAME", help="Work on this branch, in a folder of its own.")
+@click.option("--worktree", metavar="NAME", help="Work on this branch, in a directory of its own.")
 @click.option("--show-env", is_flag=True, help="Do not hide the checkout's .env files.")
 def agent(
     preset: str, arguments: tuple[str, ...], worktree: str | None, show_env: bool, **flags: Any
 ) -> None:
-    """Run your coding agent in a sandbox that lasts.
+    """Run a coding agent in a persistent sandbox.
 
     AGENT is claude, codex, gemini, opencode, aider, or a preset of your own. It runs with its
     prompts off, and can change this checkout and reach its own provider. Your API key stays

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from typing import Any
 from urllib.parse import urlsplit
 
-from pinfold.backends.named import places, store
+from pinfold.backends.named import locations, store
 from pinfold.backends.named.handle import NamedHandle
 from pinfold.backends.named.settings import policy_of
 from pinfold.cli import run_named
@@ -110,7 +110,7 @@ def _settings(
         if any(within(place, t) for t in tops) and not any(within(place, g) for g in guarded):
             why = f"the agent could change its own preset; give --ro {os.path.dirname(place)}"
             raise InvalidError(printable(why), "config_untrusted")
-    folder = places.named(state_dir(), check_name(settings["name"]))
+    folder = locations.named(state_dir(), check_name(settings["name"]))
     stored = store.load(folder) if folder else None
     if not _has_image(settings, stored) and not shutil.which(preset.command[0]):
         program = printable(preset.command[0])

@@ -1,4 +1,7 @@
-"""What one agent needs. A preset is a pinfold.toml with the further keys in docs/agents.md."""
+"""What one agent needs.
+
+A preset is a pinfold.toml with the further keys in docs/reference/agents.md.
+"""
 
 from __future__ import annotations
 

@@ -70,7 +70,7 @@ def inline(value: Any, base: str, where: str) -> dict[str, Any] | None:
     if isinstance(value, str):
         folder = os.path.join(base, value)
         if not os.path.isdir(folder) or is_beneath(base, folder) or not is_beneath(folder, base):
-            raise fault(where, f"{quoted(value)} is not a folder beneath that of the questions")
+            raise fault(where, f"{quoted(value)} is not a directory beneath that of the questions")
         files = read_folder(folder)
     else:
         files = unpack(value, where)

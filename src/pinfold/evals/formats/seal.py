@@ -24,7 +24,7 @@ def _broken(folder: str, why: str) -> FileError:
 
 def read_bundle(folder: str) -> dict[str, bytes]:
     if not os.path.isdir(folder):
-        raise fault(folder, "there is no such bundle folder; `pinfold eval record` makes one")
+        raise fault(folder, "there is no such bundle directory; `pinfold eval record` makes one")
     files: dict[str, bytes] = {}
     size = 0
     for path, entry in walk(folder):

@@ -52,7 +52,7 @@ class Table:
             return None
         given = os.path.expanduser(self.text(key))
         if "\\" in given:
-            raise self.fault(f"{key} has a backslash; separate folders with /")
+            raise self.fault(f"{key} has a backslash; separate directories with /")
         return os.path.normpath(os.path.join(os.path.dirname(self.file), given))
 
     def flag(self, key: str, default: bool) -> bool:

@@ -51,7 +51,7 @@ def read_file(path: str, limit: int = MAX_FILE) -> bytes:
     try:
         info = os.stat(path)
         if stat.S_ISDIR(info.st_mode):
-            raise fault(path, "it is a folder, and a file is needed")
+            raise fault(path, "it is a directory, and a file is needed")
         with open(path, "rb") as file:
             data = file.read(info.st_size + 1 if 0 < info.st_size <= limit else limit + 1)
     except OSError as error:

@@ -32,7 +32,7 @@ class ProgramAdapter(Adapter):
         self._call = Call(self, longest=900)
         self._workdir = os.path.abspath(table.path("workdir") or os.path.dirname(table.file))
         if not os.path.isdir(self._workdir):
-            raise table.fault(f"workdir {quoted(self._workdir)} is not a folder")
+            raise table.fault(f"workdir {quoted(self._workdir)} is not a directory")
         self._env = {"PATH": Fixed(os.environ.get("PATH", os.defpath), ""), **self._call.env}
         self._program = self._find(self._call.command[0])
         self._stop = threading.Event()

@@ -64,7 +64,7 @@ class SandboxAdapter(Adapter):
         ]
         self._workdir = table.path("workdir")
         if self._workdir and not os.path.isdir(self._workdir):
-            raise table.fault(f"workdir {quoted(self._workdir)} is not a folder")
+            raise table.fault(f"workdir {quoted(self._workdir)} is not a directory")
         self._files: dict[str, File] = {}
         self._forks: Forks | None = None
         self._snapshot: Snapshot | None = None
@@ -86,7 +86,7 @@ class SandboxAdapter(Adapter):
             for path in private:
                 if payload.is_beneath(path, self._workdir):
                     why = f"workdir holds {quoted(path)}, which the agent must not see"
-                    raise self.table.fault(f"{why}; give the agent a folder of its own")
+                    raise self.table.fault(f"{why}; give the agent a directory of its own")
             self._files = payload.read_folder(self._workdir)
         copied = {file.data for file in self._files.values() if file.data.strip()}
         for item in items:

@@ -1,4 +1,4 @@
-"""Applying a diff to a folder, all or nothing. See docs/patch.md.
+"""Applying a diff to a folder, all or nothing. See docs/reference/patch.md.
 
 `parse` turns bytes into `model.FileDiff`s, `text` and `binary` turn a FileDiff and content into new
 content, `steps` orders the work, and only `disk` touches files.

@@ -155,7 +155,9 @@ class Repositories:
 
     def _count(self) -> None:
         if len(self._seen) + len(self.vacant) > MAX_REPOSITORIES:
-            raise InvalidError(f"the writable folders hold over {MAX_REPOSITORIES} repositories")
+            raise InvalidError(
+                f"the writable directories hold over {MAX_REPOSITORIES} repositories"
+            )
 
     def _git_folder(self, git_dir: str, checkout: str | None, main: bool = True) -> None:
         settings = config.of_repository(git_dir)

@@ -43,7 +43,7 @@ class Namespaces(Runtime):
     def start(self, plan: Plan) -> Machine:
         if plan["guard"] and plan["userns"]:
             raise InvalidError(
-                "when root runs Pinfold, userns cannot go with a writable host folder: it would "
+                "when root runs Pinfold, userns cannot go with a writable host directory: it would "
                 "let the sandbox leave a privileged program there. Run as an ordinary user."
             )
         self.require()

@@ -17,7 +17,7 @@ ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 PORT_NAME = "peer"
 
 
-class Sighting(NamedTuple):
+class NodeEndpoint(NamedTuple):
     host: str
     port: int
     serving: bool
@@ -50,7 +50,7 @@ class Kubernetes:
     async def close(self) -> None:
         await self._client.aclose()
 
-    async def look(self) -> dict[str, Sighting]:
+    async def look(self) -> dict[str, NodeEndpoint]:
         token = read_text(f"{self._account}/token").strip()  # The kubelet keeps replacing it.
         query = {
             "labelSelector": f"kubernetes.io/service-name={self._service}",
@@ -67,9 +67,9 @@ class Kubernetes:
             raise _failure(printable(repr(error), 300)) from None
 
 
-def sightings(slices: dict[str, Any]) -> dict[str, Sighting]:
+def sightings(slices: dict[str, Any]) -> dict[str, NodeEndpoint]:
     """By pod. One may be in two slices for a moment, or for its two kinds of address."""
-    found: dict[str, Sighting] = {}
+    found: dict[str, NodeEndpoint] = {}
     for item in slices["items"] or ():
         port = next((p["port"] for p in item.get("ports") or () if p["name"] == PORT_NAME), None)
         for endpoint in item.get("endpoints") or ():
@@ -79,7 +79,7 @@ def sightings(slices: dict[str, Any]) -> dict[str, Sighting]:
             conditions = endpoint.get("conditions", {})
             serving = conditions.get("serving", conditions.get("ready", True))
             ready = serving and not conditions.get("terminating")
-            new = Sighting(endpoint["addresses"][0], port, serving, ready)
+            new = NodeEndpoint(endpoint["addresses"][0], port, serving, ready)
             found[name] = max(new, found.get(name, new), key=lambda s: (s.ready, s.serving, s.host))
     return found
 
@@ -96,10 +96,10 @@ class StaticNodes:
     async def close(self) -> None:
         await self._client.aclose()
 
-    async def look(self) -> dict[str, Sighting]:
+    async def look(self) -> dict[str, NodeEndpoint]:
         answered = await asyncio.gather(*map(self._ask, self._addresses))
         return {
-            self._names[address]: Sighting(*address, serving, serving)
+            self._names[address]: NodeEndpoint(*address, serving, serving)
             for serving, address in sorted(zip(answered, self._addresses, strict=True))
             if address in self._names
         }

@@ -43,7 +43,7 @@ from pinfold.spec.checks import FILES_ONLY
 from pinfold.spec.errors import HostError, InvalidError, PinfoldError, StateError
 
 if TYPE_CHECKING:
-    from pinfold.service.cluster.discovery import Sighting
+    from pinfold.service.cluster.discovery import NodeEndpoint
 
 MAX_OFFERS = 8
 _REMEMBERED = 200_000
@@ -76,7 +76,7 @@ class Replica(Router):
         )
         self.looked = False
         self.heard: dict[str, reports.Heard] = {}
-        self._sighted: dict[str, Sighting] = {}
+        self._sighted: dict[str, NodeEndpoint] = {}
         self._peers: dict[str, Peer] = {}
         self._candidates: dict[str, Candidate] = {}
         self._homes: dict[str, tuple[str, str, float]] = {}  # Node, tenant, and when that was read.

@@ -10,10 +10,9 @@ from contextlib import aclosing, suppress
 from typing import NamedTuple
 
 from pinfold.client.sandbox import AsyncSandbox, handle_of
-from pinfold.service.tasks import suppress_code
 from pinfold.service.tenants.fairness import ITEM, STEP, meter, pace
 from pinfold.spec.checks import check_path
-from pinfold.spec.errors import FileError, InvalidError, printable
+from pinfold.spec.errors import FileError, InvalidError, printable, suppress_code
 from pinfold.spec.values import FileInfo
 
 MAX_ENTRIES = 500_000
@@ -157,7 +156,7 @@ class Filesystem:
         for path in paths:
             with suppress_code("not_found", "not_a_directory"):
                 if (await self.files.stat(path, follow_symlinks=False)).is_dir and not folders:
-                    message = f"{printable(path)} is a folder; DELETE /directories removes those"
+                    message = f"{printable(path)} is a directory; DELETE /directories removes those"
                     raise FileError(message, "is_a_directory")
                 present.append(path)
         for path in present:
@@ -219,5 +218,5 @@ class Filesystem:
 
 
 def _too_many(top: str) -> FileError:
-    message = f"{printable(top)} holds over {MAX_ENTRIES} entries; start from a folder below it"
+    message = f"{printable(top)} holds over {MAX_ENTRIES} entries; start from a directory below it"
     return FileError(message, "too_large")

@@ -67,7 +67,7 @@ class DirectoryWatch:
 
 
 def _missed() -> StateError:
-    message = "changes came faster than they were read, and some were missed; list the folder"
+    message = "changes came faster than they were read, and some were missed; list the directory"
     return StateError(message, "events_missed")
 
 

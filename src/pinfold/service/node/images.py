@@ -19,8 +19,7 @@ from pinfold.service.node.own_images import OwnImages, find_own
 from pinfold.service.records.model import EMPTY_IMAGE
 from pinfold.service.records.store import Store
 from pinfold.service.settings import ServerSettings
-from pinfold.service.tasks import suppress_code
-from pinfold.spec.errors import InvalidError, PinfoldError
+from pinfold.spec.errors import InvalidError, PinfoldError, suppress_code
 
 _FACT = "private-image "
 

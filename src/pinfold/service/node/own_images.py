@@ -23,9 +23,8 @@ from pinfold.service.records.database import take_turn
 from pinfold.service.records.model import ImageRecord, new_id
 from pinfold.service.records.store import IMAGES, Store
 from pinfold.service.settings import ServerSettings
-from pinfold.service.tasks import suppress_code
 from pinfold.service.tenants.capacity import over_quota
-from pinfold.spec.errors import ImageError, StateError
+from pinfold.spec.errors import ImageError, StateError, suppress_code
 
 MAX_TENANT_CONFIG = 1 << 20
 _HOLD = "tenant-image:"

@@ -10,8 +10,7 @@ from typing import Any
 
 from pinfold.backends.channel import Channel, within
 from pinfold.service.processes.table import Kind, Launch, ProcessTable, TrackedProcess, id_for_key
-from pinfold.service.tasks import suppress_code
-from pinfold.spec.errors import StateError, printable
+from pinfold.spec.errors import StateError, printable, suppress_code
 
 MAX_TEXT = 4096
 _GRACE = 3

@@ -18,9 +18,8 @@ from typing import Any
 from pinfold.client.processes import AsyncProcess
 from pinfold.service.processes.commands import Commands
 from pinfold.service.processes.table import ProcessTable, TrackedProcess
-from pinfold.service.tasks import suppress_code
 from pinfold.spec.checks import check_path, check_text
-from pinfold.spec.errors import StateError, printable
+from pinfold.spec.errors import StateError, printable, suppress_code
 
 MAX_SESSIONS = 1024
 _SWEPT = 256  # How many of a session's commands have their leftovers killed with it.

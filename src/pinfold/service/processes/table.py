@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 
 from pinfold.client.processes import AsyncProcess
 from pinfold.client.sandbox import AsyncSandbox
-from pinfold.service.tasks import Tasks, suppress_code
+from pinfold.service.tasks import Tasks
 from pinfold.service.tenants.fairness import meter, pace_output
 from pinfold.service.tenants.tail import Tail, Tails
-from pinfold.spec.errors import PinfoldError
+from pinfold.spec.errors import PinfoldError, suppress_code
 from pinfold.spec.values import Output, ProcessInfo, Result
 
 MAX_REMEMBERED = 4096

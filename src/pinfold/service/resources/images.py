@@ -14,7 +14,7 @@ from pinfold.build import builder, uploads
 from pinfold.build.archives import named_images
 from pinfold.build.dockerfile import Dockerfile
 from pinfold.build.local import LocalImages
-from pinfold.build.site import Site
+from pinfold.build.scope import BuildScope
 from pinfold.build.tunnels import Tunnels
 from pinfold.concurrency.cancellation import Cancellable
 from pinfold.concurrency.waiting import offload
@@ -197,7 +197,7 @@ class TenantImages:
                 return found.result()
 
         async def work() -> None:
-            site = Site(f"tenant {tenant}", resolve, Extras(hosted=True))
+            site = BuildScope(f"tenant {tenant}", resolve, Extras(hosted=True))
             asked = request._replace(names=(), sandbox=sandbox), file, "", told, site
             built.append(await offload(partial(builder.run, *asked), interrupted="stop"))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pinfold.service.records.model import CreateRequest, SnapshotRecord
 from pinfold.service.records.store import Query, Store
 from pinfold.service.resources.pools import Pools
-from pinfold.service.tasks import suppress_code
+from pinfold.spec.errors import suppress_code
 
 _MAX_NAMESAKES = 10_000
 

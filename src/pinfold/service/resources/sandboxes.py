@@ -404,7 +404,7 @@ class Sandboxes:
         timeout: int | None = None,
         metadata: Mapping[str, str] | None = None,
         live: bool | None = False,
-        source: list[ForkSource] | None = None,
+        source: list[ForkSource[Any]] | None = None,
     ) -> SandboxRecord:
         """A new sandbox with this one's files, settings and volumes.
 
@@ -440,7 +440,7 @@ class Sandboxes:
         self, tenant: str, id: str, count: int, **options: Any
     ) -> list[SandboxRecord | PinfoldError]:
         """As `fork`, each with its own outcome."""
-        source: list[ForkSource] = []
+        source: list[ForkSource[Any]] = []
         turns = asyncio.Semaphore(_FORKS_AT_ONCE)
 
         async def one() -> SandboxRecord | PinfoldError:

@@ -51,7 +51,7 @@ def private_folder(name: str, parents: tuple[str, ...] = _HOMES) -> str:
                 return path
             if not os.path.lexists(path):
                 break
-    raise OSError(f"uid {os.geteuid()} can make no folder in {', '.join(parents)}")
+    raise OSError(f"uid {os.geteuid()} can make no directory in {', '.join(parents)}")
 
 
 def prepare(if_possible: bool = False) -> None:
