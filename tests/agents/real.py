@@ -106,7 +106,7 @@ def test_claude_works_in_its_terminal_interface_with_a_host_approved_midway(user
         choose(agent, "Security notes", "\r")
         choose(agent, "Yes, I trust this folder", DOWN, "\r")
         choose(agent, "bypass permissions on", prompt(user, model.FETCH), "\r")
-        agent.expect("allowed.test:443 is blocked; run `pinfold approve`")
+        agent.expect("allowed.test:443 awaits approval; run `pinfold approve`")
         assert (user.project / "calc.py").read_text() == model.BROKEN
         other.enter("pinfold approve")
         other.expect(r"sandbox claude-project-\w+ in \S+ wants to reach allowed.test:443")

@@ -113,7 +113,7 @@ def test_a_key_stays_outside_and_the_users_rules_outlast_the_presets(rig, user, 
 def test_a_host_that_is_approved_for_the_sandbox_is_stored(rig, user, tool, agent):
     with closing(Shell(user)) as shell:
         shell.enter(f"pinfold agent {tool} -- 'curl -s new.test; touch .envrc'")
-        shell.expect("new.test:80 is blocked")
+        shell.expect("new.test:80 awaits approval")
         user.pinfold("approve", "new.test", "--answer", "sandbox")
         assert "hello from new.test" in shell.expect("or discard: ")
         shell.type("y\n")

@@ -89,7 +89,7 @@ def test_sys_admin_lets_it_make_namespaces(docker):
     assert [docker.run(script), docker.run(script, CapAdd=["SYS_ADMIN"])] == ["cannot\n", "can\n"]
 
 
-def test_a_port_is_published_and_a_taken_one_fails_the_start(docker):
+def test_a_port_is_published_and_a_taken_one_fails_the_start(docker, user):
     binding = {"80/tcp": [{"HostIp": "127.0.0.1", "HostPort": ""}]}
     id = docker.start("httpd -h /etc; echo up >/up; sleep 999", PortBindings=binding)
     eventually(lambda: docker.exec(id, "cat /up") == "up\n")
@@ -99,6 +99,10 @@ def test_a_port_is_published_and_a_taken_one_fails_the_start(docker):
     other = docker.create(PortBindings={"80/tcp": [at]})
     assert "allocated" in docker(f"POST /containers/{other}/start", status=500)["message"]
     assert docker.state(other)["Status"] == "created"
+    listed = user.pinfold("ps").stdout
+    assert f" {at['HostPort']}:80 " in listed and "sha256:" not in listed
+    docker(f"POST /containers/{id}/kill")
+    eventually(lambda: ":80 " not in user.pinfold("ps", "--all").stdout)
 
 
 def test_the_log_is_bounded_and_a_client_that_does_not_read_cannot_hold_up_a_stop(docker):

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from pinfold.host import apparmor, ids
-from pinfold.host.provision import Needs, steps
+from pinfold.host.provision import Needs, script_of, steps
 from tests.cli.rig import write
 
 EVERYTHING = Needs(1000, "apt-get", (True,) * 4, 165536, True, True, True, True)
@@ -16,6 +16,7 @@ EVERYTHING = Needs(1000, "apt-get", (True,) * 4, 165536, True, True, True, True)
 
 def test_a_machine_that_lacks_nothing_gets_no_step():
     assert steps(Needs(1000, "apt-get")) == []
+    assert script_of([]) == "# There is nothing to do.\n"
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def test_the_question_comes_in_another_terminal_and_not_the_sandboxs_own(rig, us
     with closing(Shell(user)) as first, closing(Shell(user)) as second:
         state = user.env["PINFOLD_HOME"]
         first.enter(f"pinfold run --ask --ro {state}/.. -- sh -c 'ls {state}; curl -s a.test'")
-        shown = first.expect("a.test:80 is blocked; run `pinfold approve` in another terminal")
+        shown = first.expect("a.test:80 awaits approval; run `pinfold approve` in another terminal")
         assert "approvals" not in shown
         first.type("always\n")
         second.enter("pinfold approve")

@@ -74,6 +74,12 @@ def test_shell_gives_a_terminal_and_restores_ours(cli, box):
     os.close(theirs)
 
 
+def test_shell_ends_with_its_input(cli, box):
+    script = "sleep 0.3; stty -icanon; stty icanon; cat; cat; exit 6"
+    with cli.start("shell", box.id, "sh", "-c", script, stdin=subprocess.DEVNULL) as process:
+        assert process.wait(60) == 6
+
+
 def test_cp_copies_a_tree_both_ways_and_writes_through_no_link(cli, box, tmp_path):
     (tmp_path / "tree/sub").mkdir(parents=True)
     (tmp_path / "tree/sub/run.sh").write_text("echo ran")

@@ -54,7 +54,7 @@ def watching(sandbox: str | None, workspace: str | None) -> Iterator[None]:
             for each in questions.waiting() if questions else ():
                 if each.sandbox == sandbox:
                     how = "run `pinfold approve` in another terminal"
-                    yield each.id, f"{each.target} is blocked; {how}"
+                    yield each.id, f"{each.target} awaits approval; {how}"
             for name in changed_since(workspace, since) if workspace else ():
                 yield (
                     name,

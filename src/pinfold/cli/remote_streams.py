@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -15,8 +16,10 @@ from pinfold.client.blocking import Process
 from pinfold.spec.errors import PinfoldError
 from pinfold.spec.values import Result
 
+_EOF_SECONDS = 0.25
 
-def feed(process: Process) -> None:
+
+def feed(process: Process, *, terminal: bool = False) -> None:
     """Pass standard input on, from another thread."""
 
     def pump() -> None:
@@ -25,6 +28,9 @@ def feed(process: Process) -> None:
                 while data := os.read(0, 1 << 16):
                     process.write(data)
             process.close_stdin()
+            while terminal:  # A Ctrl-D ends only one read, and a change of mode may drop it.
+                time.sleep(_EOF_SECONDS)
+                process.close_stdin()
 
     threading.Thread(target=pump, daemon=True).start()
 

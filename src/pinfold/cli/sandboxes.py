@@ -96,7 +96,8 @@ def ps(targets: Targets, everything: bool, quiet: bool, as_json: bool) -> None:
 
 def summary(info: Info) -> dict[str, Any]:
     """One of this machine's, with the keys that a server's has and a few more."""
-    settings, ports = info.stored["settings"], info.status.get("ports", [])
+    settings, status = info.stored["settings"], info.status
+    ports = [*status.get("ports", []), *status.get("extension_ports", [])]
     base = info.stored["base"]["image"] if info.name else None
     return {
         "id": info.id,
@@ -108,14 +109,15 @@ def summary(info: Info) -> dict[str, Any]:
         "name": info.name,
         "workspace": settings["workspace"],
         "ports": [{"port": port, "host_port": at, "host": host} for port, at, host in ports],
-        "exit_code": info.status.get("exit_code"),
+        "exit_code": status.get("exit_code"),
     }
 
 
 def _local_cells(row: dict[str, Any]) -> list[str]:
     ports = ",".join(f"{each['host_port']}:{each['port']}" for each in row["ports"])
-    cells = (*(row[key] for key in ("id", "state", "name", "image", "created")), ports)
-    return [printable(cell or "-", 300) for cell in (*cells, row["workspace"])]
+    image = row["image"][7:19] if row["image"].startswith("sha256:") else row["image"]
+    cells = (row["id"], row["state"], row["name"], image, row["created"], ports, row["workspace"])
+    return [printable(cell or "-", 300) for cell in cells]
 
 
 def _cells(each: SandboxInfo) -> list[str]:
@@ -196,7 +198,7 @@ def shell(
     with targets.box(sandbox) as box:
         process = box.terminal(words or None, cols=cols, rows=rows, env=variables(env), **settings)
         with _ending(process), raw_terminal(process):
-            feed(process)
+            feed(process, terminal=True)
             result = show(process)
     sys.exit(result.exit_code)
 

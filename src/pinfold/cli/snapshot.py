@@ -7,6 +7,7 @@ import click
 import pinfold
 from pinfold.cli.flags import json_flag, live_flag, sandbox_argument
 from pinfold.cli.listing import show_json, show_table, when
+from pinfold.cli.messages import say
 from pinfold.cli.progress import working
 from pinfold.cli.targets import Targets, with_targets
 from pinfold.spec.checks import check_snapshot_ref
@@ -77,6 +78,8 @@ def ls(as_json: bool) -> None:
 def rm(refs: tuple[str, ...]) -> None:
     """Remove snapshots. Sandboxes that were made from them run on.
 
+    A name stands for the newest snapshot that has it.
+
     \b
     Example:
       pinfold snapshot rm ready
@@ -84,6 +87,8 @@ def rm(refs: tuple[str, ...]) -> None:
     for each in [pinfold.Snapshot(ref) for ref in refs]:
         each.delete()
         click.echo(each.id)
+    for name in {each.name for each in pinfold.Snapshot.all()}.intersection(refs):
+        say(f"an older snapshot is still named {printable(name or '')}")
 
 
 @snapshot.command()

@@ -219,6 +219,8 @@ def undo_steps() -> list[Step]:
 
 def script_of(chosen: list[Step]) -> str:
     """One script for root, which the first failure ends."""
+    if not chosen:
+        return "# There is nothing to do.\n"
     start = "set -e\numask 022\nPATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin\n"
     return start + "".join(f"\n# {step.purpose}\n{step.script}" for step in chosen)
 

@@ -69,7 +69,7 @@ def _require_sources(engine: Engine, wanted: list[Json]) -> None:
 def _warnings(call: Call, host: Json) -> list[str]:
     imposed = call.terms.spec.limits._asdict()
     return [
-        f"The limit on {name} is {most:g}, which Pinfold imposes on every container."
+        f"The limit on {name} is {most:,}, which Pinfold imposes on every container."
         for name, asked in lifecycle.asked_limits(host).items()
         if (most := imposed[name]) and asked > most
     ]

@@ -163,6 +163,8 @@ class Running(Extension):
                 except HostError as error:
                     if at == choices[-1]:
                         raise HostError(f"port is already allocated: {error}", error.code) from None
+        if not self._engine.lender:
+            self.ports = [(port, at, address) for port, address, at in ports]
         announce = partial(self._engine.announce, container)
         commands.check_health(
             container.config, live, handle.channel(), self._over, self._is_paused, announce

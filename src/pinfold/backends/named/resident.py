@@ -39,10 +39,14 @@ class Extension:
 
     A sandbox's `extensions` map "module:Class" to JSON data. An error from `prepare` or `started`
     fails the start. A rollback calls `started` again.
+
+    Attributes:
+        ports: The port, host port and host address of each that `started` has published.
     """
 
     def __init__(self, resident: Resident, data: Any) -> None:
         self.resident, self.data = resident, data
+        self.ports: list[tuple[int, int, str]] = []
 
     def prepare(self, spec: Spec, extras: Extras) -> tuple[Spec, Extras]:
         return spec, extras
@@ -159,6 +163,7 @@ class Resident(Loaded):
             if handle.instance.resumed:
                 self._detached_commands(handle).rejoin(self.stored["entrypoint"])
             fresh: dict[str, Any] = {"exit_code": None, "cause": None, "error": "", "ports": ports}
+            fresh["extension_ports"] = [p for each in self.extensions.values() for p in each.ports]
             self.note(
                 state="running", started=time.time(), pid=handle.instance.machine.pid, **fresh
             )
@@ -203,7 +208,7 @@ class Resident(Loaded):
             self._commands = None
             if ran:
                 self.note(
-                    state="stopped", finished=time.time(), pid=0, ports=[], error=error, **ending
+                    state="stopped", finished=time.time(), error=error, **store.IDLE, **ending
                 )
             while self.extensions:
                 with suppress(Exception):  # One that fails must not keep the sandbox running.

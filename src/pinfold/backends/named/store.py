@@ -30,6 +30,7 @@ FORMAT = 1
 OWNER = (
     "pinfold.owner"  # A label. The name starts with that id and a dot, and it goes with its owner.
 )
+IDLE: dict[str, Any] = {"pid": 0, "ports": [], "extension_ports": []}  # Its status when stopped.
 _STATES = {each.value: each for each in (State.RUNNING, State.PAUSED, State.STOPPED)}
 
 
@@ -77,6 +78,7 @@ class Status(TypedDict, total=False):
     finished: float
     pid: int
     ports: list[list[Any]]
+    extension_ports: list[list[Any]]  # Such as a container's, which `unpublish` leaves alone.
     exit_code: int | None  # The entrypoint's, as is the next.
     cause: str | None
     error: str
@@ -164,7 +166,7 @@ def describe(folder: str) -> Info:
     state = _STATES.get(str(status.get("state")), State.STOPPED if lost else State.CREATED)
     if state in (State.RUNNING, State.PAUSED) and not locations.is_served(folder):
         state = State.STOPPED
-        status = {**status, "pid": 0, "ports": [], "error": "it was not stopped cleanly"}
+        status = {**status, **IDLE, "error": "it was not stopped cleanly"}
     return Info(stored["id"], stored["name"] or None, state, stored, status)
 
 
