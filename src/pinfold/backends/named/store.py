@@ -30,7 +30,6 @@ FORMAT = 1
 OWNER = (
     "pinfold.owner"  # A label. The name starts with that id and a dot, and it goes with its owner.
 )
-IDLE: dict[str, Any] = {"pid": 0, "ports": [], "extension_ports": []}  # Its status when stopped.
 _STATES = {each.value: each for each in (State.RUNNING, State.PAUSED, State.STOPPED)}
 
 
@@ -83,6 +82,9 @@ class Status(TypedDict, total=False):
     cause: str | None
     error: str
     scratch: str
+
+
+IDLE: Status = {"pid": 0, "ports": [], "extension_ports": []}  # What a stop sets.
 
 
 class Info(NamedTuple):
