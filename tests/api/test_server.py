@@ -5,6 +5,7 @@ import subprocess
 import httpx2
 import pytest
 
+import pinfold
 from tests.rigs.server import KEY_HEADER, Server, serving
 from tests.support import need_program
 
@@ -29,6 +30,9 @@ def test_it_serves_https_with_keys_from_a_file(tmp_path):
             ]
         assert server.url.startswith("https://")
         assert [answer.status_code for answer in answers] == [200, 200, 401]
+        for url, hint in (server.url, "SSL_CERT_FILE"), ("http" + server.url[5:], "with https://"):
+            with pytest.raises(pinfold.StateError, match=hint):
+                pinfold.connect(url, "first").list()
 
 
 @pytest.mark.parametrize("fault", ["port", "tls"])

@@ -48,6 +48,7 @@ UPGRADE = {"Connection": "upgrade", "Upgrade": "websocket", "Sec-WebSocket-Versi
 UPGRADE["Sec-WebSocket-Key"] = "A" * 22 + "=="
 # Enough for each route to get as far as looking for the sandbox.
 BODIES = {
+    "forks": {"count": 1},
     "paused-retention": {"pausedRetentionSeconds": 60},
     "renew-expiration": {"expiresAt": "2999-01-01T00:00:00Z"},
     "rollback": {"snapshotId": "a"},

@@ -93,7 +93,7 @@ def test_being_told_to_end_saves_what_ran(tmp_path):
     ("arguments", "said"),
     [
         (["run", "absent.ipynb", "-o", "out.ipynb"], "cannot read absent.ipynb"),
-        (["run", "in.ipynb", "-o", "absent/out.ipynb"], "its folder is missing"),
+        (["run", "in.ipynb", "-o", "absent/out.ipynb"], "its directory is missing"),
         (["run", "in.ipynb", "-o", "out.ipynb", "--kernel", "cobol"], "no kernel for cobol"),
     ],
 )

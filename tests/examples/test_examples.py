@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.docs.pages import blocks
+from tests.docs.script import runs
 from tests.examples.rig import EXAMPLES, run
 from tests.rigs.network import Rig, inside
 
@@ -18,8 +20,9 @@ def test_every_example_is_in_the_table_and_in_a_test():
     """small_agent.py is run by confine_agent.sh."""
     table = (EXAMPLES / "README.md").read_text()
     tests = "".join(path.read_text() for path in Path(__file__).parents[1].rglob("*.py"))
+    tests += "".join(block.text for block in blocks("sh") if runs(block))
     for name in {path.name for path in EXAMPLES.iterdir()} - {"README.md", "__pycache__"}:
-        assert f"]({name})" in table
+        assert re.search(rf"]\({name}[)/]", table)
         assert name == "small_agent.py" or re.search(rf'(examples/|EXAMPLES / "){name}', tests)
 
 

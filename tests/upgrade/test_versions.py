@@ -37,7 +37,7 @@ EVALS = {
 MIGRATIONS = "service/records/migrations/versions"
 WITHOUT_FIXTURE = {
     "build/builder.py": "it is hashed into the cache's keys, so another version only misses",
-    "backends/named/calls.py": "a daemon of another version is refused",
+    "backends/named/rpc.py": "a daemon of another version is refused",
     "network/questions.py": "a question ends with the process that asks it",
     "host/wire.py": "a keeper of another version is refused",
     "protocol/__init__.py": "a keeper of another version is refused",

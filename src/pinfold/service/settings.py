@@ -101,7 +101,7 @@ class Tenant(_Section):
     max_sandboxes: Count | None = None
     """The most sandboxes that it may have."""
     max_memory: Size | None = None
-    """The most that its sandboxes' memory limits may add up to."""
+    """The most that its sandboxes' memory limits may add up to. Each must then have one."""
     max_cpus: Annotated[float, Field(ge=0)] | None = None
     """The same for CPUs."""
     max_gpus: Count | None = None
@@ -165,7 +165,7 @@ class ServerSettings(_Section):
     port: Annotated[int, Field(ge=0, le=65535)] = 8080
     """The port to listen on. 0 takes any free one."""
     api_keys: list[str] = Field(default=[], repr=False)
-    """API keys of the tenant `default`. If there is none, one is generated."""
+    """API keys of the tenant `default`. If no tenant has a key, one is generated."""
     api_key_file: Path | None = None
     """A file with more of them, one on each line."""
     tls_cert: Path | None = None

@@ -14,7 +14,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from pinfold.host.state import state_dir, write_whole
-from pinfold.kernel.paths import sync_directory
 from pinfold.spec.checks import (
     FILES_ONLY,
     StrPath,
@@ -41,6 +40,7 @@ if sys.platform == "linux":  # Elsewhere, `pinfold.Snapshot` can still be import
     from pinfold.backends.local.keeper_jobs import nest
     from pinfold.host.keeper_client import owner
     from pinfold.keeper import scratch
+    from pinfold.kernel.paths import sync_directory
 
 if TYPE_CHECKING:
     from pinfold.backends.local.checkpoints import Live

@@ -84,8 +84,8 @@ class Transport:
         key = key or os.environ.get("PINFOLD_API_KEY") or (_local("api-key") if is_own else None)
         if not key:
             message = (
-                f"there is no API key for {self.url}. Start a server here with `pinfold serve`, "
-                "or set PINFOLD_URL and PINFOLD_API_KEY."
+                f"there is no API key for {self.url}. Set PINFOLD_URL and PINFOLD_API_KEY, "
+                "or start a server here with `pinfold serve`."
             )
             raise InvalidError(message, "unauthorized")
         if not re.fullmatch(r"[!-~]+", key.strip()):
@@ -106,8 +106,12 @@ class Transport:
         )
 
     def unreachable(self, error: object) -> StateError:
-        message = f"no answer from {self.url}: {printable(str(error))}. Is `pinfold serve` running?"
-        return StateError(message, "server_unreachable")
+        said, hint = printable(str(error)).rstrip("."), "Is `pinfold serve` running?"
+        if "CERTIFICATE_VERIFY_FAILED" in said:
+            hint = "If a private CA signed its certificate, set SSL_CERT_FILE to that CA's."
+        elif isinstance(error, httpx2.RemoteProtocolError | httpx2.ReadError) and not self._tls:
+            hint += " If it has TLS, its address starts with https://."
+        return StateError(f"no answer from {self.url}: {said}. {hint}", "server_unreachable")
 
     @contextmanager
     def stream(

@@ -85,7 +85,7 @@ def check_quota(
         if quota is None:
             continue
         if _amount(wanted.request, name) is None:
-            raise InvalidError(f"you have a quota of {name}, so a sandbox needs a limit on it")
+            raise InvalidError(f"you have a quota of {name}, so give each sandbox a {name} limit")
         used = sum((_amount(use.request, name) or 0) * use.count_ for use in (wanted, *theirs))
         if round(used + besides.get(name, 0), 3) > quota:
             raise over_quota(f"max_{name}", quota)
