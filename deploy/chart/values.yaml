@@ -23,7 +23,7 @@ registries:
   mirrors: []  # [REGISTRY=]URL
   insecure: []  # HOST[:PORT]
 
-# The server's settings, as in docs/reference/server.md. A change restarts every pod, so it drains the nodes.
+# The server's settings, as in docs/reference/settings.md. A change restarts every pod, so it drains the nodes.
 settings: {}
 #  snapshot_repository: registry.example/pinfold/snapshots
 #  cluster_networks: [198.51.100.0/24]
