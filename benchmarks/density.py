@@ -33,8 +33,18 @@ def add(count):
         held.extend(threads.map(new, range(count)))
 
 
-def creates():
-    return interleaved({"": create_and_run(image=IMAGE, **LIMITS)}, 60, rest=0.05)[""]
+def creates(among):
+    """The kernel's work of deleting a sandbox grows with their number, and holds up the next."""
+
+    def kept():
+        started = time.perf_counter()
+        run_true(stack.enter_context(Sandbox(image=IMAGE, **LIMITS)))
+        return time.perf_counter() - started
+
+    deleted = {f"among {among:,}, just after a delete": create_and_run(image=IMAGE, **LIMITS)}
+    with ExitStack() as stack:
+        samples = interleaved({f"among {among:,}": kept}, 30, rest=0.05)
+        return samples | interleaved(deleted, 60, rest=0.05)
 
 
 def answer():
@@ -59,7 +69,7 @@ def main():
     with ExitStack() as stack:
         holders = [new_holder()]
         holders[0].submit(add, FEW).result()
-        samples = {f"among {FEW}": holders[0].submit(creates).result()}
+        samples = holders[0].submit(creates, FEW).result()
         live, before, wall = FEW, available(), None
         while live < MANY and not wall:
             if live // share == len(holders):
@@ -71,11 +81,11 @@ def main():
                 wall = "the available memory, less 4 GiB"
         time.sleep(5)  # For the kernel to finish with what the starts left behind.
         each = (before - available()) / (live - FEW)
-        samples[f"among {live:,}"] = holders[0].submit(creates).result()
-        few, many = show(
-            "Create from an image, and run one command, among others", samples
-        ).values()
+        samples |= holders[0].submit(creates, live).result()
+        title = "Create from an image, and run one command, among others"
+        few, few_after, many, many_after = show(title, samples).values()
         verdict(f"beside its time among {FEW}", many / few, at_most=1.5)
+        verdict("the same, just after a delete", many_after / few_after, at_most=1.5)
         heading(f"Live sandboxes, in {len(holders)} programs" + f", up to {wall}" * bool(wall))
         answers = [holder.submit(answer) for holder in holders]
         answered = sum(each.result() for each in answers)

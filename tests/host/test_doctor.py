@@ -5,6 +5,7 @@ import pytest
 
 from pinfold import HostError, Sandbox
 from pinfold.cli.doctor import _image_trial
+from pinfold.host.capacity import fitting
 from pinfold.host.cgroups import files
 from pinfold.host.doctor import Facts, _capacity, judge
 from pinfold.host.ids import Ids
@@ -166,3 +167,7 @@ def test_the_tightest_limit_on_the_number_of_sandboxes_is_named(monkeypatch):
     monkeypatch.setattr(files, "number", number)
     wall = "about 77 idle sandboxes, bounded by the sysctl user.max_net_namespaces"
     assert wall in _capacity().detail
+
+
+def test_each_sandbox_takes_more_memory_among_thousands():
+    assert [fitting(kib) for kib in (0, 23_000, 6100 * 3210)] == [0, 10, 6110]
