@@ -39,6 +39,9 @@ class Scene:
     def prepare(self):
         self.box = Sandbox(self.work, **self.settings)
 
+    def wind_down(self, acknowledged):
+        """End what is meant to outlast the caller."""
+
     def verify(self, acknowledged):
         pass
 
@@ -200,6 +203,12 @@ class Hibernate(Named):
             yield "woken"
             box.files.write("after", "")
 
+    def wind_down(self, acknowledged):
+        if self.fault in ("disk", "caller") and not acknowledged:  # It runs on, or was saved.
+            with Sandbox.open("dev") as box:
+                assert add(box, 0) == 10, "the processes are lost"
+                box.stop(keep_memory=True)
+
     def verify(self, acknowledged):
         saved = NamedBackend().open("dev").info().is_hibernated
         assert saved or acknowledged != ["hibernated"], "the memory is lost"
@@ -293,8 +302,9 @@ class Library:
         if fault not in ("caller", "everything"):
             self._see_out(caller, fault)
         caller.end()
+        scene.wind_down(acknowledged := record.read_text().split())
         self._clear_up(fault, spared)
-        scene.verify(record.read_text().split())
+        scene.verify(acknowledged)
         self._reset(scene)
         return landed, took
 

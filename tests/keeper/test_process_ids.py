@@ -65,16 +65,25 @@ def replace_with_a_stranger(box):
     pid = instance(box).machine.pid
     os.kill(pid, signal.SIGKILL)
     eventually(lambda: not os.path.exists(f"/proc/{pid}"))
-    Path("/proc/sys/kernel/ns_last_pid").write_text(str(pid - 1))
     script = 'ip link set lo up; exec $0 -c "$1"'
     code = "import socket, sys; s = socket.create_server(('', 8000)); print(); sys.stdin.read()"
-    stranger = subprocess.Popen(
-        ["unshare", "-n", "sh", "-c", script, sys.executable, code],
-        env=os.environ | {"PYTHONUNBUFFERED": "1", "PATH": "/usr/bin:/bin:/usr/sbin:/sbin"},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-    )
-    assert stranger.pid == pid and stranger.stdout.readline()
+
+    def with_its_id():
+        """None if the id is not free yet, or one of Pinfold's threads took it first."""
+        Path("/proc/sys/kernel/ns_last_pid").write_text(str(pid - 1))
+        started = subprocess.Popen(
+            ["unshare", "-n", "sh", "-c", script, sys.executable, code],
+            env=os.environ | {"PYTHONUNBUFFERED": "1", "PATH": "/usr/bin:/bin:/usr/sbin:/sbin"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        if started.pid == pid:
+            return started
+        started.communicate()
+        return None
+
+    stranger = eventually(with_its_id)
+    assert stranger.stdout.readline()
     return stranger
 
 

@@ -9,6 +9,7 @@ import pytest
 from pinfold import FileError, PinfoldError, Sandbox, StateError
 from pinfold.host import keeper_client
 from pinfold.host.keeper_client import keeper, owner
+from pinfold.keeper import scratch
 from pinfold.trees.remove import remove_tree
 from tests.sandbox.rig import refused
 from tests.support import eventually
@@ -64,6 +65,13 @@ def test_sandboxes_die_with_a_killed_keeper_and_the_next_keeper_sweeps_up(home):
     eventually(lambda: not os.path.exists(first.folder))
     assert not any(map(os.path.exists, instance.machine.cgroup.folders.values()))
     box.close()
+
+
+def test_no_sandbox_starts_in_the_folder_of_another_keeper(home, monkeypatch):
+    (stale := home / "run/another/box").mkdir(parents=True)
+    monkeypatch.setattr(scratch, "new", lambda: str(stale))
+    with pytest.raises(PinfoldError, match="ended meanwhile"):
+        Sandbox()
 
 
 def test_the_keeper_holds_nothing_of_sandboxes_that_have_closed(home):

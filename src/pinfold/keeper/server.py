@@ -28,6 +28,7 @@ from pinfold.keeper import cleanup
 from pinfold.keeper.box import Box
 from pinfold.keeper.supervisor import Launch, Supervisor
 from pinfold.kernel import process
+from pinfold.spec.errors import StateError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -189,6 +190,9 @@ class KeeperServer:
             pass  # The last sweep will do it.
 
     def _launch(self, launch: Launch) -> None:
+        if os.path.dirname(launch.plan["scratch"]) != self._folder:
+            # That folder is being swept, and the record of what to undo would go with it.
+            raise StateError("the keeper process ended meanwhile; try again", "sandbox_lost")
         # The lock keeps a staged copy from being pruned. A sandbox may outlast its caller.
         for copy in (launch.plan["python"], launch.plan["etc"]):
             if copy and copy not in self._copies:
