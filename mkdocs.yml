@@ -37,10 +37,10 @@ nav:
       - examples/README.md
   - Reference:
       - Generated from the code:
-          - docs/reference/cli.md
+          - Command line: docs/reference/cli.md
           - docs/reference/library.md
           - docs/reference/settings.md
-          - docs/reference/errors.md
+          - Error codes: docs/reference/errors.md
       - Using a sandbox:
           - docs/reference/run.md
           - docs/reference/git.md
