@@ -18,6 +18,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 import pinfold
+from pinfold.service.cluster import reports
 from pinfold.service.cluster.peers import tls_context
 from tests.api.e2b.rig import options
 from tests.api.sandboxes.rig import endpoint, raw_client, start_site
@@ -226,10 +227,11 @@ def test_a_named_volume_ties_its_sandboxes_to_a_node_and_a_shared_one_does_not(b
     assert torn.status_code == 400 and "runs on one node" in torn.text
 
 
-def test_a_networks_members_share_a_node_for_as_long_as_it_has_any(both, one, other):
-    def joining(*networks):
-        return {"extensions": {"pinfold.join": json.dumps({each.id: "db" for each in networks})}}
+def joining(*networks):
+    return {"extensions": {"pinfold.join": json.dumps({each.id: "db" for each in networks})}}
 
+
+def test_a_networks_members_share_a_node_for_as_long_as_it_has_any(both, one, other):
     def nodes(answers):
         return [both.node_of(answer.raise_for_status().json()["id"]) for answer in answers]
 
@@ -255,6 +257,23 @@ def test_a_networks_members_share_a_node_for_as_long_as_it_has_any(both, one, ot
             server.kill(member.sandbox)
         eventually(lambda: one.http.put(join).is_success)
         assert [member.sandbox for member in front.members()] == [stranger]
+
+
+def test_a_node_that_has_no_room_for_a_networks_first_member_does_not_keep_it(both, one):
+    little = {"resourceRequests": {"cpu": "10m"}}
+    full = both.node_of(one.create(resourceRequests={"cpu": str(len(os.sched_getaffinity(0)))}))
+    with (
+        pinfold.connect(one.url, one.key) as server,
+        server.network() as old,
+        server.network() as new,
+    ):
+        # The other node gets more sandboxes, so that replicas try the full one first.
+        path = f"/v1/sandboxes/{one.create(**little)}/pinfold/networks/{old.id}"
+        assert one.http.put(path).is_success
+        one.create(**joining(old))
+        time.sleep(2.5 * reports.TICK)  # For nodes to report that, and for replicas to read it.
+        for answer in at_once(both, 2, **little, **joining(new)):
+            assert both.node_of(answer.raise_for_status().json()["id"]) != full
 
 
 def test_a_pool_is_kept_warm_and_bounded_across_nodes(both, one, other):

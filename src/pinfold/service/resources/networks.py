@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from ipaddress import IPv4Network
 from weakref import WeakValueDictionary
@@ -23,9 +23,9 @@ from pinfold.service.records.model import NetworkRecord, new_id
 from pinfold.service.records.states import Status
 from pinfold.service.records.store import NETWORKS, NODES, Store
 from pinfold.service.resources.lifecycle import Lifecycle
-from pinfold.service.routing import Router, decline
+from pinfold.service.routing import Declined, Router, decline
 from pinfold.service.tenants import capacity
-from pinfold.spec.errors import StateError
+from pinfold.spec.errors import PinfoldError, StateError
 from pinfold.spec.joins import Member, parse_subnet
 
 MAX_TENANT_NETWORKS = 10_000
@@ -124,7 +124,17 @@ class Networks:
     @asynccontextmanager
     async def at_hand(self, tenant: str, ids: Iterable[str]) -> AsyncIterator[None]:
         """Meanwhile, sandboxes of this node can join these networks of the tenant's."""
-        self._wanted += (wanted := Counter(ids))
+        try:
+            async with self._claimed(tenant, Counter(ids)):
+                yield
+        except Declined:
+            with suppress(PinfoldError):
+                await self.let_go()  # Or the replica would find the request tied to this node.
+            raise
+
+    @asynccontextmanager
+    async def _claimed(self, tenant: str, wanted: Counter[str]) -> AsyncIterator[None]:
+        self._wanted += wanted
         try:
             for id in wanted:
                 async with self._lock(id):

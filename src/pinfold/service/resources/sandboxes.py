@@ -149,6 +149,9 @@ class Sandboxes:
         await self._router.place(tenant, request, pool)
         if pool and not request.template:
             request, start, pool_most = self._pools.fill(pool, request)
+        if request.join:  # A node without room must not claim a network, even for a moment.
+            with declinable():
+                self._life.admit(Use(tenant, request), self._pools.uses())
         async with self._networks.at_hand(tenant, request.join.keys()):
             with declinable():
                 return await self._admit(tenant, request, start, pool_most, **more)
