@@ -64,7 +64,9 @@ def from_a_wheel(user):
     shutil.rmtree(user.clone)
 
     # Without extras, the client works, and each of the rest says how to get what it needs.
-    assert "there is no API key" in user.pinfold("ps", status=125).stderr
+    assert user.pinfold("ps", "--quiet").stdout == ""
+    refusal = user.pinfold("ps", "--url", "http://127.0.0.1:1", status=125)
+    assert "there is no API key" in refusal.stderr
     (user.project / "a.ipynb").touch()
     assert "'nbformat>=" in user.advice("notebook", "run", "a.ipynb", "-o", "-")
     assert "'mcp>=" in user.advice("mcp")
