@@ -1,5 +1,6 @@
 """A sandbox's disk limit does not depend on its neighbours, here or under a server."""
 
+import itertools
 import os
 import threading
 
@@ -57,6 +58,14 @@ def test_an_idle_sandbox_is_not_walked_for_its_neighbours_writes(monkeypatch):
         assert len(walks) <= 1  # For what moved while it was last seen to run.
         idle.resume()
         assert fill(idle) == "disk_full"
+
+
+def test_a_neighbours_deletions_do_not_hide_a_short_commands_growth(monkeypatch):
+    monkeypatch.setattr(disk, "_LONGEST_UNMEASURED", 3600)
+    free = itertools.count()  # All but a byte of what it writes is freed at the same moment.
+    monkeypatch.setattr(disk.DiskLimit, "_free_now", lambda self, known: next(free))
+    with Sandbox(disk="1Mi") as box:
+        assert box.run("head -c 600K /dev/zero | tee a b >c").cause == "disk_full"
 
 
 def test_what_the_host_writes_in_an_idle_sandboxs_workspace_is_still_counted(tmp_path):

@@ -22,6 +22,7 @@ from pinfold.spec.errors import PinfoldError, StateError, out_of_descriptors
 
 _INTERVAL = 0.02
 _LONGEST_UNMEASURED = 1.0
+_HIDDEN = 16 << 20  # How much of a short command's growth others' deletions are taken to hide.
 
 
 class DiskLimit:
@@ -75,8 +76,8 @@ class DiskLimit:
                 self._moved, moved = self._moved + self._unclaimed + moved, 0
             self._unclaimed = moved
 
-    def _may_be_over(self) -> bool:
-        return self._moved > 0 and self._moved >= self.room()
+    def _may_be_over(self, hidden: int = 0) -> bool:
+        return self._moved > 0 and self._moved + hidden >= self.room()
 
     def _overdue(self) -> bool:
         return self._stale and time.monotonic() > self._due
@@ -122,7 +123,8 @@ class DiskLimit:
             try:
                 self._cpu = None  # It has run, though its counter may not show that yet.
                 self._note_free({})
-                if now or self._overdue() or self._may_be_over() or (self._full and after_request):
+                near = after_request and (self._full or self._may_be_over(_HIDDEN))
+                if now or near or self._overdue() or self._may_be_over():
                     self._measure()
             except (PinfoldError, OSError):
                 if not self._connection.failure:
