@@ -228,10 +228,11 @@ class Stream(Generic[R]):
             return
         with self._carrier.lock:
             if not self.ended:
-                self._cancelled = self.unread = True
-                self._dropped = bool(self._inbox)
+                self.unread = True
+                self._dropped |= bool(self._inbox)
                 self._inbox.clear()
                 self._send(frames.CANCEL, b"")
+                self._cancelled = True  # Last, so that one that was interrupted can be repeated.
 
     async def result(self) -> R:
         await self.bell.until(lambda: self._outcome)

@@ -232,14 +232,14 @@ async def running(channel: Channel) -> list[ProcessInfo]:
 
 async def spawn(channel: Channel, fields: ops.Exec, id: object) -> AsyncProcess:
     action = action_for(channel, fields, id)
-    stream = channel.open(ops.EXEC(fields | {"keep": True, "announce": True}), action)
-    return await AsyncProcess._begin(channel, stream)
+    request = ops.EXEC(fields | {"keep": True, "announce": True})
+    return await AsyncProcess._begin(channel, request, action)
 
 
 async def attach(channel: Channel, id: int, start: int) -> AsyncProcess:
     """With its output from the piece numbered `start`, or else `FROM_NOW`."""
-    stream = channel.open(ops.ATTACH({"process": id.to_bytes(8), "start": start}))
-    return await AsyncProcess._begin(channel, stream)
+    request = ops.ATTACH({"process": id.to_bytes(8), "start": start})
+    return await AsyncProcess._begin(channel, request)
 
 
 class AsyncProcess:
@@ -269,7 +269,10 @@ class AsyncProcess:
         self._result: Result | None = None
 
     @classmethod
-    async def _begin(cls, channel: Channel, stream: Stream[ops.Exit]) -> AsyncProcess:
+    async def _begin(
+        cls, channel: Channel, request: ops.Request[ops.Exit], action: int = 0
+    ) -> AsyncProcess:
+        stream = channel.open(request, action)
         try:
             event = await stream.next()
             if not isinstance(event, dict):

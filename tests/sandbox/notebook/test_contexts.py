@@ -8,9 +8,22 @@ import pytest
 from pinfold import AsyncSandbox, HostError, InvalidError, Pool, Sandbox, StateError
 from pinfold.client.notebook import context as contexts
 from pinfold.client.notebook.interpreter import Interpreter, collect
-from pinfold.client.notebook.kernel import Pythons
+from pinfold.client.notebook.kernel import Exchange, Pythons
 from pinfold.concurrency.waiting import drive
 from tests.support import eventually, need
+
+
+@pytest.mark.parametrize("moment", ["__enter__", "__exit__"])
+def test_an_interrupted_call_leaves_no_reader_that_holds_up_later_output(box, monkeypatch, moment):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    box.run_code("kept = 7")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Exchange, moment, interrupt)
+        box.run_code("1")
+    cell = box.run_code("print('x' * 3_000_000); kept", timeout=30)
+    assert (cell.error, cell.text) == (None, "7")
 
 
 def test_a_kernel_that_dies_or_will_not_stop_is_replaced(box, monkeypatch):

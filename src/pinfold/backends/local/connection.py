@@ -87,23 +87,25 @@ class Connection:
         if len(body) > frames.MAX_MESSAGE:
             message = f"the request is over the {frames.MAX_MESSAGE} byte limit"
             raise InvalidError(message, "too_large")
-        with self.lock:
-            if self.failure:
-                raise afresh(self.failure)
-            if self._backlog > _MAX_BACKLOG or len(self.streams) >= _MAX_STREAMS:
-                message = "the sandbox has too many requests that it has not answered"
-                raise StateError(message, "too_many_requests")
-            number = next(self._numbers)
-            stream = self.streams[number] = new_stream(self, number, op.reply)
-            stream.unread = op in _UNREAD_OPS
-            *parts, last = frames.in_parts(frames.REQUEST, number, body)
-            try:
+        stream = None
+        try:
+            with self.lock:
+                if self.failure:
+                    raise afresh(self.failure)
+                if self._backlog > _MAX_BACKLOG or len(self.streams) >= _MAX_STREAMS:
+                    message = "the sandbox has too many requests that it has not answered"
+                    raise StateError(message, "too_many_requests")
+                number = next(self._numbers)
+                stream = self.streams[number] = new_stream(self, number, op.reply)
+                stream.unread = op in _UNREAD_OPS
+                *parts, last = frames.in_parts(frames.REQUEST, number, body)
                 for part in parts:
                     self.send([part])
                 self.send([last], fds)
-            except BaseException:  # From a signal handler.
+        except BaseException:  # A signal handler's can come even as the lock is released.
+            if stream:
                 stream.cancel()
-                raise
+            raise
         return stream
 
     @contextmanager

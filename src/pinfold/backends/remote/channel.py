@@ -50,12 +50,18 @@ class _Link:
         body = frames.request_body(op.name, action, request.fields)
         if len(body) > (limit := frames.MAX_MESSAGE - frames.HEADER):
             raise InvalidError(f"the request is over the {limit} byte limit", "too_large")
-        with self.lock:
-            if self.failure:
-                raise afresh(self.failure)
-            number = next(self._numbers)
-            stream = self.streams[number] = Stream(self, number, op.reply)
-            self.send([frames.header(frames.REQUEST, number), body])
+        stream = None
+        try:
+            with self.lock:
+                if self.failure:
+                    raise afresh(self.failure)
+                number = next(self._numbers)
+                stream = self.streams[number] = Stream(self, number, op.reply)
+                self.send([frames.header(frames.REQUEST, number), body])
+        except BaseException:  # From a signal handler.
+            if stream:
+                stream.cancel()
+            raise
         return stream
 
     def send(self, pieces: Sequence[bytes | memoryview]) -> None:

@@ -119,7 +119,7 @@ class KernelContext:
         """Hand a cell over. A kernel that turns out to be gone has not run it, and is replaced."""
         for _ in range(3):
             kernel = await self._ready()
-            exchange = stack.enter_context(kernel.exchange())
+            exchange = stack.enter_context(kernel.cell_exchange())
             stack.push(functools.partial(_cancel, kernel, exchange.tag))
             try:
                 exchange.allow(_GRACE)

@@ -70,6 +70,7 @@ class Kernel:
         self.process = process.to_bytes(8)
         self.about: dict[str, Any] = {}
         self.killed = False
+        self._cell_reader: Stream[ops.Exit] | None = None
 
     @classmethod
     async def start(cls, channel: Channel, pythons: Pythons, settings: Settings) -> Kernel:
@@ -110,9 +111,19 @@ class Kernel:
                 found[id] = settings, cls(channel, info.id)
         return found
 
+    def _attach(self) -> Stream[ops.Exit]:
+        """Only while it reads, since an idle reader would hold up the others."""
+        return self.channel.open(ops.ATTACH({"process": self.process, "start": 0}))
+
     def exchange(self) -> Exchange:
-        # Attached only while it reads, since an idle reader would hold up the others.
-        return Exchange(self, self.channel.open(ops.ATTACH({"process": self.process, "start": 0})))
+        return Exchange(self, self._attach())
+
+    def cell_exchange(self) -> Exchange:
+        """One at a time. An exception from a signal handler may have left the last one attached."""
+        if self._cell_reader:
+            self._cell_reader.cancel()
+        self._cell_reader = self._attach()
+        return Exchange(self, self._cell_reader)
 
     def open_input(self) -> Stream[ops.Empty]:
         return self.channel.open(ops.INPUT({"process": self.process, "close": False}))
