@@ -58,6 +58,8 @@ class MoreCalls(Calls):
     def export(self):
         with open(os.devnull, "wb") as target:
             yield lambda: self.taken.export(target)
+            self.taken.export(target)
+        assert not [*Path(os.environ["PINFOLD_HOME"]).glob("images/names/*snapshot-export*")]
 
     def asyncio(self):
         async def tour():

@@ -30,7 +30,7 @@ def test_a_first_sandbox_fails_with_the_remedy(tmp_path):
 @pytest.mark.parametrize("cgroups", ["", "none"])
 def test_calls_fail_with_the_remedy_and_leave_nothing(tmp_path, cgroups):
     setting = f"os.environ['PINFOLD_CGROUP'] = {cgroups!r}\n" * bool(cgroups)
-    names = ["snapshot"] if cgroups else ["fork", "connect", "find"]
+    names = ["snapshot"] if cgroups else ["fork", "connect", "find", "export"]
     apart(tmp_path, f"{setting}sweep_all(Path('work').absolute(), {names}, stride=11)")
 
 

@@ -161,11 +161,7 @@ class _Sweeper:
             if not os.path.exists(f"{self._state}/sandboxes/{name.removeprefix('sandbox:')}"):
                 store.release(name)
                 self.cleared.holds += 1
-        for name in [name for image in store.list() for name in image.names]:
-            kind, _, folder = name.partition(":")
-            if kind == "snapshot-export" and not self._in_run(glob.escape(folder)):
-                with suppress(PinfoldError):  # Its export has just ended, and removed it.
-                    self.cleared.image_bytes += store.remove(name, force=True).freed
+        self.cleared.image_bytes += remove_exports(store, self._state)
         self.cleared.image_bytes += store.tidy()
 
     def _in_run(self, pattern: str) -> list[str]:
@@ -189,6 +185,19 @@ class _Sweeper:
                         self.cleared.folders += 1
             finally:
                 os.close(lock)
+
+
+def remove_exports(store: ImageStore, state: str) -> int:
+    """The images that snapshots' exports made and could not remove. Gives the bytes freed."""
+    freed = 0
+    for name in [name for image in store.list() for name in image.names]:
+        kind, _, folder = name.partition(":")
+        if kind == "snapshot-export" and not any(
+            os.path.exists(f"{state}/run/{keeper}/{folder}") for keeper in listdir(f"{state}/run")
+        ):
+            with suppress(PinfoldError):  # Its export has just ended, and removed it.
+                freed += store.remove(name, force=True).freed
+    return freed
 
 
 def clear() -> Cleared:

@@ -182,12 +182,14 @@ class Snapshot:
             InvalidError: The name is wrong, or the target cannot be written.
             ImageError: Its files are gone, or its image cannot be read.
         """
+        from pinfold.backends.local.leftovers import remove_exports
         from pinfold.images.reference import parse_tag
 
         path = check_path("target", target) if isinstance(target, str | os.PathLike) else target
         name = f"snapshot:{self.id}" if name is None else check_text("name", name)
         parse_tag(name)
         store = origin.image_store(self._state)
+        remove_exports(store, self._state)
         with scratch.temporary() as work:  # Once this is gone, `pinfold gc` may take the name.
             self.to_image(own := f"snapshot-export:{os.path.basename(work)}")
             try:
