@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pinfold import AsyncSandbox, FileError, InvalidError, Pool, Sandbox, StateError
+from pinfold.concurrency.waiting import Bell, drive
 from tests.faults.steps import Calls, Workers, raise_here, signal_meanwhile, sweep
 from tests.sandbox.rig import output, refused
 from tests.support import eventually
@@ -39,6 +40,19 @@ def test_an_exception_at_any_step_reaches_the_caller_and_breaks_nothing(calls, n
     stride = 1 if name in ("pause", "resume") else 29
     assert sweep(calls, name, raise_here, itertools.count(4, stride))
     sweep(calls, name, signal_meanwhile, itertools.count(1, 37))
+
+
+@pytest.mark.parametrize("step", [1, 2, 3])
+def test_a_thread_still_hears_a_bell_after_a_ring_that_was_interrupted(step):
+    bell, news, asked = Bell(), [], []
+    waiting = bell.until(lambda: asked.append(1) or news)
+    (sleeper := threading.Thread(target=drive, args=[waiting], daemon=True)).start()
+    eventually(lambda: len(asked) == 2)
+    raise_here(KeyboardInterrupt(), step)(bell.ring)
+    news.append(1)
+    bell.ring()
+    sleeper.join(30)
+    assert not sleeper.is_alive()
 
 
 @pytest.mark.parametrize("name", ["fork", "close"])

@@ -82,8 +82,11 @@ class Bell:
 
     def ring(self) -> None:
         for wake in list(self._sleepers):
-            if self._sleepers.pop(wake, True) is None:  # Or another thread rang first.
-                wake()
+            try:
+                del self._sleepers[wake]  # Not `pop`: a signal's handler may raise after any call.
+            except KeyError:
+                continue  # Another thread rang first.
+            wake()
 
     async def until(self, ready: Callable[[], object], timeout: float | None = None) -> bool:
         """Wait for `ready` to give something true. False if `timeout` passes first."""
