@@ -49,5 +49,7 @@ def test_a_terminal_is_resized_typed_at_and_listed(shared):
     assert terminal.info.terminal and terminal.info in shared.processes()
     with refused("invalid_argument", InvalidError):
         terminal.resize(0, 20)
+    terminal.write("ping\n")  # A shell can lose a Ctrl-C that comes while it is starting cat.
+    read_until(pieces, b"ping\r\nping")
     terminal.write("\x03")
     assert terminal.wait().exit_code == 128 + signal.SIGINT
