@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from pinfold.api.errors import HttpError
-from pinfold.api.parsing import ValueCounter
+from pinfold.api.parsing import MAX_VALUES, ValueCounter
 from pinfold.protocol.frames import WINDOW
 from pinfold.service.tenants.fairness import MAX_UNCOUNTED, Meter
 
@@ -55,7 +55,7 @@ class Flow:
         self._received += len(body)
         if self.most is not None and self._received > self.most:
             raise HttpError(413, "too_large", f"the body is over {self.most} bytes")
-        if self.json:
+        if self.json and (message.get("more_body") or self._received > MAX_VALUES):
             await self._values.feed_in_steps(body)
         # After the last piece comes the parsing of them all.
         await self._meter.pace(len(body) if message.get("more_body") else self._received)

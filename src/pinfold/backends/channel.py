@@ -148,6 +148,7 @@ class Stream(Generic[R]):
         self._inbox: deque[tuple[int, bytes]] = deque()
         self._parts: list[bytes] = []
         self._outcome: tuple[int, bytes] | PinfoldError | None = None
+        self._result: R | None = None
         self._granted = frames.WINDOW  # The credit that execd was given, and what it has spent.
         self._spent = 0
         self._consumed = 0
@@ -244,7 +245,9 @@ class Stream(Generic[R]):
             raise _refusal(body)
         if self._dropped:
             raise StateError("the request was called off", "cancelled")
-        return expect(self._reply, _fields(body))
+        if self._result is None:
+            self._result = expect(self._reply, _fields(body))
+        return self._result
 
     def _send(self, kind: int, body: bytes | memoryview) -> None:
         if self._outcome is None:

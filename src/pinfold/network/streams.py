@@ -61,6 +61,8 @@ class ByteStream(ABC):
 
 
 class Tcp(ByteStream):
+    _has_had_turn = False  # Its last read did not wait.
+
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
         self.active = time.monotonic()
@@ -70,10 +72,11 @@ class Tcp(ByteStream):
 
     async def _ready(self, *, writing: bool) -> None:
         loop, fd = self._loop, self.sock.fileno()
-        ready = asyncio.Event()
-        (loop.add_writer if writing else loop.add_reader)(fd, ready.set)
+        ready = loop.create_future()
+        watch = loop.add_writer if writing else loop.add_reader
+        watch(fd, lambda: ready.done() or ready.set_result(None))
         try:
-            await ready.wait()
+            await ready
         finally:
             # After `close`, the number may already belong to another connection.
             if self.sock.fileno() == fd:
@@ -82,16 +85,22 @@ class Tcp(ByteStream):
     async def connect(self, address: str, port: int) -> None:
         number = self.sock.connect_ex((address, port))
         if number == errno.EINPROGRESS:
-            await self._ready(writing=True)
+            try:
+                self.sock.getpeername()  # A target on this machine has answered already.
+            except OSError:
+                await self._ready(writing=True)
             number = self.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if number:
             raise OSError(number, os.strerror(number))
 
     async def _read(self) -> bytes:
         # A sender that never pauses must not keep the thread from the other sandboxes.
-        await asyncio.sleep(0)
+        if self._has_had_turn:
+            await asyncio.sleep(0)
+        self._has_had_turn = True
         while (data := self._read_now()) is None:
             await self._ready(writing=False)
+            self._has_had_turn = False
         return data
 
     def _read_now(self) -> bytes | None:

@@ -37,5 +37,5 @@ class SyntheticAddresses:
     def host(self, address: Address) -> str:
         """The name that an address stands for, or else the address."""
         if address in _IPV4 or address in _IPV6:
-            return self._names.get(int(address) % 65536, str(address))
+            return self._names.get(int(address) % 65536) or str(address)
         return str(address)

@@ -162,10 +162,9 @@ async def _identify(connection: GatewayConnection, far: ByteStream) -> tuple[sni
 
 async def _next_from_client(client: ByteStream, far: ByteStream, bound: bool) -> bytes:
     """Meanwhile the server is heard, as it speaks first in SSH, SMTP and MySQL."""
-    reading = asyncio.create_task(client.recv())
     if not client.quiet():
-        return await reading
-    greeting = asyncio.create_task(far.recv())
+        return await client.recv()
+    reading, greeting = asyncio.create_task(client.recv()), asyncio.create_task(far.recv())
     try:
         while True:
             await asyncio.wait((reading, greeting), return_when=asyncio.FIRST_COMPLETED)

@@ -7,6 +7,7 @@ address about to be dialled. The second never allows a name that the first denie
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 from ipaddress import IPv4Address, ip_network
 
 from pinfold.spec.network import Address, AddressRange, Policy, Rule, as_address, name_matches
@@ -50,6 +51,7 @@ def _aliases(address: Address) -> tuple[Address, ...]:
     return (address, address.sixtofour) if address.sixtofour else (address,)
 
 
+@lru_cache(1024)
 def _scope(aliases: tuple[Address, ...], own: bool) -> str:
     for scope, ranges in (("unusable", _UNUSABLE), ("local", _LOCAL), ("private", _PRIVATE)):
         if (own and scope == "local") or any(_within(alias, ranges) for alias in aliases):

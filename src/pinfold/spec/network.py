@@ -10,6 +10,7 @@ import ipaddress
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal
 
 from pinfold.spec.errors import InvalidError, printable
@@ -23,6 +24,7 @@ MODES: tuple[Mode, ...] = ("deny", "allowlist", "open", "host")
 MAX_RULES = 4096
 SCHEME_PORTS = {"http": 80, "https": 443}
 
+_LONGEST_ADDRESS = len("0000:0000:0000:0000:0000:ffff:255.255.255.255")
 _NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
 # The C library reads 2130706433, 0x7f.1 and 127.1 as addresses, so none may pass for a name.
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
@@ -38,8 +40,12 @@ def _invalid(text: str, why: str) -> InvalidError:
 
 def as_address(host: str) -> Address | None:
     """The address that `host` spells, with an IPv4-mapped one unwrapped. None for a name."""
-    if "%" in host or not (":" in host or host[-1:].isdigit()):
-        return None
+    might_be = len(host) <= _LONGEST_ADDRESS and (":" in host or host[-1:].isdigit())
+    return _parse_address(host) if might_be and "%" not in host else None
+
+
+@lru_cache(1024)
+def _parse_address(host: str) -> Address | None:
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
