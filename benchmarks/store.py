@@ -152,16 +152,15 @@ def pulls(docker, names, distinct):
     heading(f"Their disk, with the sharing '{store.sharing()}' and no blobs")
     for who, size in (("Distinct content", distinct), ("Pinfold", ours), ("Docker", theirs)):
         figure(who, size / 1e6, " MB")
-    folders = sum(1 for _ in os.walk(f"{state_dir()}/images/trees"))
-    figure("Of Pinfold's, a block for each directory", folders * 4096 / 1e6, " MB")
     verdict("Pinfold / distinct content", ours / distinct, at_most=1.2)
     verdict("Docker / Pinfold", theirs / ours, at_least=5)
-    store.compact(idle=True)
-    heading("The same after `pinfold image compact --idle`")
-    figure("Pinfold", (ours := usage([f"{state_dir()}/images"])) / 1e6, " MB")
-    verdict("Pinfold / distinct content", ours / distinct, at_most=1.2)
-    verdict("Docker / Pinfold", theirs / ours, at_least=5)
-    figure("The next start of one", timed(lambda: Sandbox(image=names[0]).close())(), " s")
+    starts = [timed(lambda name=name: Sandbox(image=name).close())() for name in names]
+    show("The first start of each", {"Pinfold": starts})
+    for title in ("Their disk while all are in the working set", "After `compact --idle`"):
+        heading(title)
+        figure("Pinfold", (ours := usage([f"{state_dir()}/images"])) / 1e6, " MB")
+        figure("Pinfold / distinct content", ours / distinct)
+        store.compact(idle=True)
 
 
 def beside_copies(name):

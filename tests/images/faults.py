@@ -18,6 +18,7 @@ IMAGES = {
 OPERATIONS = {
     "pull": "store.pull(name)",
     "compact": "store.compact(idle=True)",
+    "trim": "limits.SPARE_TREE_BYTES = limits.SPARE_TREE_SHARE = 0; store.pull(name)",
     "publish": "store.publish('imported', f'{path}/shared', enter)",
     "evict": "os.environ['PINFOLD_MAX_IMAGES_SIZE'] = '1Mi'; store.pull(name)",
 }
@@ -25,7 +26,7 @@ PROGRAM = """
 import os, sys, warnings
 from pathlib import Path
 from pinfold.host.keeper_client import enter, keeper
-from pinfold.images import unpacking
+from pinfold.images import limits, unpacking
 from tests.images.rig import Bench
 warnings.simplefilter("ignore")
 path, name, left = sys.argv[1], sys.argv[2], int(sys.argv[3])

@@ -12,6 +12,7 @@ import pytest
 
 from pinfold import PinfoldWarning
 from pinfold.host.keeper_client import enter, owner
+from pinfold.images import limits
 from pinfold.images.push import push_image
 from tests.images import inside
 from tests.images.rig import Bench, Made, digest, fails, file, folder, hardlink, symlink, tar
@@ -156,6 +157,40 @@ def test_compacting_idle_images_drops_their_own_trees_until_the_next_start(store
     assert store.contents("c") == before
     assert trees() == 4
     assert exported_layers(store, "d")[0] == store.get("d").id
+
+
+def test_trees_past_their_share_go_unless_their_image_started_lately(store, monkeypatch):
+    def put(name):
+        folders = [folder(f"d{n}") for n in range(100)]
+        store.put([file("base", DATA[3])], [*folders, file(name, DATA[3])], name=name)
+
+    def unpacked():
+        trees = store.root.glob("trees/*+overlay/*/fs/?")
+        return "".join(sorted(path.name for path in trees))
+
+    def age(name, seconds):
+        digits = store.get(name).id[7:]
+        for path in (*store.root.glob(f"ready/*/{digits}"), store.root / "images" / digits):
+            os.utime(path, (then := path.stat().st_mtime - seconds, then))
+
+    use(store, monkeypatch, "overlay")
+    monkeypatch.setattr(limits, "SPARE_TREE_BYTES", 150 * 4096)  # One tree, and not two.
+    for name in "abc":
+        put(name)
+        age(name, 10)
+    assert unpacked() == "bc"
+    store.acquire("b").close()
+    for name in "de":
+        put(name)
+        age(name, 5)
+    assert unpacked() == "bde"
+    age("b", limits.WORKING_SET_SECONDS + 1)
+    store.compact()
+    assert unpacked() == "e"
+    assert store.space().blobs < len(DATA[2])
+    for name in "abcde":
+        assert store.contents(name)[name] == digest(DATA[3])[7:]
+    assert unpacked() == "abcde"
 
 
 def test_with_no_blobs_kept_nothing_is_fetched_twice_and_a_push_keeps_the_id(

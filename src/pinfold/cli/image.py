@@ -293,7 +293,7 @@ def prune(named: bool, as_json: bool) -> None:
 @click.option(
     "--idle",
     is_flag=True,
-    help="Also drop the directories of images that are not in use. The next start of each makes "
+    help="Also drop the directories of all images that are not in use. The next start of each makes "
     "them again, which takes about a second for every 10,000 files.",
 )
 def compact(idle: bool) -> None:

@@ -158,16 +158,14 @@ class Intake:
             self._mark_ready(plan)
         return plan
 
-    def is_compact(self, plan: ImagePlan) -> bool:
-        """Whether it is only objects and recipes, so that unpacking it would just take room."""
-        contents, key = Contents(self), self.owner.key
-        blobs = (self.layout.blob(layer.digest) for layer in plan.layers)
-        records = (self.layout.ready(key, plan.id, stubs) for stubs in (False, True))
-        unpacked = any(map(os.path.exists, [*blobs, *records]))
-        return not unpacked and all(map(contents.has_objects, plan.layers))
+    def is_packed(self, plan: ImagePlan) -> bool:
+        """Whether it has objects and recipes but no trees, which would just take room."""
+        records = (self.layout.ready(self.owner.key, plan.id, stubs) for stubs in (False, True))
+        unpacked = any(map(os.path.exists, records))
+        return not unpacked and all(map(Contents(self).has_objects, plan.layers))
 
     def drop_blobs(self, plan: ImagePlan) -> int:
-        """Those that its recipes can stand for. It has been unpacked. Gives the bytes freed."""
+        """Those that its recipes can stand for, with its trees if need be. Gives the bytes freed."""
         layers = [each for each in plan.layers if os.path.exists(self.layout.blob(each.digest))]
         spared = [each for each in dict.fromkeys(layers) if Contents(self).spares_blob(each)]
         self.sync([self.layout.recipe(layer.diff_id) for layer in spared])

@@ -15,6 +15,10 @@ MAX_MANIFEST = 4 << 20
 MAX_CONFIG = 16 << 20
 MAX_INDEX_DEPTH = 8
 DEFAULT_LAYER_BYTES = 128 << 30
+# Trees of stubs that no start has wanted lately may take this share of the objects' size, or else
+# this many bytes. ext4 gives each directory a block, so in a store of like images they soon add up.
+SPARE_TREE_SHARE, SPARE_TREE_BYTES = 0.03, 16 << 20
+WORKING_SET_SECONDS = 3600
 
 
 def layer_bytes() -> int:

@@ -191,7 +191,13 @@ class Merged:
                 return read_link(found.layer, folder.join(name))
             raise NotADirectoryError(errno.ENOTDIR, "one of its parents is not a directory")
 
-        return links.follow(parts, self.root, step)
+        folder = self.root
+        try:
+            for name in parts:
+                folder = folder.children[name]
+        except KeyError:
+            return links.follow(parts, self.root, step)
+        return folder
 
     def hide(self, folder: Folder, name: bytes) -> None:
         """Delete what lower layers have under this name. The new layer's own entries stay."""

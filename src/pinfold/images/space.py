@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import glob
 import os
+import time
 import warnings
 from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
 
-from pinfold.images import sweep
+from pinfold.images import limits, sweep
 from pinfold.images.layout import StoreLayout, listdir, read_record, unlink
 from pinfold.images.manifest import Layer
 from pinfold.spec.errors import PinfoldWarning
@@ -119,22 +120,68 @@ def drop_copies(layout: StoreLayout, key: str) -> None:
         sweep.discard(layout, f"{layout.root}/trees/{key}/{chain}")
 
 
-def drop_idle_stubs(layout: StoreLayout, key: str) -> None:
-    """Remove the trees of stubs that only one idle image has. Needs the store's lock.
+class _Spare(NamedTuple):
+    used: float
+    started: bool
+    image_id: str
+    trees: list[str]
+    size: int
 
-    They hold no content, and the image's next start makes them again from its recipes.
+
+def _spare_trees(layout: StoreLayout, key: str) -> list[_Spare]:
+    """The trees of stubs that only one image has, the least recently used first.
+
+    They hold no content, and the image's next start makes them again from its recipes. Needs the
+    store's lock.
     """
     records, held = sweep.records(layout), {*layout.pointers("holds").values()}
     chains = {
         id: sweep.trees_of([Layer(*each) for each in records[id]["layers"]]) for id in records
     }
     users = Counter([*sweep.pins(layout), *(chain for own in chains.values() for chain in own)])
+    found = []
     for id in records.keys() - held:
         ready = read_record(path := layout.ready(key, id, stubs=True))
-        trees = [tree.rpartition("/") for tree in ready["trees"].split()] if ready else []
-        own = [f"{top}/{chain}" for top, _, chain in trees if MARK in top and users[chain] == 1]
-        with sweep.claim(layout.image(id)) as free:
-            if free and own:
-                unlink(path)
-                for tree in own:
-                    sweep.discard(layout, f"{layout.root}/trees/{tree}")
+        trees = ready["trees"].split() if ready else []
+        alone = (tree for tree in trees if MARK in tree and users[os.path.basename(tree)] == 1)
+        if own := [f"{layout.root}/trees/{tree}" for tree in alone]:
+            leased, unpacked = os.path.getmtime(layout.image(id)), os.path.getmtime(path)
+            size = sum(sweep.tree_info(tree).get("bytes", 0) for tree in own)
+            found.append(_Spare(max(leased, unpacked), leased > unpacked, id, own, size))
+    return sorted(found)
+
+
+def _drop(layout: StoreLayout, key: str, spare: _Spare) -> bool:
+    with sweep.claim(layout.image(spare.image_id)) as free:
+        if free:
+            unlink(layout.ready(key, spare.image_id, stubs=True))
+            for tree in spare.trees:
+                sweep.discard(layout, tree)
+    return free
+
+
+def drop_idle_stubs(layout: StoreLayout, owner: Owner) -> None:
+    with layout.locked():
+        for spare in _spare_trees(layout, owner.key):
+            _drop(layout, owner.key, spare)
+    sweep.empty_trash(layout, owner)
+
+
+def trim_stubs(layout: StoreLayout, owner: Owner) -> None:
+    """Keep the spare trees to their share of the store. Those of a working set do not count."""
+
+    def resting() -> list[_Spare]:
+        since = time.time() - limits.WORKING_SET_SECONDS
+        return [s for s in _spare_trees(layout, owner.key) if not s.started or s.used < since]
+
+    with layout.locked():
+        if sum(spare.size for spare in resting()) <= limits.SPARE_TREE_BYTES:
+            return
+    room = usage([f"{layout.root}/objects"]) * limits.SPARE_TREE_SHARE
+    with layout.locked():
+        spares = resting()
+        over = sum(spare.size for spare in spares) - max(room, limits.SPARE_TREE_BYTES)
+        for spare in spares:
+            if over > 0 and _drop(layout, owner.key, spare):
+                over -= spare.size
+    sweep.empty_trash(layout, owner)

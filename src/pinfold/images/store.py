@@ -7,6 +7,7 @@ one lock. All other work is imported when it is needed.
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -132,15 +133,14 @@ class ImageStore:
         with self._explained("compact images"):
             for row in sorted(self.list(shared=False), key=lambda row: row.layers):
                 with self._intake(None) as intake:
-                    if (plan := intake.keep(row.id)) and not intake.is_compact(plan):
-                        intake.drop_blobs(intake.unpack_stored(row.id, anew=True))
+                    if plan := intake.keep(row.id):
+                        if not intake.is_packed(plan):
+                            intake.unpack_stored(row.id, anew=True)
+                        intake.drop_blobs(plan)
                 with self._layout.locked():  # At once, so that little more room is ever needed.
                     space.drop_copies(self._layout, self._owner.key)
                 sweep.finish(self._layout, self._owner)
-            if idle:
-                with self._layout.locked():
-                    space.drop_idle_stubs(self._layout, self._owner.key)
-                sweep.finish(self._layout, self._owner)
+            (space.drop_idle_stubs if idle else space.trim_stubs)(self._layout, self._owner)
 
     def space(self) -> Space:
         from pinfold.images.space import measure
@@ -265,6 +265,7 @@ class ImageStore:
 
         if not limits.keeps_blobs() and (plan := intake.keep(image_id)):
             intake.drop_blobs(plan)
+        space.trim_stubs(self._layout, self._owner)
         if (most := limits.store_bytes()) is not None:
             space.evict(self._layout, self._owner, most)
         return image_id
@@ -354,7 +355,8 @@ class ImageStore:
                     intake.unpack_stored(image_id)
                     self._settle(intake, image_id)
             with suppress(OSError):
-                os.utime(fd)
+                # The kernel's own stamp is coarse, and could equal that of the unpacking.
+                os.utime(fd, (now := time.time(), now))
             top, trees = f"{self._layout.root}/trees", ready["trees"]
             top += "" if "/" in trees else f"/{self._owner.key}"
             layers = [f"{top}/{tree}/fs" for tree in trees.split()]

@@ -180,7 +180,7 @@ class _Unpacker:
             self._tree.root.attributes = self._attributes(entry)
             return
         *parents, name = parts
-        if any(part.startswith(b".wh.") for part in parents):
+        if b".wh." in entry.name and any(part.startswith(b".wh.") for part in parents):
             return  # AUFS's own bookkeeping, or the remains of a deleted folder.
         if name.startswith(b".wh."):
             self._whiteout(parents, name)
