@@ -165,7 +165,7 @@ class Intake:
         return not unpacked and all(map(Contents(self).has_objects, plan.layers))
 
     def drop_blobs(self, plan: ImagePlan) -> int:
-        """Those that its recipes can stand for, with its trees if need be. Gives the bytes freed."""
+        """Those that its recipes, and any trees, can stand for. Gives the bytes freed."""
         layers = [each for each in plan.layers if os.path.exists(self.layout.blob(each.digest))]
         spared = [each for each in dict.fromkeys(layers) if Contents(self).spares_blob(each)]
         self.sync([self.layout.recipe(layer.diff_id) for layer in spared])
