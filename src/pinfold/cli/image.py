@@ -293,8 +293,8 @@ def prune(named: bool, as_json: bool) -> None:
 @click.option(
     "--idle",
     is_flag=True,
-    help="Also drop the directories of all images that are not in use. The next start of each makes "
-    "them again, which takes about a second for every 10,000 files.",
+    help="Also drop the directories of all images that are not in use. The next start of each "
+    "makes them again, which takes about a second for every 20,000 files.",
 )
 def compact(idle: bool) -> None:
     """Store each file's content once, and drop the downloads.
