@@ -74,7 +74,7 @@ class Tcp(ByteStream):
         loop, fd = self._loop, self.sock.fileno()
         ready = loop.create_future()
         watch = loop.add_writer if writing else loop.add_reader
-        watch(fd, lambda: ready.done() or ready.set_result(None))
+        watch(fd, lambda: None if ready.done() else ready.set_result(None))
         try:
             await ready
         finally:
