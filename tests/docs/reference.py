@@ -15,8 +15,8 @@ from pinfold.cli.group import pinfold as command_line
 from pinfold.cli.run_command import run
 from pinfold.cli.serve import serve
 from pinfold.service import settings as server
-from pinfold.spec import glossary
 from pinfold.spec.settings import HARMLESS, SERVER, SETTINGS
+from tests.docs import glossary
 from tests.docs.codes import KINDS, raised
 from tests.docs.pages import GENERATED, TOP
 

@@ -4,13 +4,11 @@ import re
 
 import pytest
 
-from pinfold.spec import glossary
-from tests.docs import reference
+from tests.docs import glossary, reference
 from tests.docs.codes import raised
 from tests.docs.pages import TOP
 
-FILES = (path for path in (TOP / "src").rglob("*.py") if path.name != "glossary.py")
-SOURCE = "\n".join(path.read_text() for path in FILES)
+SOURCE = "\n".join(path.read_text() for path in (TOP / "src").rglob("*.py"))
 INTERNAL = {"PINFOLD_COMPLETE", "PINFOLD_TRIED"}  # From one part of Pinfold to another.
 
 

@@ -1,6 +1,6 @@
 """What each error code and environment variable means. The manual's reference is made from this.
 
-Nothing imports it at run time. A test fails if the source uses a name that is not here.
+A test fails if the source uses a name that is not here.
 """
 
 # By topic. Codes that share a line share a meaning.
