@@ -9,8 +9,6 @@ from __future__ import annotations
 
 from enum import StrEnum
 
-from pinfold.spec.errors import StateError
-
 
 class State(StrEnum):
     CREATED = "created"
@@ -38,10 +36,3 @@ TRANSITIONS: dict[Transition, dict[State, State]] = {
     _T.STOP: dict.fromkeys((_S.RUNNING, _S.PAUSED), _S.STOPPED),
     _T.REMOVE: dict.fromkeys((_S.CREATED, _S.RUNNING, _S.PAUSED, _S.STOPPED), _S.GONE),
 }
-
-
-def after(state: State, transition: Transition) -> State:
-    """The state that follows. Raises StateError if the table has none."""
-    if state not in TRANSITIONS[transition]:
-        raise StateError(f"cannot {transition} a sandbox that is {state}", "invalid_state")
-    return TRANSITIONS[transition][state]
