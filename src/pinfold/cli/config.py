@@ -151,10 +151,8 @@ class ConfigFile:
             # As it will be used. Judged with its dots, one through a link would seem elsewhere.
             return os.path.normpath(path)
         if FLAGS[name].kind == "volumes":
-            try:
+            with self.naming():
                 return parse_volume(str(value), os.path.dirname(self.path))
-            except InvalidError as error:
-                raise self._error(str(error)) from None
         return str(value)
 
     def widening(self, workspace: str | None) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 from pinfold.spec.errors import printable
@@ -75,11 +75,8 @@ def pull_progress(title: str) -> Iterator[Progress | None]:
     if not sys.stderr.isatty():
         yield None
         return
-    bars = _Bars(title)
-    try:
+    with closing(_Bars(title)) as bars:
         yield bars.update
-    finally:
-        bars.close()
 
 
 @contextmanager

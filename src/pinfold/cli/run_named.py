@@ -5,7 +5,7 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from pinfold.backends.named import locations
@@ -75,8 +75,7 @@ def run(
         timeout = read.timeout(settings)
         if "save-diff" in settings:
             diff_path(settings)  # Refused now, and not after an hour's work.
-    handle = enter(settings, command[0] if command else "", **more)
-    try:
+    with closing(enter(settings, command[0] if command else "", **more)) as handle:
         if settings.get("docker") and "DOCKER_HOST" not in handle.about.env:
             raise InvalidError(f"it runs without --docker; run `pinfold stop {handle.name}` first")
         say_ports(handle)
@@ -90,8 +89,6 @@ def run(
         words = SHELL if idle else about.command(command, entrypoint)
         cwd = settings.get("cwd") or place_inside(handle)
         return foreground(handle, settings, words, cwd=cwd, timeout=timeout)
-    finally:
-        handle.close()
 
 
 def run_once(settings: dict[str, Any], command: list[str]) -> int:

@@ -13,6 +13,7 @@ import os
 import sys
 
 from pinfold.kernel import mounts, process
+from pinfold.kernel.paths import Fd
 from pinfold.spec.errors import HostError, raise_if_exhausted
 from pinfold.spec.ids import ID_COUNT
 
@@ -274,12 +275,10 @@ def _write_map(pid: int, kind: str, extents: Extents) -> None:
 def _run_mapper(name: str, arguments: list[str]) -> None:
     said, writer = os.pipe()
     with open(said, errors="replace") as file:
-        try:
+        with Fd(writer):
             actions = [(os.POSIX_SPAWN_DUP2, writer, 2)]
             path = find_program(name) or name
             pid = os.posix_spawn(path, [name, *arguments], {}, file_actions=actions)
-        finally:
-            os.close(writer)
         complaint = file.read().strip()
     if os.waitpid(pid, 0)[1]:
         raise HostError(f"cannot use your subordinate ids: {complaint}", "launch_failed")

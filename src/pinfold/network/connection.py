@@ -182,13 +182,11 @@ class GatewayConnection:
     async def say_goodbye(self, client: ByteStream) -> None:
         """Closing with bytes unread resets the connection, and the client may lose our answer."""
         self.hang_up()
-        try:
+        with contextlib.suppress(OSError):
             await client.finish()
             async with asyncio.timeout(LINGER_SECONDS):
                 while await self.client.recv():
                     pass
-        except OSError:
-            pass
 
     def hang_up(self, *, reset: bool = False) -> None:
         if self.far is not None:

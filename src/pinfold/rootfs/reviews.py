@@ -56,11 +56,9 @@ def keep(
     """Copy the changes out of `stack`, and give their id. Call it as the stack's owner."""
     os.makedirs(top := f"{state}/reviews", 0o700, exist_ok=True)
     for name in os.listdir(top):
-        try:
+        with suppress(FileNotFoundError):
             if os.stat(f"{top}/{name}").st_mtime < time.time() - MAX_DAYS * 86400:
                 remove_tree(f"{top}/{name}")
-        except FileNotFoundError:
-            pass
     kept = Kept(f"{top}/{os.urandom(4).hex()}", source, time.time(), since, changes, protected)
     os.makedirs(kept.files)
     try:

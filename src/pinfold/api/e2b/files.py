@@ -6,6 +6,7 @@ import posixpath
 import stat
 import zlib
 from collections.abc import AsyncIterator
+from contextlib import closing
 from typing import Any
 from urllib.parse import quote
 
@@ -207,15 +208,12 @@ async def _events(watch: DirectoryWatch, entries: _Entries, seen: Seen) -> list[
 
 
 async def _watch_dir(request: Request, body: WatchDir) -> rpc.Messages:
-    watch = await _watch(request, body)
-    entries = _Entries(watch.tree)
-    try:
+    with closing(await _watch(request, body)) as watch:
+        entries = _Entries(watch.tree)
         yield {"start": {}}
         while seen := await watch.next():
             for event in await _events(watch, entries, seen):
                 yield {"filesystem": event}
-    finally:
-        watch.close()
 
 
 def _watches(request: Request) -> Watches:

@@ -15,6 +15,7 @@ from pinfold.backends.local.instance import warn
 from pinfold.host import keeper_client, lasting
 from pinfold.host.state import state_dir
 from pinfold.kernel import process
+from pinfold.kernel.paths import Fd
 from pinfold.rootfs.plan import Extras
 from pinfold.spec import stored
 from pinfold.spec.errors import StateError, printable
@@ -44,8 +45,7 @@ def begin() -> None:
 def stop() -> bool:
     """End the lasting keepers and their sandboxes, once no server runs. False if there is none."""
     state = state_dir()
-    lock = _lock(state)
-    try:
+    with Fd(_lock(state)):
         found = None
         for found in lasting.every(state):
             # Any version of it ends this way. While we are connected, the id is still its own.
@@ -54,8 +54,6 @@ def stop() -> bool:
                 select.select([keeper], [], [])
         lasting.forget_ended(state)
         return found is not None
-    finally:
-        os.close(lock)
 
 
 def create(

@@ -164,11 +164,8 @@ class _Sweeper:
         self.cleared.image_bytes += remove_exports(store, self._state)
         self.cleared.image_bytes += store.tidy()
 
-    def _in_run(self, pattern: str) -> list[str]:
-        return glob.glob(f"{glob.escape(self._state)}/run/*/{pattern}")
-
     def _drafted(self) -> Iterator[str]:
-        for path in self._in_run("*/snapshot.json"):
+        for path in glob.glob(f"{glob.escape(self._state)}/run/*/*/snapshot.json"):
             with suppress(FileNotFoundError), open(path, "rb") as file:
                 yield json.load(file)["id"]
 
@@ -176,15 +173,10 @@ class _Sweeper:
         """A copy of Python that is half made or half removed. Staging locks their folder."""
         parent = f"{self._state}/runtime"
         if names := [name for name in listdir(parent) if name.startswith(("new-", "old-"))]:
-            lock = os.open(parent, os.O_RDONLY)
-            try:
-                with suppress(BlockingIOError):
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    for name in names:
-                        remove_tree(f"{parent}/{name}")
-                        self.cleared.folders += 1
-            finally:
-                os.close(lock)
+            with suppress(BlockingIOError), FileLock(parent, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                for name in names:
+                    remove_tree(f"{parent}/{name}")
+                    self.cleared.folders += 1
 
 
 def remove_exports(store: ImageStore, state: str) -> int:

@@ -117,10 +117,8 @@ class Snapshot:
         require_linux("a snapshot on this machine")
         found = []
         for record in _records(state_dir()):
-            try:
+            with suppress(ImageError):  # Deleted meanwhile.
                 found.append(cls(record["id"]))
-            except ImageError:
-                pass  # Deleted meanwhile.
         return found
 
     @_explained()

@@ -20,6 +20,7 @@ from pinfold.backends.named import locations
 from pinfold.concurrency.cancellation import Cancellable
 from pinfold.host import staged_python, wire
 from pinfold.kernel.atfork import FileLock, no_fork
+from pinfold.kernel.paths import Fd
 from pinfold.kernel.spawn import posix_spawn
 from pinfold.spec.errors import HostError, PinfoldWarning, StateError, raise_if_exhausted
 
@@ -95,8 +96,7 @@ def _spawn(state: str, address: str, listener: _socket.socket) -> None:
     search = [path for path in entries if path.startswith("/") and path.endswith("-packages")]
     flags = "-ISB" if sys.dont_write_bytecode else "-IS"
     argv = [sys.executable, flags, "-c", _BOOT, address, os.path.dirname(staged_python.SOURCE)]
-    copy = fcntl.fcntl(listener, fcntl.F_DUPFD_CLOEXEC, LISTENER_FD + 1)
-    try:
+    with Fd(fcntl.fcntl(listener, fcntl.F_DUPFD_CLOEXEC, LISTENER_FD + 1)) as copy:
         pid = posix_spawn(
             argv[0],
             argv + search,
@@ -111,8 +111,6 @@ def _spawn(state: str, address: str, listener: _socket.socket) -> None:
             setsigmask=(),
             setsigdef=(_signal.SIGCHLD, _signal.SIGTERM, _signal.SIGINT),
         )
-    finally:
-        os.close(copy)
     _thread.start_new_thread(_reap, (pid,))
 
 

@@ -8,6 +8,7 @@ import stat
 
 from pinfold.host.ids import find_program
 from pinfold.kernel.atfork import no_fork
+from pinfold.kernel.paths import Fd
 from pinfold.spec.errors import HostError, printable, raise_if_exhausted
 
 _PATIENCE = 10
@@ -82,10 +83,8 @@ def run(
             (os.POSIX_SPAWN_OPEN, 0, stdin or os.devnull, os.O_RDONLY, 0),
             (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),
         ]
-        try:
+        with Fd(writer):
             pid = os.posix_spawn(git, argv, env, file_actions=actions)
-        finally:
-            os.close(writer)
     with pipe:
         poll = select.poll()
         poll.register(pipe)

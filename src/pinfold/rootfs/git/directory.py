@@ -8,7 +8,7 @@ import stat
 import time
 import zlib
 
-from pinfold.kernel.paths import AT_FDCWD, RESOLVE_BENEATH, RESOLVE_NO_SYMLINKS, openat2
+from pinfold.kernel.paths import AT_FDCWD, RESOLVE_BENEATH, RESOLVE_NO_SYMLINKS, Fd, openat2
 from pinfold.trees.content import copy_content
 
 TYPE_CHECKING = False
@@ -49,13 +49,10 @@ class Directory:
 
     def allow_owner(self, name: str = "") -> None:
         """Undo a chmod that has shut the owner out."""
-        fd = self.open(name, os.O_PATH) if name else os.dup(self.fd)
-        try:
+        with Fd(self.open(name, os.O_PATH) if name else os.dup(self.fd)) as fd:
             mode = os.fstat(fd).st_mode
             if mode & (needed := 0o700 if stat.S_ISDIR(mode) else 0o400) != needed:
                 os.chmod(f"/proc/self/fd/{fd}", stat.S_IMODE(mode) | needed)
-        finally:
-            os.close(fd)
 
     def scan(self, skipped: Container[str] = (), force: bool = False) -> dict[str, Stamp]:
         """All that is here, but for git's temporary files. `force` overrides closed modes."""
@@ -70,7 +67,7 @@ class Directory:
                 if error.errno in _GONE:
                     continue
                 raise
-            try:
+            with Fd(fd):
                 self.on_folder(fd)
                 for leaf in os.listdir(fd):
                     name = os.path.join(folder, leaf)
@@ -81,8 +78,6 @@ class Directory:
                         folders += [name] * (stamp == FOLDER)
                     if len(found) > MAX_ENTRIES:
                         raise OSError(errno.E2BIG, f"it holds over {MAX_ENTRIES} files")
-            finally:
-                os.close(fd)
         self._known = {name: seen for name, seen in self._known.items() if name in found}
         return found
 
@@ -93,10 +88,8 @@ class Directory:
             if error.errno in _GONE:
                 return None
             raise
-        try:
+        with Fd(folder):
             return self._stamp(folder, name)
-        finally:
-            os.close(folder)
 
     def _stamp(self, folder: int, name: str, force: bool = False) -> Stamp | None:
         leaf = os.path.basename(name)
@@ -121,10 +114,8 @@ class Directory:
             if error.errno in _GONE:
                 return None
             raise
-        try:
+        with Fd(fd):
             stamp = _stamp_of(fd)
-        finally:
-            os.close(fd)
         if settled:
             self._known[name] = version, stamp
         return stamp
@@ -139,7 +130,7 @@ class Directory:
             if expected:
                 raise Busy from None
             return b""
-        try:
+        with Fd(fd):
             info = os.fstat(fd)
             if not stat.S_ISREG(info.st_mode):
                 return b""
@@ -149,8 +140,6 @@ class Directory:
             if expected and _stamp_of(fd) != expected:
                 raise Busy
             return content
-        finally:
-            os.close(fd)
 
     def copy(
         self, name: str, source: Directory, wanted: Stamp, expected: Stamp | None, modes: int
@@ -167,7 +156,7 @@ class Directory:
             fd = source.open(name, os.O_RDONLY)
         except FileNotFoundError:
             raise Busy from None
-        try:
+        with Fd(fd):
             if _stamp_of(fd) != wanted:
                 raise Busy
             info = os.fstat(fd)
@@ -177,8 +166,6 @@ class Directory:
                 os.fchmod(target, info.st_mode & modes)
 
             return self._replace(name, expected, fill, info.st_mtime_ns, keep_mode=False)
-        finally:
-            os.close(fd)
 
     def write(self, name: str, content: bytes, expected: Stamp | None, mtime: int = 0) -> Stamp:
         def fill(target: int) -> None:
@@ -199,9 +186,7 @@ class Directory:
             self.remove(name, expected)
             expected = None
         leaf = os.path.basename(name)
-        folder = self._make(os.path.dirname(name))
-        try:
-            fd = _lock(folder, leaf)
+        with Fd(self._make(os.path.dirname(name))) as folder, Fd(_lock(folder, leaf)) as fd:
             try:
                 fill(fd)
                 if self._stamp(folder, name) != expected:
@@ -217,10 +202,6 @@ class Directory:
             except BaseException:
                 os.unlink(f"{leaf}.lock", dir_fd=folder)
                 raise
-            finally:
-                os.close(fd)
-        finally:
-            os.close(folder)
 
     def make_folder(self, name: str) -> None:
         os.close(self._make(name))
@@ -234,8 +215,7 @@ class Directory:
                 if not name:
                     raise
         head, leaf = os.path.split(name)
-        above = self._make(head)
-        try:
+        with Fd(self._make(head)) as above:
             if link is not None:
                 os.symlink(link, leaf, dir_fd=above)
                 return os.dup(above)
@@ -246,8 +226,6 @@ class Directory:
             fd = self.open(name, os.O_PATH | os.O_DIRECTORY)
             self._give(f"/proc/self/fd/{fd}")
             return fd
-        finally:
-            os.close(above)
 
     def _give(self, path: str) -> None:
         """What root makes here belongs to whoever owns this directory."""
@@ -264,20 +242,15 @@ class Directory:
             folder = self.open(head, os.O_PATH | os.O_DIRECTORY)
         except FileNotFoundError:
             raise Busy from None
-        try:
+        with Fd(folder):
             if self._stamp(folder, name) != expected:
                 raise Busy
             (os.rmdir if expected == FOLDER else os.unlink)(leaf, dir_fd=folder)
-        finally:
-            os.close(folder)
 
     def rename(self, name: str, leaf: str) -> None:
         self.allow_owner(head := os.path.dirname(name))
-        folder = self.open(head, os.O_PATH | os.O_DIRECTORY)
-        try:
+        with Fd(self.open(head, os.O_PATH | os.O_DIRECTORY)) as folder:
             os.rename(os.path.basename(name), leaf, src_dir_fd=folder, dst_dir_fd=folder)
-        finally:
-            os.close(folder)
 
 
 def _lock(folder: int, leaf: str) -> int:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 
 from pinfold.host.ids import find_program
+from pinfold.kernel.paths import Fd
 from pinfold.rootfs.git import config, formats, rules, settings
 from pinfold.rootfs.git.directory import FOLDER, Directory
 from pinfold.rootfs.git.formats import Unreadable
@@ -183,11 +184,8 @@ def _holds_something(folder: Directory, name: str) -> bool:
     if (stamp := folder.stamp(name)) != FOLDER:
         return bool(stamp and stamp[0] == "link")
     folder.allow_owner(name)
-    fd = folder.open(name, os.O_RDONLY | os.O_DIRECTORY)
-    try:
+    with Fd(folder.open(name, os.O_RDONLY | os.O_DIRECTORY)) as fd:
         return any(name != "hooks" or not each.endswith(".sample") for each in os.listdir(fd))
-    finally:
-        os.close(fd)
 
 
 def held_back(

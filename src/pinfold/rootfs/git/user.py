@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from pinfold.kernel.paths import AT_FDCWD, RESOLVE_NO_SYMLINKS, openat2
+from pinfold.kernel.paths import AT_FDCWD, RESOLVE_NO_SYMLINKS, Fd, openat2
 from pinfold.rootfs.git import config, settings
 from pinfold.rootfs.mount import File, Mount, follow_links, within
 from pinfold.spec.errors import raise_if_exhausted
@@ -46,7 +46,5 @@ def _text(path: str) -> str:
     except OSError as error:
         raise_if_exhausted(error)
         return ""
-    try:
+    with Fd(fd):
         return config.text(f"/proc/self/fd/{fd}", MAX_FILE_BYTES)
-    finally:
-        os.close(fd)

@@ -15,6 +15,7 @@ import time
 
 from pinfold.kernel import process
 from pinfold.kernel.libc import syscall
+from pinfold.kernel.paths import Fd
 from pinfold.rootfs.git.discovery import Guard
 from pinfold.rootfs.git.mirror import Mirror
 
@@ -39,11 +40,8 @@ def few(notices: list[str]) -> list[str]:
 
 def _reach(folder: str, act: Callable[[str], None]) -> None:
     """A socket's path may be no longer than 107 bytes."""
-    fd = os.open(folder, os.O_PATH)
-    try:
+    with Fd(os.open(folder, os.O_PATH)) as fd:
         act(f"/proc/self/fd/{fd}/{_SOCKET}")
-    finally:
-        os.close(fd)
 
 
 def ask(folder: str, request: bytes, patience: float | None = None) -> list[str] | None:
