@@ -14,7 +14,7 @@ from pinfold.trees.failures import GONE, failure
 from pinfold.trees.index import Index, id_view, stamp
 from pinfold.trees.layer import FEW
 from pinfold.trees.stack import Forest, StackEntry, lookup, names_in
-from pinfold.trees.tree import DiskTree, join, split
+from pinfold.trees.tree import DiskTree, join, lineage, split
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -51,15 +51,6 @@ def apply(
         raise failure(error, "update", os.path.join(target, job.current if job else "")) from None
 
 
-def _lineage(path: str) -> list[str]:
-    """`path` and the folders above it."""
-    found = []
-    while path:
-        found.append(path)
-        path = split(path)[0]
-    return found
-
-
 def _is_folder(node: StackEntry | None) -> bool:
     return bool(node and node.layers)
 
@@ -80,7 +71,7 @@ class _Apply:
     def leave_alone(self, protected: Iterable[str]) -> None:
         # Case is folded because the workspace's filesystem may fold it.
         kept = {os.path.normpath(path).strip("/").casefold() for path in protected}
-        above = {folder for path in kept for folder in _lineage(path)}
+        above = {folder for path in kept for folder in lineage(path)}
         for path in self._paths:
             want = self._want.get(path)
             # A link or a file in place of a folder above would swap what is protected as a whole.
@@ -88,15 +79,15 @@ class _Apply:
             if undermines and want is None:
                 undermines = not _is_folder(self._have.get(path))
             device = want and (stat.S_ISCHR(want.info.st_mode) or stat.S_ISBLK(want.info.st_mode))
-            if undermines or device or "." in kept or kept.intersection(_lineage(path.casefold())):
+            if undermines or device or "." in kept or kept.intersection(lineage(path.casefold())):
                 self.skipped.add(path)
-        self.skipped.update([p for p in self._paths if self.skipped.intersection(_lineage(p))])
+        self.skipped.update([p for p in self._paths if self.skipped.intersection(lineage(p))])
         self._paths -= self.skipped
 
     def check(self, index: Index | None) -> None:
         conflicts = set()
         for path in self._paths & self._want.keys():
-            for folder in _lineage(split(path)[0]):
+            for folder in lineage(split(path)[0]):
                 if _is_folder(self._have.get(folder)) or folder in self._paths:
                     break
                 if folder in self._have:

@@ -186,15 +186,12 @@ class _Capture:
         return True
 
     def _copy(self, source: int, name: str, info: os.stat_result, target: int) -> bool:
-        try:
+        with UNLESS_GONE:
             if self.trusts_own_ca:
                 return self._copy_without_ca(source, name, info, target)
             self._writer.copy(source, name, info, target, tree=self._live, as_stub=True)
-        except OSError as error:
-            if error.errno in GONE:
-                return False
-            raise
-        return True
+            return True
+        return False
 
     def _copy_without_ca(self, source: int, name: str, info: os.stat_result, target: int) -> bool:
         from pinfold.trees import truststores

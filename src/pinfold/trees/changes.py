@@ -7,7 +7,7 @@ import stat
 
 from pinfold.spec.errors import FileError
 from pinfold.trees.content import same_content
-from pinfold.trees.failures import UNLESS_GONE, failure
+from pinfold.trees.failures import UNLESS_GONE, Explaining, failure
 from pinfold.trees.index import Index, scan, stamp
 from pinfold.trees.scaffold import Scaffold, hide_scaffold
 from pinfold.trees.stack import Forest, StackEntry, lookup, names_in, resolve, survey
@@ -124,17 +124,14 @@ def changes_since_index(index_path: str, live: str, *, scaffold: Scaffold = ()) 
     """
     index = Index.load(index_path)
     found: Changes = []
-    try:
-        with DiskTree(live, overlay=False) as tree:
-            hide_scaffold(tree, scaffold)
-            folders = scan(tree, index)
-            for folder, stamps in folders.items():
-                for name, now in stamps.items():
-                    path = join(folder, name)
-                    if not index.unchanged(tree, path, now):
-                        found.append((path, "changed" if index.get(path) else "added"))
-    except OSError as error:
-        raise failure(error, "compare", str(live)) from None
+    with Explaining("compare", str(live)), DiskTree(live, overlay=False) as tree:
+        hide_scaffold(tree, scaffold)
+        folders = scan(tree, index)
+        for folder, stamps in folders.items():
+            for name, now in stamps.items():
+                path = join(folder, name)
+                if not index.unchanged(tree, path, now):
+                    found.append((path, "changed" if index.get(path) else "added"))
     ours = {path.strip("/") for path in scaffold[1]} if scaffold else set()
     for folder, stamps in index.folders.items():
         paths = [join(folder, name) for name in stamps.keys() - folders.get(folder, {}).keys()]

@@ -80,12 +80,9 @@ def same_content(one: int, other: int) -> bool:
 def read_attributes(fd: int) -> dict[str, bytes]:
     """A file's extended attributes, less the overlay's own."""
     found = {}
-    try:
+    keys = []
+    with Suppress(errno.ENOTSUP):
         keys = os.listxattr(fd)
-    except OSError as error:
-        if error.errno != errno.ENOTSUP:
-            raise
-        keys = []
     for key in keys:
         if not key.startswith(("user.overlay.", "trusted.overlay.")):
             # The last two: capabilities that were set for another user namespace.

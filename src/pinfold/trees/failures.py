@@ -48,3 +48,17 @@ def failure(error: OSError, verb: str, path: str) -> FileError:
         return FileError(f"cannot {verb} {printable(path, 300)}: {problem}", "too_deep")
     code = _CODES.get(error.errno or 0, "io_error")
     return FileError(f"cannot {verb} {printable(path, 300)}: {error.strerror}", code)
+
+
+class Explaining:
+    """Turns an OSError into the `failure` to do `verb` to `path`."""
+
+    def __init__(self, verb: str, path: str) -> None:
+        self._verb, self._path = verb, path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, OSError):
+            raise failure(error, self._verb, self._path) from None

@@ -16,7 +16,7 @@ import stat
 import time
 
 from pinfold.spec.errors import FileError
-from pinfold.trees.failures import GONE, failure
+from pinfold.trees.failures import GONE, Explaining, failure
 from pinfold.trees.tree import DiskTree, join, split
 
 # Mode, inode, size, mtime, ctime; then uid and gid, which depend on the reader's namespace.
@@ -144,14 +144,12 @@ def scan(tree: DiskTree, baseline: Index | None = None) -> dict[str, dict[str, S
 
 def write_index(live: str, index_path: str, durable: bool = False) -> None:
     """Record a live tree. Any change made after this returns will show against the index."""
-    try:
+    with Explaining("index", str(live)):
         with DiskTree(live, overlay=False) as tree:
             index = Index()
             index.folders = scan(tree)
             _secure_recent(tree, index)
         index.save(index_path, durable)
-    except OSError as error:
-        raise failure(error, "index", str(live)) from None
 
 
 def extend_index(live: str, index_path: str, paths: list[str]) -> list[str]:
@@ -164,7 +162,7 @@ def extend_index(live: str, index_path: str, paths: list[str]) -> list[str]:
     except FileError:
         index = Index()
     fresh = Index()
-    try:
+    with Explaining("index", str(live)):
         with DiskTree(live, overlay=False) as tree:
             for path in paths:
                 index.witnesses.pop(path, None)
@@ -180,8 +178,6 @@ def extend_index(live: str, index_path: str, paths: list[str]) -> list[str]:
             index.folders.setdefault(folder, {}).update(stamps)
         index.witnesses |= fresh.witnesses
         index.save(index_path)
-    except OSError as error:
-        raise failure(error, "index", str(live)) from None
     return [join(folder, name) for folder, stamps in index.folders.items() for name in stamps]
 
 

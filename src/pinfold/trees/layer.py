@@ -10,6 +10,7 @@ from pinfold.kernel.paths import Fd, syncfs
 from pinfold.spec.errors import FileError
 from pinfold.trees import stubs
 from pinfold.trees.content import copy_content, read_attributes, write_attributes
+from pinfold.trees.failures import Suppress
 from pinfold.trees.remove import remove_tree
 from pinfold.trees.tree import DiskTree, is_whiteout, make_opaque, open_file, read_link
 
@@ -61,11 +62,8 @@ class LayerWriter:
         )
 
     def _own(self, name: str | int, info: os.stat_result, folder: int | None = None) -> None:
-        try:
+        with Suppress(errno.EINVAL):  # With one id mapped, all files are that one's.
             os.chown(name, *self._ids(info), dir_fd=folder, follow_symlinks=folder is None)
-        except OSError as error:
-            if error.errno != errno.EINVAL:  # With one id mapped, all files are that one's.
-                raise
 
     def _describe(self, fd: int, info: os.stat_result, attributes: dict[str, bytes]) -> None:
         # chown comes first because it clears setuid and file capabilities.

@@ -7,7 +7,7 @@ import os
 import stat
 
 from pinfold.trees.changes import changes
-from pinfold.trees.failures import failure
+from pinfold.trees.failures import Explaining, Suppress
 from pinfold.trees.index import Index, write_index
 from pinfold.trees.stack import Forest, lookup
 from pinfold.trees.tree import DiskTree, join, split
@@ -32,28 +32,17 @@ def rebase_index(source: str, upper: str, index_path: str) -> None:
 def drop_unchanged(source: str, upper: str) -> None:
     """Remove from `upper` what makes no difference, so that the host's later changes show."""
     changed = {path for path, _ in changes([source], [source, upper])}
-    try:
-        with Forest() as forest, DiskTree(upper, overlay=False) as raw:
-            layers, folders = forest.stack([source, upper]), [""]
-            for folder in folders:
-                with raw.folder(folder, 0o700) as fd:
-                    entries = {n: os.lstat(n, dir_fd=fd).st_mode for n in os.listdir(fd)}
-                    for name, mode in entries.items():
-                        if not stat.S_ISDIR(mode) and join(folder, name) not in changed:
-                            os.unlink(name, dir_fd=fd)
-                inner = [join(folder, name) for name, mode in entries.items() if stat.S_ISDIR(mode)]
-                # One that hides the host's directory needs all that it has.
-                folders += [p for p, node in lookup(layers, inner).items() if len(node.layers) > 1]
-            for path in reversed([folder for folder in folders[1:] if folder not in changed]):
-                with raw.folder(split(path)[0], 0o700) as fd:
-                    _remove_if_empty(split(path)[1], fd)
-    except OSError as error:
-        raise failure(error, "update", upper) from None
-
-
-def _remove_if_empty(name: str, folder: int) -> None:
-    try:
-        os.rmdir(name, dir_fd=folder)
-    except OSError as error:
-        if error.errno != errno.ENOTEMPTY:
-            raise
+    with Explaining("update", upper), Forest() as forest, DiskTree(upper, overlay=False) as raw:
+        layers, folders = forest.stack([source, upper]), [""]
+        for folder in folders:
+            with raw.folder(folder, 0o700) as fd:
+                entries = {n: os.lstat(n, dir_fd=fd).st_mode for n in os.listdir(fd)}
+                for name, mode in entries.items():
+                    if not stat.S_ISDIR(mode) and join(folder, name) not in changed:
+                        os.unlink(name, dir_fd=fd)
+            inner = [join(folder, name) for name, mode in entries.items() if stat.S_ISDIR(mode)]
+            # One that hides the host's directory needs all that it has.
+            folders += [p for p, node in lookup(layers, inner).items() if len(node.layers) > 1]
+        for path in reversed([folder for folder in folders[1:] if folder not in changed]):
+            with raw.folder(split(path)[0], 0o700) as fd, Suppress(errno.ENOTEMPTY):
+                os.rmdir(split(path)[1], dir_fd=fd)

@@ -27,6 +27,15 @@ def split(path: str) -> tuple[str, str]:
     return folder, name
 
 
+def lineage(path: str) -> list[str]:
+    """`path` and the folders above it."""
+    found = []
+    while path:
+        found.append(path)
+        path = split(path)[0]
+    return found
+
+
 def is_whiteout(info: os.stat_result) -> bool:
     return stat.S_ISCHR(info.st_mode) and info.st_rdev == 0
 

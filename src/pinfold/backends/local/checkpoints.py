@@ -8,8 +8,7 @@ from __future__ import annotations
 import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pinfold.backends.local import origin
@@ -22,12 +21,13 @@ from pinfold.spec.errors import InvalidError
 from pinfold.spec.limits import DEFAULT_PIDS
 from pinfold.spec.runtimes import RUNTIMES
 from pinfold.spec.sandbox import Spec
-from pinfold.trees.failures import failure
+from pinfold.trees.failures import Explaining
 
 if TYPE_CHECKING:
     from pinfold.backends.local.instance import Instance
 
 FORMAT = 1
+_STORING = Explaining("store", "the sandbox's memory")
 
 
 class Checkpoint(NamedTuple):
@@ -53,7 +53,7 @@ class Live:
     def write(self, drafts: str) -> str:
         """While the sandbox is frozen. Gives the id of a new layer."""
         instance, folder = self._instance, layers.draft(drafts, layer := layers.new(drafts))
-        with _storing(), instance.connection.silent():
+        with _STORING, instance.connection.silent():
             os.makedirs(image := f"{folder}/image")
             facts = Checkpoint(
                 FORMAT,
@@ -74,18 +74,10 @@ class Live:
     def publish(self, drafts: str, layer: str) -> str:
         """execd's own program is mapped into the memory, and must outlast an upgrade with it."""
         python, folder = self._instance.machine.state["python"], layers.draft(drafts, layer)
-        with _storing():
+        with _STORING:
             shutil.copytree(python, f"{folder}/python", symlinks=True, copy_function=_share)
         layers.publish(self._instance.state, drafts, layer)
         return layer
-
-
-@contextmanager
-def _storing() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise failure(error, "store", "the sandbox's memory") from None
 
 
 def _share(source: str, target: str) -> None:
@@ -96,7 +88,7 @@ def _share(source: str, target: str) -> None:
 
 
 def _read(record: Record, state: str) -> Checkpoint:
-    try:
+    with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
         with open(f"{origin.stack(record, state, MEMORY)[0]}/checkpoint.json", "rb") as file:
             fields = json.load(file)
         if fields["format"] != FORMAT:
@@ -104,8 +96,6 @@ def _read(record: Record, state: str) -> Checkpoint:
             raise unusable(f"the checkpoint has format {found}, and this Pinfold reads {FORMAT}")
         if (saved := Checkpoint(**fields)).runtime in RUNTIMES:
             return saved
-    except (FileNotFoundError, ValueError, LookupError, TypeError):
-        pass
     raise unusable("the checkpoint is damaged")
 
 

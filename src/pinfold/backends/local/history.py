@@ -24,6 +24,7 @@ from pinfold.trees.changes import changes, changes_since_index
 from pinfold.trees.index import Index
 from pinfold.trees.merge import merge
 from pinfold.trees.stubs import depth
+from pinfold.trees.tree import lineage
 
 if TYPE_CHECKING:
     from pinfold.backends.local.checkpoints import Live
@@ -55,7 +56,7 @@ class _Tree:
         self.hidden = tuple(rebase(path, str(layout.source), "") for path in hidden)
         self.view: dict[str, Any] = {"overlay": bool(self.lowers)}
         if own:
-            made = {p for path in instance.machine.scaffold[name] for p in _with_parents(path)}
+            made = {p for path in instance.machine.scaffold[name] for p in lineage(path)}
             self.view["scaffold"] = (self.index, sorted(made))
         if name == "root" and layout.image:
             self.ids = {"swap": layout.id_swap}
@@ -70,11 +71,6 @@ class _Tree:
         if entry is None:
             return kind
         return None if stat.S_ISDIR(entry[0]) else "changed"
-
-
-def _with_parents(path: str) -> list[str]:
-    parts = path.split("/")
-    return ["/".join(parts[: n + 1]) for n in range(len(parts))]
 
 
 class History:

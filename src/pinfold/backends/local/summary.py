@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pinfold.backends.local.review import is_git_data
 from pinfold.rootfs.tool_config import is_obeyed
 from pinfold.spec.errors import printable
+from pinfold.trees.tree import lineage
 
 _FEW = 20  # So few ignored files are shown like any others.
 _LOOSE = "\0"  # The group of the ignored files that lie among others.
@@ -23,13 +24,6 @@ class Item:
     name: str
     paths: list[str] = field(default_factory=list)
     folded: bool = False
-
-
-def _parents(path: str) -> Iterator[str]:
-    """Outermost first."""
-    at = 0
-    while (at := path.find("/", at + 1)) > 0:
-        yield path[:at]
 
 
 class Summary:
@@ -52,7 +46,7 @@ class Summary:
         groups: dict[str, list[str]] = {}
         for path in self._kinds:
             if path not in self._implied:
-                top = next((p for p in (*_parents(path), path) if p in ignored), "")
+                top = next((p for p in reversed(lineage(path)) if p in ignored), "")
                 if path in tracked or is_obeyed(path) or (top and is_obeyed(top)):
                     top = ""
                 groups.setdefault(top, []).append(path)
@@ -76,7 +70,7 @@ class Summary:
         return stat.S_ISDIR(self._modes.get(path, 0))
 
     def _group(self, path: str) -> str:
-        for above in (*_parents(path), path):
+        for above in reversed(lineage(path)):
             if above.rpartition("/")[2] == ".git" and (above != path or self._is_folder(path)):
                 return f"{above}/"
             if above in self._kinds and not self._is_folder(above):  # It replaces a directory.
@@ -95,8 +89,8 @@ class Summary:
         found = {path for item in items for path in item.paths}
         done = {path for item in after or () for path in item.paths}
         others = self._kinds.keys() - self._implied - found - done
-        stay = {above for path in others for above in _parents(path)}
-        for above in {above for path in found for above in _parents(path)} & self._kinds.keys():
+        stay = {above for path in others for above in lineage(path)[1:]}
+        for above in {above for path in found for above in lineage(path)[1:]} & self._kinds.keys():
             if not (self._kinds[above] == "removed" and above in stay):
                 found.add(above)
         return sorted(found)
