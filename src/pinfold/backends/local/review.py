@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
 from typing import cast
 
 from pinfold.concurrency.waiting import offload
@@ -41,19 +40,21 @@ class AsyncReview:
         self.changes = cast(list[Change], [*map(Change._make, changed)])
 
     def _diff_file(self) -> str:
-        path = f"{self._instance.scratch}/review.diff"
         self._instance.require_ours()
         with self._instance.lock:
             self._instance.require_open()
-            if not os.path.exists(path):
-                shown = [name for name, _ in self.changes if not is_git_data(name)]
-                self._pending.write_diff(shown, path + ".new")
-                os.rename(path + ".new", path)
+            return self._diff_in(self._instance.scratch)
+
+    def _diff_in(self, folder: str) -> str:
+        if not os.path.exists(path := f"{folder}/review.diff"):
+            shown = [name for name, _ in self.changes if not is_git_data(name)]
+            self._pending.write_diff(shown, path + ".new")
+            os.rename(path + ".new", path)
         return path
 
-    def _diff_lines(self) -> Iterator[bytes]:
+    def _diff_bytes(self) -> bytes:
         with open(self._diff_file(), "rb") as file:
-            yield from file
+            return file.read()
 
     async def diff(self) -> bytes:
         """Show the changes as a diff in git's format.
@@ -64,7 +65,7 @@ class AsyncReview:
         Raises:
             StateError: The sandbox is closed.
         """
-        return await offload(lambda: b"".join(self._diff_lines()))
+        return await offload(self._diff_bytes)
 
     async def apply(self) -> list[str]:
         """Write the changes to the host's directory.
@@ -80,14 +81,16 @@ class AsyncReview:
         return await offload(self._apply, interrupted="finish")
 
     def _apply(self) -> list[str]:
-        instance = self._instance
-        instance.require_ours()
-        with instance.lock:
-            self._diff_file()  # It cannot be made afterwards.
-            if self._applied:
-                raise StateError("these changes have been applied", "already_applied")
-            skipped = self._pending.apply([path for path, _ in self.changes])
-            self._applied = True
+        self._instance.require_ours()
+        with self._instance.lock:
+            return self._apply_once()
+
+    def _apply_once(self) -> list[str]:
+        self._diff_file()  # It cannot be made afterwards.
+        if self._applied:
+            raise StateError("these changes have been applied", "already_applied")
+        skipped = self._pending.apply([path for path, _ in self.changes])
+        self._applied = True
         return skipped
 
 

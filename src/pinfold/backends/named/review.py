@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Collection
 from typing import Any
 
 from pinfold.backends.local.pending import Pending
-from pinfold.backends.local.review import AsyncReview, is_git_data
+from pinfold.backends.local.review import AsyncReview
 from pinfold.keeper import scratch
-from pinfold.spec.errors import StateError
 from pinfold.spec.values import Change
 
 
@@ -51,18 +49,10 @@ class NamedReview(AsyncReview):
     def _diff_file(self) -> str:
         self._check()
         self._scratch = self._scratch or scratch.new()
-        if not os.path.exists(path := f"{self._scratch}/review.diff"):
-            shown = [name for name, _ in self.changes if not is_git_data(name)]
-            self._pending.write_diff(shown, path + ".new")
-            os.rename(path + ".new", path)
-        return path
+        return self._diff_in(self._scratch)
 
     def _apply(self) -> list[str]:
-        self._diff_file()  # It cannot be made afterwards.
-        if self._applied:
-            raise StateError("these changes have been applied", "already_applied")
-        skipped = self._pending.apply([path for path, _ in self.changes])
-        self._applied = True
+        skipped = self._apply_once()
         self._pending.forget()
         return skipped
 
