@@ -110,16 +110,11 @@ def _view(request: Request, context: CodeContext) -> dict[str, str]:
 
 
 async def _create(request: Request) -> Response:
-    body, box = NewContext.model_validate_json(await request.body()), wire.managed_of(request).box
+    body, managed = NewContext.model_validate_json(await request.body()), wire.managed_of(request)
+    box, env = managed.box, wire.variables(managed)
     cwd = Filesystem(box).absolute(body.cwd) if body.cwd else None
-    return wire.reply(
-        _view(
-            request,
-            await box.create_context(
-                body.language or "python", cwd=cwd, env=wire.variables(wire.managed_of(request))
-            ),
-        )
-    )
+    context = await box.create_context(body.language or "python", cwd=cwd, env=env)
+    return wire.reply(_view(request, context))
 
 
 async def _list(request: Request) -> Response:

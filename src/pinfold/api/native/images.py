@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, aclosing
 from functools import partial
 from json import dumps
 from typing import Any, TypeVar
@@ -124,14 +124,15 @@ async def remove_image(
 class _Holding(Streamed):
     """It closes `held` however it ends."""
 
-    def __init__(
-        self, pieces: AsyncGenerator[bytes, None], held: AsyncExitStack, kind: str
-    ) -> None:
-        super().__init__(pieces, media_type=kind)
-        self._held = held.pop_all()
+    media_type = "application/x-ndjson"
+    heartbeat, pulse = 1, b"\n"
+
+    def __init__(self, pieces: AsyncGenerator[bytes, None], held: AsyncExitStack) -> None:
+        super().__init__(pieces)
+        self._held = held
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._held:
+        async with aclosing(self._held):
             await super().__call__(scope, receive, send)
 
 
@@ -210,10 +211,7 @@ def _working(
             task.cancel()
 
     held_here = held.pop_all()
-    held.push_async_callback(held_here.aclose)
-    answer = _Holding(lines(), held, "application/x-ndjson")
-    answer.heartbeat, answer.pulse = 1, b"\n"
-    return answer
+    return _Holding(lines(), held_here)
 
 
 @router.post("/images/pull")

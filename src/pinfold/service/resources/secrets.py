@@ -21,7 +21,7 @@ _PREFIX = "sec_"
 
 class Secrets:
     def __init__(self, store: Store, keys: Keys) -> None:
-        self._store, self._rows, self._keys = store, store.secrets, keys
+        self._rows, self._keys = store.secrets, keys
 
     async def create(
         self, tenant: str, name: str, value: str, metadata: Mapping[str, str], random: bool
