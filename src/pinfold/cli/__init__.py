@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import gc
+import gc as collector  # Importing the gc command makes `gc` here the name of its module.
 import sys
 
 from pinfold.cli.messages import fill_closed_streams, report_failure, show_warnings
@@ -26,13 +26,13 @@ def _dispatch(arguments: list[str]) -> None:
             from pinfold.cli.run import run_and_exit
 
             run_and_exit(*parsed)
-    gc.disable()  # What the imports make is not garbage, now or at the exit.
+    collector.disable()  # What the imports make is not garbage, now or at the exit.
     from pinfold.cli.group import pinfold
 
     for name in arguments[:1]:
         pinfold.commands.get(name)
-    gc.freeze()
-    gc.enable()
+    collector.freeze()
+    collector.enable()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     # Left to find them itself on Windows, Click would expand the * and $NAME meant for a sandbox.
     pinfold(arguments, prog_name="pinfold")
