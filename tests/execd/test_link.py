@@ -27,6 +27,13 @@ def test_an_action_without_an_id_is_not_carried_out(box):
     assert box.files.list() == []
 
 
+def test_the_parts_of_a_request_that_is_called_off_are_dropped(box):
+    number = 2**63 + fresh_id() + 1  # The one that `unchecked` takes next.
+    packet(box, frames.header(frames.PART, number) + bytes(frames.MAX_DATA))
+    packet(box, frames.header(frames.CANCEL, number))
+    assert unchecked(box, frames.request_body("stat", 0, {"path": ".", "follow": True}))
+
+
 def test_an_oversized_packet_is_refused_by_op_and_id(box):
     fields = {"path": "big", "mode": None, "padding": bytes(frames.MAX_FRAME)}
     with refused("too_large", match="mkdir 77 is over the 131072 byte limit"):

@@ -1,8 +1,10 @@
 """The host's end, facing a stand-in for execd that does not keep to the protocol."""
 
+import itertools
 import socket
 import types
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 
 import pytest
 
@@ -12,6 +14,7 @@ from pinfold.backends.local.connection import Connection
 from pinfold.client import processes
 from pinfold.concurrency.waiting import drive
 from pinfold.protocol import frames, ops
+from tests.faults.steps import raise_here
 from tests.sandbox.rig import output, refused
 from tests.support import eventually
 
@@ -137,6 +140,24 @@ def test_requests_that_are_never_read_are_refused_in_the_end(pair, monkeypatch):
     with refused("too_many_requests"):
         for _ in range(20):
             pair[0].open(ops.EXEC({"shell": bytes(1 << 20)}))
+
+
+@pytest.mark.parametrize("queued", [False, True])
+@pytest.mark.parametrize("size", [0, frames.MAX_DATA])
+def test_an_interrupted_request_keeps_its_slot_only_if_it_was_sent(pair, queued, size):
+    connection, peer = pair
+    request, asked = ops.EXEC({"shell": bytes(size)}), set()
+    for step in itertools.count(1):
+        with connection.silent() if queued else nullcontext():
+            landed = raise_here(KeyboardInterrupt(), step)(lambda: connection.open(request))
+        with suppress(BlockingIOError):
+            while True:
+                kind, number, _ = frames.split(peer.recv(frames.MAX_FRAME, socket.MSG_DONTWAIT))
+                asked |= {number} if kind == frames.REQUEST else set()
+        assert (connection.streams.keys(), connection._backlog) == (asked, 0), step
+        if not landed:
+            break
+    assert len(asked) > 1, "some were interrupted after they were sent"
 
 
 def test_a_request_that_was_called_off_keeps_no_data_and_claims_no_success(pair):

@@ -173,6 +173,8 @@ class HostLink:
             elif kind == frames.REQUEST:
                 self.streams[number] = stream = Responder(self, number, fds)
                 stream.attempt(self._begin, stream, self.parts.pop(number, b"") + body, cut)
+            elif kind == frames.CANCEL:
+                self.parts.pop(number, None)
         elif cut:
             stream.finish(
                 Refusal("too_large", f"a frame is over the {frames.MAX_FRAME} byte limit")

@@ -87,7 +87,7 @@ class Connection:
         if len(body) > frames.MAX_MESSAGE:
             message = f"the request is over the {frames.MAX_MESSAGE} byte limit"
             raise InvalidError(message, "too_large")
-        stream = None
+        stream, sent = None, list[int]()
         try:
             with self.lock:
                 if self.failure:
@@ -101,10 +101,13 @@ class Connection:
                 *parts, last = frames.in_parts(frames.REQUEST, number, body)
                 for part in parts:
                     self.send([part])
-                self.send([last], fds)
+                self.send([last], fds, sent)
         except BaseException:  # A signal handler's can come even as the lock is released.
             if stream:
                 stream.cancel()
+                if not sent:  # No answer will come to free its slot.
+                    with self.lock:
+                        self.streams.pop(number, None)
             raise
         return stream
 
@@ -134,14 +137,22 @@ class Connection:
                 if not self.failure:
                     self._flush()
 
-    def send(self, pieces: list[bytes | memoryview], fds: Sequence[int] = ()) -> None:
-        """Never blocks."""
+    def send(
+        self,
+        pieces: list[bytes | memoryview],
+        fds: Sequence[int] = (),
+        sent: list[int] | None = None,
+    ) -> None:
+        """Never blocks. Even if this raises, `sent` has grown exactly if the frame will arrive."""
+        sent = [] if sent is None else sent
         with self.lock:
             if self.failure or self._reader is not _Reader.current:
                 return
-            if self._outbox or not self._try_send(pieces, fds):
-                self._outbox.append((frame := b"".join(pieces), [*map(os.dup, fds)]))
-                self._backlog += len(frame) + frames.OVERHEAD
+            if self._outbox or not self._try_send(pieces, fds, sent):
+                size, copies = len(frame := b"".join(pieces)), [*map(os.dup, fds)]
+                sent += [size]  # Python runs no signal handler until the next call has returned.
+                self._backlog += size + frames.OVERHEAD
+                self._outbox.append((frame, copies))
                 self._reader.want_room(self._socket.fileno(), not self._silent)
                 if self._backlog > 2 * _MAX_BACKLOG:  # Of credit, for output that never ends.
                     self.close(violation("it does not read what it is sent"))
@@ -151,7 +162,7 @@ class Connection:
 
     def _flush(self) -> None:
         was_congested = self.congested()
-        while self._outbox and self._try_send([self._outbox[0][0]], self._outbox[0][1]):
+        while self._outbox and self._try_send([self._outbox[0][0]], self._outbox[0][1], []):
             self._drop_first()
         self._reader.want_room(self._socket.fileno(), bool(self._outbox) and not self._silent)
         if was_congested and not self.congested():
@@ -164,13 +175,15 @@ class Connection:
         for fd in fds:
             os.close(fd)
 
-    def _try_send(self, pieces: Sequence[bytes | memoryview], fds: Sequence[int]) -> bool:
+    def _try_send(
+        self, pieces: Sequence[bytes | memoryview], fds: Sequence[int], sent: list[int]
+    ) -> bool:
         if self._silent:
             return False
         packed = b"".join([fd.to_bytes(4, "little") for fd in fds])
         rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed)] if fds else []
-        try:
-            self._socket.sendmsg(pieces, rights, _socket.MSG_NOSIGNAL)
+        try:  # In one built-in call, so that no signal handler can come between the two steps.
+            sent.extend(map(self._socket.sendmsg, [pieces], [rights], [_socket.MSG_NOSIGNAL]))
         except BlockingIOError:
             return False
         except ConnectionError:

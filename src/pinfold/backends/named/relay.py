@@ -123,6 +123,8 @@ class Relay:
                     os.close(fd)
         elif request := self._requests.get(number):  # Else it has just ended.
             request.receive(kind, body)
+        elif kind == frames.CANCEL:
+            self._parts.pop(number, None)
         return True
 
     def _open(self, number: int, body: bytes, fds: list[int]) -> None:
