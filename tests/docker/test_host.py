@@ -143,6 +143,20 @@ def test_a_context_makes_and_reads_nothing_outside_itself(docker, tmp_path):
     assert os.listdir(canary.parent) == ["canary"] and canary.stat().st_nlink == 1
 
 
+def test_an_error_has_dockers_words_in_a_build_too(docker):
+    context = tar_of(("Dockerfile", f"FROM {(absent := 'sha256:' + 'f' * 64)}"))
+    assert docker("POST /build", context, 404, q=1)["message"] == f"No such image: {absent}"
+
+
+def test_pinfold_start_gives_the_reason_that_dockers_client_gets(docker, user):
+    network = docker("POST /networks/create", {"Name": "gone"})["Id"]
+    docker.create(name="web", NetworkMode="gone")
+    docker("DELETE /networks/gone")
+    reason = docker("POST /containers/web/start", status=404)["message"]
+    assert reason == f"network {network} not found"
+    assert user.pinfold("start", "web", status=125).stderr == f"pinfold: {reason}\n"
+
+
 def test_push_pull_and_login_use_the_clients_login_and_no_other(docker, user, tmp_path):
     with real_registry(tmp_path) as registry:
         registry.log_in(write(Path(user.env["HOME"], ".docker/config.json"), "").parent)

@@ -55,7 +55,7 @@ def docker_creates(data):
         body = json.loads(data)
     except (ValueError, RecursionError):
         return
-    with suppress(ApiError, PinfoldError):
+    with suppress(PinfoldError):
         own, host, _ = config.parse(body)
         config.complete(own, {"Env": ["PATH=/bin"]})
         config.remote_user(own)
@@ -89,7 +89,7 @@ def docker_contexts(data):
         os.makedirs(context := f"{top}/a/context")
         exchange.receive()
         with (
-            suppress(ApiError, PinfoldError, h11.RemoteProtocolError),
+            suppress(PinfoldError, h11.RemoteProtocolError),
             spooled(exchange, top) as file,
         ):
             unpack_context(file, context)

@@ -100,6 +100,8 @@ def at(line: int) -> Iterator[None]:
     try:
         yield
     except PinfoldError as error:
+        if type(error).__module__ != PinfoldError.__module__:  # An edge has worded it already.
+            raise
         raise type(error)(f"Dockerfile line {line}: {error}", error.code) from None
 
 

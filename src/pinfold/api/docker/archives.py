@@ -45,9 +45,10 @@ def _files(call: Call, container: Container, path: str) -> Iterator[LocalChannel
             yield handle.channel()
     except FileError as error:
         if error.code != "not_found":
-            raise ApiError(403 if error.code == "read_only" else 400, str(error)) from None
+            status = 403 if error.code == "read_only" else 400
+            raise ApiError(status, error.code, str(error)) from None
         message = f"Could not find the file {printable(path)} in container {container.name}"
-        raise ApiError(404, message) from None
+        raise ApiError(404, error.code, message) from None
 
 
 def _scope(path: str) -> ops.OfPath:

@@ -80,7 +80,7 @@ def _site(call: Call) -> BuildScope:
             engine.owner, resolve, extras=extras._replace(nest=lender.nest), watch=lender.watch
         )
     if engine.owner:
-        raise ApiError(409, "the sandbox is stopping")
+        raise ApiError(409, "sandbox_stopped", "the sandbox is stopping")
     return BuildScope("", resolve, extras=extras)
 
 

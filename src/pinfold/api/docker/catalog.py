@@ -15,7 +15,7 @@ MAX_OWN_IMAGES = 2000  # Each name counts too.
 
 
 def no_image(ref: str) -> ApiError:
-    return ApiError(404, f"No such image: {printable(ref, 300)}")
+    return ApiError(404, "image_not_found", f"No such image: {printable(ref, 300)}")
 
 
 class Catalog:
@@ -89,7 +89,8 @@ class OwnCatalog(Catalog):
 
     def _require_room(self) -> None:
         if len(self._held()) >= MAX_OWN_IMAGES:
-            raise ApiError(403, f"a sandbox has at most {MAX_OWN_IMAGES} images and names")
+            message = f"a sandbox has at most {MAX_OWN_IMAGES} images and names"
+            raise ApiError(403, "quota_exceeded", message)
 
     def take(self, name: str, fetch: Callable[[str | None], Image]) -> Image:
         self._require_room()

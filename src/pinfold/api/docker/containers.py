@@ -116,7 +116,7 @@ def pause(call: Call, ref: str) -> None:
 def unpause(call: Call, ref: str) -> None:
     container = call.engine.find(ref)
     if views.status(call.engine, container) != "paused":
-        raise ApiError(409, f"Container {container.id} is not paused")
+        raise ApiError(409, "invalid_state", f"Container {container.id} is not paused")
     with lifecycle.running(call.engine, container, paused=True) as resident:
         resident.do_resume()
     call.engine.announce(container, "unpause")
@@ -176,7 +176,7 @@ def prune(call: Call) -> Json:
         if not each.is_running and filters.match(
             each.config["Labels"], each.info.stored["created"]
         ):
-            with suppress(ApiError, StateError):  # It has started or gone meanwhile.
+            with suppress(StateError):  # It has started or gone meanwhile.
                 lifecycle.remove(call.engine, each, volumes=False)
                 removed.append(each.id)
     return {"ContainersDeleted": removed, "SpaceReclaimed": 0}

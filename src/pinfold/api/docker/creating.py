@@ -20,7 +20,8 @@ def name_taken(engine: Engine, name: str) -> ApiError:
     folder = locations.named(engine.state, engine.prefix + name)
     holder = folder and engine.container_of(store.describe(folder))
     whom = f'container "{holder.id}"' if holder else "a sandbox"
-    return ApiError(409, f'Conflict. The container name "/{name}" is already in use by {whom}.')
+    message = f'Conflict. The container name "/{name}" is already in use by {whom}.'
+    return ApiError(409, "name_taken", message)
 
 
 def _endpoints(engine: Engine, host: Json, given: Json) -> list[Json]:
@@ -104,7 +105,8 @@ def create(call: Call) -> None:
     )
     with engine.lock, ExitStack() as failing:
         if engine.owner and len(engine.names()) >= MAX_OWN_CONTAINERS:
-            raise ApiError(403, f"a sandbox has at most {MAX_OWN_CONTAINERS} containers")
+            message = f"a sandbox has at most {MAX_OWN_CONTAINERS} containers"
+            raise ApiError(403, "quota_exceeded", message)
         definition["endpoints"] = _endpoints(engine, host, endpoints)
         spec = lifecycle.spec_for(definition, call.terms.spec)
         for mount in definition["mounts"]:

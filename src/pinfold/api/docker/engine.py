@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from pinfold.api.docker import records
 from pinfold.api.docker.catalog import Catalog, OwnCatalog
 from pinfold.api.docker.events import Events
-from pinfold.api.docker.http import ApiError, Exchange
+from pinfold.api.docker.http import ApiError, Exchange, bad
 from pinfold.api.docker.records import Records
 from pinfold.api.docker.schema import Json
 from pinfold.backends.named import locations, store
@@ -198,9 +198,9 @@ class Engine:
                 return found
         matches = [each for each in self.containers() if ref and each.id.startswith(ref)]
         if len(matches) > 1:
-            raise ApiError(400, f"multiple IDs found with provided prefix: {ref}")
+            raise bad(f"multiple IDs found with provided prefix: {ref}")
         if not matches:
-            raise ApiError(404, f"No such container: {printable(ref, 300)}")
+            raise StateError(f"No such container: {printable(ref, 300)}", "sandbox_not_found")
         return matches[0]
 
     def announce(self, container: Container, action: str, **more: str) -> None:

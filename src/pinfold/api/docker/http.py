@@ -16,7 +16,7 @@ from urllib.parse import parse_qs, unquote
 
 import h11
 
-from pinfold.spec.errors import printable
+from pinfold.spec.errors import PinfoldError, printable
 
 API_VERSION, OLDEST_API = "1.44", "1.24"
 MAX_HEAD = 256 << 10
@@ -26,14 +26,16 @@ _FALSE = ("", "0", "no", "false", "none")
 _ALWAYS = {"Api-Version": API_VERSION, "Ostype": "linux", "Docker-Experimental": "false"}
 
 
-class ApiError(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
+class ApiError(PinfoldError):
+    """A failure with Docker's own status and words. `server` gives any other its code's status."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message, code)
         self.status = status
 
 
 def bad(message: str) -> ApiError:
-    return ApiError(400, message)
+    return ApiError(400, "invalid_argument", message)
 
 
 def parse_json(what: str, text: str | bytes) -> Any:
@@ -110,7 +112,7 @@ class Exchange:
 
     def json(self) -> Any:
         if len(body := self.read(MAX_JSON + 1)) > MAX_JSON:
-            raise ApiError(413, f"a JSON body has at most {MAX_JSON} bytes")
+            raise ApiError(413, "too_large", f"a JSON body has at most {MAX_JSON} bytes")
         return parse_json("the body", body) if body.strip() else None
 
     def _head(self, status: int, headers: Mapping[str, str]) -> h11.Response:

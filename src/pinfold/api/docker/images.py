@@ -285,10 +285,12 @@ def remove(call: Call, ref: str) -> list[Json]:
     if not call.flag("force"):
         if users and not (name and len(row.names) > 1):
             whom = f"container {users[0].id[:12]} is using it"
-            raise ApiError(409, f"conflict: unable to remove {shown} (must force): {whom}")
+            message = f"conflict: unable to remove {shown} (must force): {whom}"
+            raise ImageError(message, "image_in_use")
         if not name and len({reference.parse(each)[:2] for each in row.names}) > 1:
             why = "image is referenced in multiple repositories"
-            raise ApiError(409, f"conflict: unable to delete {shown} (must be forced): {why}")
+            message = f"conflict: unable to delete {shown} (must be forced): {why}"
+            raise ImageError(message, "image_in_use")
     return _remove(engine, row, name)
 
 

@@ -109,7 +109,7 @@ class Inside(Extension):
     def watch(self, step: LocalHandle) -> Iterator[None]:
         with self._following:
             if self._engine.lender is not self:
-                raise ApiError(409, "the sandbox is stopping")
+                raise ApiError(409, "sandbox_stopped", "the sandbox is stopping")
             self._follow_in(step)
             self._steps.add(step)
         try:
@@ -137,7 +137,8 @@ class Inside(Extension):
                     self._connections.release()
 
         if not self._ports.acquire(blocking=False):
-            raise ApiError(403, f"a sandbox's containers publish at most {MAX_OWN_PORTS} ports")
+            message = f"a sandbox's containers publish at most {MAX_OWN_PORTS} ports"
+            raise ApiError(403, "quota_exceeded", message)
         try:
             chosen = (listener := self._listen(address, port)).getsockname()[1]
             with closing(Acceptor(listener, relay, MAX_PORT_CONNECTIONS)):
@@ -176,7 +177,7 @@ class Inside(Extension):
         """Wait for any that is starting, which may have read the terms before they changed."""
         for container in self._engine.containers():
             with (
-                suppress(PinfoldError, ApiError),
+                suppress(PinfoldError),
                 self._engine.using(container.sandbox) as resident,
                 resident.lock,
             ):

@@ -12,14 +12,14 @@ from typing import Any
 from pinfold.api.docker import config as configs
 from pinfold.api.docker import networking
 from pinfold.api.docker.engine import EXTENSION, Container, Engine, SocketPolicy
-from pinfold.api.docker.http import ApiError, bad
+from pinfold.api.docker.http import bad
 from pinfold.api.docker.schema import Json, refusal
 from pinfold.backends.base import ENTRYPOINT
 from pinfold.backends.local import networks
 from pinfold.backends.named import settings
 from pinfold.backends.named.resident import STOP_SECONDS, Resident
 from pinfold.protocol import ops
-from pinfold.spec.errors import PinfoldError, printable
+from pinfold.spec.errors import PinfoldError, StateError, printable
 from pinfold.spec.runtimes import can
 from pinfold.spec.sandbox import Spec, make_spec
 from pinfold.spec.states import State
@@ -66,9 +66,11 @@ def running(engine: Engine, container: Container, paused: bool = False) -> Itera
     """With `paused`, a paused one will do."""
     with engine.using(container.sandbox) as resident:
         if not resident.is_running:
-            raise ApiError(409, f"Container {container.id} is not running")
+            raise StateError(f"Container {container.id} is not running", "sandbox_stopped")
         if resident.status["state"] == State.PAUSED and not paused:
-            raise ApiError(409, f"Container {container.id} is paused; unpause it first")
+            raise StateError(
+                f"Container {container.id} is paused; unpause it first", "sandbox_paused"
+            )
         yield resident
 
 
@@ -93,7 +95,7 @@ def start(engine: Engine, terms: SocketPolicy, container: Container, again: bool
             resident.start(terms.route.environ, change={"settings": own})
             resident.do_detach(entrypoint=True)
             engine.announce(container, "start")
-        except (PinfoldError, ApiError) as error:
+        except PinfoldError as error:
             failure, live.is_restarting = str(error), False
             if resident.is_running:
                 resident.do_kill()
@@ -159,10 +161,10 @@ def remove(engine: Engine, container: Container, force: bool = False, volumes: b
     live = engine.live(container.sandbox)
     with engine.using(container.sandbox) as resident, resident.lock:
         if (resident.is_running or live.is_restarting) and not force:
-            raise ApiError(
-                409,
+            raise StateError(
                 f"You cannot remove a running container {container.id}. "
                 "Stop the container before attempting removal or force remove",
+                "sandbox_running",
             )
         live.is_bouncing = True
         stop(engine, container, signal.SIGKILL)
@@ -188,9 +190,7 @@ def volume_users(engine: Engine) -> dict[str, list[str]]:
 
 def later(work: Callable[..., object], *arguments: object) -> None:
     def run() -> None:
-        with suppress(
-            PinfoldError, ApiError, OSError
-        ):  # Its status says why, if it is still there.
+        with suppress(PinfoldError, OSError):  # Its status says why, if it is still there.
             work(*arguments)
 
     threading.Thread(target=run, daemon=True).start()

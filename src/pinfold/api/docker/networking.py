@@ -39,7 +39,7 @@ def find(engine: Engine, ref: str) -> Json:
     found = [each for each in known if name in (each["name"], each["id"])]
     found = found or [each for each in known if ref and each["id"].startswith(ref)]
     if len(found) != 1:
-        raise ApiError(404, f"network {printable(ref, 300)} not found")
+        raise ApiError(404, "network_not_found", f"network {printable(ref, 300)} not found")
     return found[0]
 
 

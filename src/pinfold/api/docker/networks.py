@@ -70,7 +70,7 @@ def _subnet(engine: Engine, pools: list[Json]) -> str:
     subnet = IPv4Network(parse_subnet(pools[0]["Subnet"]))
     require_one_of("IPAM.Config.Gateway", pools[0]["Gateway"], str(subnet[1]))
     if any(map(subnet.overlaps, taken)):
-        raise ApiError(403, "Pool overlaps with other one on this address space")
+        raise ApiError(403, "subnet_overlaps", "Pool overlaps with other one on this address space")
     return str(subnet)
 
 
@@ -83,10 +83,10 @@ def create(call: Call) -> None:
     if given["EnableIPv4"] is False:
         raise refusal("EnableIPv4=false")
     if (name := given["Name"]) in (*networking.BUILT_IN, "default"):
-        raise ApiError(403, f"{name} is a pre-defined network and cannot be created")
+        raise ApiError(403, "forbidden", f"{name} is a pre-defined network and cannot be created")
     with engine.lock:
         if engine.networks.get(name):
-            raise ApiError(409, f"network with name {name} already exists")
+            raise ApiError(409, "name_taken", f"network with name {name} already exists")
         fields = {key.lower(): given[key] for key in ("Internal", "Attachable", "Labels")}
         fields |= {"id": records.new_id(), "subnet": _subnet(engine, given["IPAM"]["Config"])}
         network = engine.networks.add(name, fields)
@@ -145,11 +145,11 @@ def remove(call: Call, ref: str) -> None:
     with call.engine.lock:
         network = networking.find(call.engine, ref)
         if network["name"] in networking.BUILT_IN:
-            raise ApiError(403, f"{network['name']} is a pre-defined network and cannot be removed")
+            message = f"{network['name']} is a pre-defined network and cannot be removed"
+            raise ApiError(403, "forbidden", message)
         if _members(call.engine, network):
-            raise ApiError(
-                403, f"network {network['name']} id {network['id']} has active endpoints"
-            )
+            message = f"network {network['name']} id {network['id']} has active endpoints"
+            raise ApiError(403, "forbidden", message)
         _remove(call.engine, network)
 
 
@@ -181,10 +181,8 @@ def connect(call: Call, ref: str) -> None:
         container = engine.loaded(resident)
         endpoints = container.definition["endpoints"]
         if any(each["id"] == place["id"] for each in endpoints):
-            raise ApiError(
-                403,
-                f"endpoint with name {container.name} already exists in network {place['name']}",
-            )
+            what = f"endpoint with name {container.name} already exists in network {place['name']}"
+            raise ApiError(403, "already_joined", what)
         if endpoints and not all(each["subnet"] for each in (place, *endpoints)):
             raise bad("a container with the network none cannot be on another")
         check_count(len(endpoints) + 1)
@@ -210,7 +208,8 @@ def disconnect(call: Call, ref: str) -> None:
             each for each in endpoints if each["id"] == networking.find(engine, ref)["id"]
         ]
         if not found:
-            raise ApiError(403, f"container {container.id} is not connected to that network")
+            message = f"container {container.id} is not connected to that network"
+            raise ApiError(403, "invalid_state", message)
         _store(call, resident, [each for each in endpoints if each is not found[0]])
         if found[0]["id"] in live.addresses:
             resident.handle.leave(found[0]["id"])

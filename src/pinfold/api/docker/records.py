@@ -15,7 +15,7 @@ from pinfold.api.docker.http import ApiError, bad
 from pinfold.api.docker.schema import Json
 from pinfold.backends.named import locations, store
 from pinfold.host.state import write_whole
-from pinfold.spec.errors import StateError, printable
+from pinfold.spec.errors import FileError, StateError, printable
 
 FORMAT = 1
 MAX_DOCKER_NAME = 200
@@ -61,7 +61,9 @@ class Records:
         """`inner` is a directory to make beside the record."""
         record = {"format": FORMAT, "name": check_name(self._kind, name), "created": time.time()}
         if self._most and len(locations.listdir(self.folder)) >= self._most:
-            raise ApiError(403, f"a sandbox has at most {self._most} {self._kind}s")
+            raise ApiError(
+                403, "quota_exceeded", f"a sandbox has at most {self._most} {self._kind}s"
+            )
         with store.storing(f"the {self._kind}"):
             for folder in (os.path.dirname(self.folder), self.folder, f"{self.folder}/{name}"):
                 os.makedirs(folder, 0o700, exist_ok=True)
@@ -74,4 +76,4 @@ class Records:
     def remove(self, name: str) -> None:
         store.discard_files(f"{self.folder}/{name}")
         if self.get(name):
-            raise ApiError(500, f"cannot remove the {self._kind} {name}")
+            raise FileError(f"cannot remove the {self._kind} {name}")

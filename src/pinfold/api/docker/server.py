@@ -69,7 +69,8 @@ def _dispatch(call: Call) -> None:
             if not call.is_begun:
                 call.answer(204 if value is None else 200, value)
             return
-    raise ApiError(404, f"page not found: Pinfold does not serve {printable(asked, 200)}")
+    message = f"page not found: Pinfold does not serve {printable(asked, 200)}"
+    raise ApiError(404, "not_found", message)
 
 
 def _status(error: Exception) -> int:
@@ -93,7 +94,7 @@ def _answer(call: Call) -> bool:
     except ConnectionError:
         return False
     except Exception as error:
-        expected = isinstance(error, ApiError | PinfoldError)
+        expected = isinstance(error, PinfoldError)
         message = str(error) if expected else f"this is a fault in Pinfold: {error!r}"
         if not call.is_begun:
             call.answer(_status(error), {"message": message})

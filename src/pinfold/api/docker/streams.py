@@ -75,7 +75,7 @@ def logs(call: Call, ref: str) -> None:
     if not _wanted(call):
         raise bad("Bad parameters: you must choose at least one stream")
     if container.host["LogConfig"]["Type"] == "none":
-        raise ApiError(501, "configured logging driver does not support reading")
+        raise ApiError(501, "not_supported", "configured logging driver does not support reading")
     tail, follows = (
         -1 if call.text("tail") == "all" else call.number("tail", -1),
         call.flag("follow"),
@@ -172,7 +172,7 @@ def create_exec(call: Call, ref: str) -> None:
 
 def _exec(call: Call, id: str) -> Json:
     if not (found := call.engine.execs.get(id)):
-        raise ApiError(404, f"No such exec instance: {printable(id, 80)}")
+        raise ApiError(404, "no_such_process", f"No such exec instance: {printable(id, 80)}")
     return found
 
 
@@ -208,9 +208,11 @@ def start_exec(call: Call, id: str) -> None:
         how["Detach"]
         and sum(each["running"] for each in [*engine.execs.values()]) >= MAX_DETACHED_EXECS
     ):
-        raise ApiError(429, f"at most {MAX_DETACHED_EXECS} execs can run at once")
+        raise ApiError(
+            429, "too_many_requests", f"at most {MAX_DETACHED_EXECS} execs can run at once"
+        )
     if job.setdefault("started", call) is not call:
-        raise ApiError(409, f"exec {id} has already been started")
+        raise ApiError(409, "invalid_state", f"exec {id} has already been started")
     job |= {"running": True, "started": None}
     wanted = {n for name, n in _STREAMS.items() if job[f"Attach{name.title()}"]}
     engine.announce(container, f"exec_start: {' '.join(job['Cmd'])}", execID=id)
@@ -254,7 +256,7 @@ def resize_exec(call: Call, id: str) -> None:
     while not job["command"] and job["code"] is None and time.monotonic() < deadline:
         time.sleep(0.005)  # Clients ask as soon as they have asked for the start.
     if not (job["running"] and job["command"]):
-        raise ApiError(409, f"exec {id} is not running")
+        raise ApiError(409, "invalid_state", f"exec {id} is not running")
     _resize(call, job["command"].channel, job["command"].id)
 
 

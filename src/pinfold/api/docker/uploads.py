@@ -17,6 +17,6 @@ def spooled(call: Exchange, spool: str) -> Iterator[BinaryIO]:
     with tempfile.TemporaryFile(dir=spool) as file:
         while data := call.read(1 << 20):
             if file.write(data) and file.tell() > MAX_UPLOAD:
-                raise ApiError(413, f"an archive has at most {MAX_UPLOAD} bytes")
+                raise ApiError(413, "too_large", f"an archive has at most {MAX_UPLOAD} bytes")
         file.seek(0)
         yield file

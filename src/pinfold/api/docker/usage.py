@@ -60,9 +60,8 @@ def top(call: Call, ref: str) -> Json:
     require_one_of("ps_args", call.text("ps_args"), "-ef", why="run ps in the container")
     with lifecycle.running(call.engine, call.engine.find(ref), paused=True) as resident:
         if can(resident.handle.spec.runtime, "own_kernel"):
-            raise ApiError(
-                501, "the host cannot see this runtime's processes; run ps in the container"
-            )
+            message = "the host cannot see this runtime's processes; run ps in the container"
+            raise ApiError(501, "not_supported", message)
         return {"Titles": _TITLES, "Processes": _processes(resident.status["pid"])}
 
 
@@ -71,7 +70,7 @@ def _sample(call: Call, container: Container) -> Json:
     try:
         with lifecycle.running(call.engine, container, paused=True) as resident:
             counted, limits = drive(resident.handle.counters()), resident.handle.spec.limits
-    except (ApiError, PinfoldError):
+    except PinfoldError:
         return now | {
             "cpu_stats": {"cpu_usage": {"total_usage": 0}},
             "memory_stats": {},

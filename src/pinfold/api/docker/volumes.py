@@ -59,7 +59,7 @@ def list_(call: Call) -> Json:
 @route("GET /volumes/{}")
 def inspect(call: Call, name: str) -> Json:
     if not (record := call.engine.volumes.get(name)):
-        raise ApiError(404, f"get {printable(name, 300)}: no such volume")
+        raise ApiError(404, "volume_not_found", f"get {printable(name, 300)}: no such volume")
     return _described(call.engine, record)
 
 
@@ -72,7 +72,8 @@ def _remove(engine: Engine, name: str) -> None:
 def remove(call: Call, name: str) -> None:
     with call.engine.lock:
         if users := lifecycle.volume_users(call.engine).get(name):
-            raise ApiError(409, f"remove {name}: volume is in use - [{', '.join(users)}]")
+            message = f"remove {name}: volume is in use - [{', '.join(users)}]"
+            raise ApiError(409, "volume_in_use", message)
         if call.engine.volumes.get(name):
             _remove(call.engine, name)
         elif not call.flag("force"):
