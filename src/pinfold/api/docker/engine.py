@@ -151,8 +151,7 @@ class Engine:
         return Container(info.id, name, records.checked(definition), info)
 
     def loaded(self, resident: Resident) -> Container:
-        status = resident.status
-        state = State(status.get("state", State.CREATED))
+        state = store.state_of(status := resident.status)
         found = self.container_of(
             store.Info(resident.id, resident.name, state, resident.stored, status)
         )

@@ -17,7 +17,7 @@ from pinfold.host.state import write_whole
 from pinfold.kernel.atfork import close_private, open_private
 from pinfold.spec import stored as plain_data
 from pinfold.spec.errors import InvalidError, StateError
-from pinfold.spec.states import State
+from pinfold.spec.states import TRANSITIONS, State, Transition
 
 if TYPE_CHECKING:
     from pinfold.spec.network import Policy, Rule
@@ -76,6 +76,20 @@ class Loaded(Served):
     @property
     def is_running(self) -> bool:
         return self._handle is not None and not self._borrowed
+
+    @property
+    def phase(self) -> State:
+        """Its state, in which being borrowed does not show. `state` is the state directory."""
+        return State.GONE if self._removed else store.state_of(self.status)
+
+    def _can(self, transition: Transition) -> bool:
+        return self.phase in TRANSITIONS[transition]
+
+    def _move(self, *transitions: Transition, **changes: Any) -> None:
+        state = self.phase
+        for transition in transitions:
+            state = TRANSITIONS[transition][state]
+        self.note(state=state.value, **changes)
 
     def note(self, **changes: Any) -> None:
         """Change the status. A full disk must not keep a sandbox from stopping."""

@@ -23,6 +23,7 @@ from pinfold.backends.named.served import load
 from pinfold.backends.named.store import Entrypoint, Status, Stored
 from pinfold.rootfs.plan import Extras
 from pinfold.spec.errors import HostError, InvalidError, PinfoldError, StateError
+from pinfold.spec.states import Transition
 
 if TYPE_CHECKING:
     from pinfold.backends.local.origin import Record
@@ -153,7 +154,7 @@ class Resident(Loaded):
             self.stored = launching.next_files(self.state, self.folder, self.stored, rollback)
         return f"{self.folder}/{self.stored['files']}"
 
-    def _began(self, ports: list[list[Any]]) -> None:
+    def _began(self, ports: list[list[Any]], *before: Transition) -> None:
         handle = self.handle
         self._commands = None
         handle.instance.connection.on_close(lambda: self.soon(self._check))
@@ -164,9 +165,8 @@ class Resident(Loaded):
                 self._detached_commands(handle).rejoin(self.stored["entrypoint"])
             fresh: dict[str, Any] = {"exit_code": None, "cause": None, "error": "", "ports": ports}
             fresh["extension_ports"] = [p for each in self.extensions.values() for p in each.ports]
-            self.note(
-                state="running", started=time.time(), pid=handle.instance.machine.pid, **fresh
-            )
+            fresh |= {"started": time.time(), "pid": handle.instance.machine.pid}
+            self._move(*before, Transition.START, **fresh)
 
     def soon(self, work: Callable[[], object]) -> None:
         """Do `work` on a thread of its own, with the lock held, unless the run is over by then."""
@@ -188,7 +188,7 @@ class Resident(Loaded):
 
     def _finish(self, error: str = "") -> None:
         """End the run, if there is one, and keep the files."""
-        handle, ran = self._handle, self.status.get("state") in ("running", "paused")
+        handle, ran = self._handle, self._can(Transition.STOP)
         try:
             for extension in self.extensions.values():
                 with suppress(Exception):
@@ -207,8 +207,8 @@ class Resident(Loaded):
             ending = self._commands.finish() if self._commands else {}
             self._commands = None
             if ran:
-                self.note(
-                    state="stopped", finished=time.time(), error=error, **store.IDLE, **ending
+                self._move(
+                    Transition.STOP, finished=time.time(), error=error, **store.IDLE, **ending
                 )
             while self.extensions:
                 with suppress(Exception):  # One that fails must not keep the sandbox running.
@@ -389,11 +389,11 @@ class Resident(Loaded):
         with self.lock:
             self._notice_loss()
             self._require_unreviewed()
-            if self.is_running and not force:
+            if self._can(Transition.STOP) and not force:
                 message = f"sandbox {self.name} is running; stop it first, or give --force"
                 raise StateError(message, "sandbox_running")
             self._finish()
-            if not self._removed:
+            if self._can(Transition.REMOVE):
                 self._removed = True
                 store.remove(self.state, self.folder)
 
@@ -412,14 +412,16 @@ class Resident(Loaded):
     def do_pause(self) -> None:
         with self.lock:
             self._running().pause()
-            self.note(state="paused")
+            if self._can(Transition.PAUSE):  # Asking twice is fine.
+                self._move(Transition.PAUSE)
             for extension in self.extensions.values():
                 extension.paused(True)
 
     def do_resume(self) -> None:
         with self.lock:
             self._running().resume()
-            self.note(state="running")
+            if self._can(Transition.RESUME):
+                self._move(Transition.RESUME)
             for extension in self.extensions.values():
                 extension.paused(False)
 
@@ -439,7 +441,7 @@ class Resident(Loaded):
                 self._notice_loss()
             if commands:
                 commands.finish()
-            self._began(self.status.get("ports", []))
+            self._began(self.status.get("ports", []), Transition.ROLL_BACK)
             if commands and commands.entrypoint:
                 self.do_detach(entrypoint=True)
 

@@ -161,11 +161,15 @@ def write_status(folder: str, status: Status) -> None:
     os.replace(f"{folder}/status.new", f"{folder}/status.json")
 
 
+def state_of(status: Status, otherwise: State = State.CREATED) -> State:
+    return _STATES.get(str(status.get("state")), otherwise)
+
+
 def describe(folder: str) -> Info:
     """It asks no process, so one that is suspended holds nobody up."""
     stored, status = load(folder), read_status(folder)
     lost = not status and os.path.exists(f"{folder}/status.json")
-    state = _STATES.get(str(status.get("state")), State.STOPPED if lost else State.CREATED)
+    state = state_of(status, State.STOPPED if lost else State.CREATED)
     if state in (State.RUNNING, State.PAUSED) and not locations.is_served(folder):
         state = State.STOPPED
         status = {**status, **IDLE, "error": "it was not stopped cleanly"}
