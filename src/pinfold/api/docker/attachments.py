@@ -78,7 +78,11 @@ def feed(
     escape: bytes = b"",
     escaped: Callable[[], object] = int,
 ) -> None:
-    """Pass the client's input on, from a new thread. `process` waits until there is one."""
+    """Pass the client's input on, from a new thread. `process` waits until there is one.
+
+    Nothing joins the thread, since what a client sent before it went must still arrive. It ends
+    with that input, or with the process.
+    """
 
     def run() -> None:
         with suppress(OSError, PinfoldError):

@@ -92,16 +92,16 @@ def _until_gone(call: Call) -> Iterator[None]:
 
     def watch() -> None:
         while not over.wait(LOOK_AGAIN):
-            with suppress(ValueError):  # The socket has just been closed.
-                if call.is_gone:
-                    return work.cancel()
+            if call.is_gone:
+                return work.cancel()
         return None
 
-    threading.Thread(target=watch, daemon=True).start()
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
     try:
         yield
     finally:
         over.set()
+        watcher.join()
         cancellation.this_thread.cancellation = None
 
 

@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from pinfold.api.docker import times
 from pinfold.api.docker.engine import Live
@@ -67,19 +68,19 @@ def _probe(channel: LocalChannel, argv: list[str], timeout: int) -> Json:
     return ended | {"ExitCode": code, "Output": said.decode(errors="replace")}
 
 
-def check_health(
+def health_check(
     config: Json,
     live: Live,
     channel: LocalChannel,
     over: threading.Event,
     is_paused: Callable[[], bool],
     announce: Callable[[str], object],
-) -> None:
-    """Keep `live.health` up to date from a new thread, until `over`."""
+) -> Callable[[], None] | None:
+    """The work that keeps `live.health` up to date until `over`, if there is a check."""
     settings = config["Healthcheck"]
     kind, *words = settings["Test"] or ["NONE"] if settings else ["NONE"]
     if kind == "NONE":
-        return
+        return None
     argv = words if kind == "CMD" else [*(config["Shell"] or ("/bin/sh", "-c")), *words]
     live.health = {"Status": "starting", "FailingStreak": 0, "Log": []}
     grace_ends = time.monotonic() + settings["StartPeriod"] / _SECOND
@@ -106,4 +107,4 @@ def check_health(
             if status != former:
                 announce(f"health_status: {status}")
 
-    threading.Thread(target=run, args=[live.health], daemon=True).start()
+    return partial(run, live.health)

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from pinfold.api.docker import config as configs
@@ -16,7 +17,7 @@ from pinfold.api.docker.http import bad
 from pinfold.api.docker.schema import Json, refusal
 from pinfold.backends.base import ENTRYPOINT
 from pinfold.backends.local import networks
-from pinfold.backends.named import settings
+from pinfold.backends.named import background, settings
 from pinfold.backends.named.resident import STOP_SECONDS, Resident
 from pinfold.protocol import ops
 from pinfold.spec.errors import PinfoldError, StateError, printable
@@ -100,7 +101,7 @@ def start(engine: Engine, terms: SocketPolicy, container: Container, again: bool
             if resident.is_running:
                 resident.do_kill()
             elif container.host["AutoRemove"]:
-                later(remove, engine, container)
+                _remove_later(engine, container)
             resident.note(error=failure, exit_code=128)
             raise
         if resident.commands and resident.commands.pid:
@@ -188,12 +189,12 @@ def volume_users(engine: Engine) -> dict[str, list[str]]:
     return found
 
 
-def later(work: Callable[..., object], *arguments: object) -> None:
-    def run() -> None:
-        with suppress(PinfoldError, OSError):  # Its status says why, if it is still there.
-            work(*arguments)
+def later(engine: Engine, container: Container, work: Callable[[], object]) -> None:
+    background.start(work, engine.using, container.sandbox)
 
-    threading.Thread(target=run, daemon=True).start()
+
+def _remove_later(engine: Engine, container: Container) -> None:
+    later(engine, container, partial(remove, engine, container))
 
 
 def follow_policy(engine: Engine, container: Container, was_asked: bool) -> None:
@@ -201,7 +202,7 @@ def follow_policy(engine: Engine, container: Container, was_asked: bool) -> None
     live, status = engine.live(container.sandbox), container.info.status
     policy = container.host["RestartPolicy"]
     if container.host["AutoRemove"] and not live.is_bouncing:
-        return later(remove, engine, container)
+        return _remove_later(engine, container)
     has_tries = not 0 < policy["MaximumRetryCount"] <= live.restarts
     wanted = policy["Name"] != "on-failure" or (live.exit_code and has_tries)
     if policy["Name"] == "no" or not wanted or was_asked or container.definition["halted"]:
@@ -216,11 +217,12 @@ def follow_policy(engine: Engine, container: Container, was_asked: bool) -> None
         with engine.using(container.sandbox):  # So that the daemon stays.
             deadline = time.monotonic() + live.backoff
             while live.is_restarting and (left := deadline - time.monotonic()) > 0:
-                time.sleep(min(left, _FIRST_BACKOFF))
+                if background.ending.wait(min(left, _FIRST_BACKOFF)):
+                    return
             if live.terms:
                 start(engine, live.terms, container, again=True)
 
-    return later(restart)
+    return later(engine, container, restart)
 
 
 def recover(engine: Engine, terms: SocketPolicy) -> None:
@@ -229,6 +231,6 @@ def recover(engine: Engine, terms: SocketPolicy) -> None:
         if container.info.state is State.STOPPED and not engine.live(container.sandbox).exits:
             policy = container.host["RestartPolicy"]["Name"]
             if container.host["AutoRemove"]:
-                later(remove, engine, container)
+                _remove_later(engine, container)
             elif policy in ("always", "unless-stopped") and not container.definition["halted"]:
-                later(start, engine, terms, container)
+                later(engine, container, partial(start, engine, terms, container))

@@ -166,9 +166,10 @@ class Running(Extension):
         if not self._engine.lender:
             self.ports = [(port, at, address) for port, address, at in ports]
         announce = partial(self._engine.announce, container)
-        commands.check_health(
+        if check := commands.health_check(
             container.config, live, handle.channel(), self._over, self._is_paused, announce
-        )
+        ):
+            lifecycle.later(self._engine, container, check)
         with live.changed:
             self._has_started, live.ports = True, ports
             live.resident, live.is_restarting = self.resident, False

@@ -242,7 +242,7 @@ def start_exec(call: Call, id: str) -> None:
             engine.announce(container, "exec_die", execID=id, exitCode=str(code))
 
     if how["Detach"]:
-        lifecycle.later(run, set())
+        lifecycle.later(engine, container, lambda: run(set()))
         call.answer(200)
         return
     with suppress(OSError):

@@ -78,7 +78,11 @@ class Acceptor:
                     self._closed.wait(0.01)
                     continue
                 self._open.add(sock)
-                threading.Thread(target=self._run, args=[sock], daemon=True).start()
+                try:
+                    threading.Thread(target=self._run, args=[sock], daemon=True).start()
+                except RuntimeError:  # There is no thread to be had, for now.
+                    self._open.discard(sock)
+                    sock.close()
 
     def _run(self, sock: socket.socket) -> None:
         try:

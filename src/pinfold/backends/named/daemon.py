@@ -15,7 +15,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from pinfold.backends.named import locations, notices, rpc, upgrades
+from pinfold.backends.named import background, locations, notices, rpc, upgrades
 from pinfold.backends.named.resident import STOP_SECONDS, Resident
 from pinfold.backends.named.served import serve
 from pinfold.host.state import state_dir
@@ -110,6 +110,7 @@ class Daemon:
             thread.start()
         for thread in threads:
             thread.join()
+        background.finish(STOP_SECONDS)
 
 
 def _stop(resident: Resident) -> None:

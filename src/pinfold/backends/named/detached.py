@@ -73,8 +73,8 @@ class Detached:
         if is_entrypoint:
             self.entrypoint, self.pid = what, expect(ops.Announcement, told)["pid"]
         follower = threading.Thread(target=self._follow, args=(stream, is_entrypoint), daemon=True)
+        follower.start()  # First, as `finish` could not join one that had failed to start.
         self._followers = [*filter(threading.Thread.is_alive, self._followers), follower]
-        follower.start()
 
     def _follow(self, stream: Stream[ops.Exit], is_entrypoint: bool) -> None:
         ending, unpaced = {"exit_code": 128 + _SIGKILL, "cause": "signalled"}, 0

@@ -8,7 +8,6 @@ still counts as stopped.
 from __future__ import annotations
 
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -17,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from pinfold.backends.local.handle import LocalHandle
 from pinfold.backends.local.origin import is_live, without_memory
 from pinfold.backends.local.snapshots import Unstored, record_of
-from pinfold.backends.named import hibernation, launching, store
+from pinfold.backends.named import background, hibernation, launching, store
 from pinfold.backends.named.loaded import Loaded
 from pinfold.backends.named.served import load
 from pinfold.backends.named.store import Entrypoint, Status, Stored
@@ -157,7 +156,7 @@ class Resident(Loaded):
     def _began(self, ports: list[list[Any]], *before: Transition) -> None:
         handle = self.handle
         self._commands = None
-        handle.instance.connection.on_close(lambda: self.soon(self._check))
+        handle.instance.connection.on_close(self._closed)
         if not self._borrowed:
             for extension in self.extensions.values():
                 extension.started(handle)
@@ -176,11 +175,16 @@ class Resident(Loaded):
             with self.lock:
                 if self._handle is not handle:
                     return
-            with suppress(PinfoldError, OSError), self.using(self.id), self.lock:
+            with self.using(self.id), self.lock:
                 if handle and self._handle is handle:
                     work()
 
-        threading.Thread(target=run, daemon=True).start()
+        background.start(run, self.using, self.id)
+
+    def _closed(self) -> None:
+        """This may be the thread that reads for every sandbox, which must live on."""
+        with suppress(RuntimeError):  # With no thread to be had, the next request notices.
+            self.soon(self._check)
 
     def _check(self) -> None:
         if failure := self.handle.instance.connection.failure:

@@ -27,7 +27,7 @@ _started_as: list[str] = []
 def watch() -> None:
     _started_as.append(rpc.build())
     timer = threading.Timer(_QUIET_SECONDS, _load)
-    timer.daemon = True
+    timer.daemon = True  # It only imports.
     timer.start()
 
 
