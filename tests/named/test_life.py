@@ -15,7 +15,7 @@ import pytest
 from pinfold import ImageError, InvalidError, Pool, Sandbox, Snapshot, StateError
 from pinfold.backends.local.origin import image_store
 from pinfold.backends.named.backend import NamedBackend
-from pinfold.backends.named.resident import Extension
+from pinfold.backends.named.extension import Extension
 from pinfold.client.blocking import twin_of
 from pinfold.client.sandbox import handle_of
 from pinfold.rootfs.volumes import DEFAULT_TENANT, Volumes

@@ -15,7 +15,8 @@ from pinfold.api.docker.engine import Container, Engine, SocketPolicy, engines
 from pinfold.api.docker.http import ApiError
 from pinfold.backends.local.handle import LocalHandle
 from pinfold.backends.local.unix_sockets import Acceptor, listen_inside, require_sockets, splice
-from pinfold.backends.named.resident import Extension, Resident
+from pinfold.backends.named.extension import Extension
+from pinfold.backends.named.resident import Resident
 from pinfold.build.tunnels import Tunnels
 from pinfold.images.endpoints import Route, is_loopback
 from pinfold.network import netns
@@ -34,7 +35,7 @@ MAX_PORT_CONNECTIONS = 1024  # To all of them.
 _ENV = client_env(SOCKET) | {"TESTCONTAINERS_RYUK_DISABLED": "true"}  # All ends with the sandbox.
 
 
-class Inside(Extension):
+class Inside(Extension[Resident]):
     """It is also its engine's `ParentSandbox`."""
 
     nest: Nest

@@ -15,7 +15,8 @@ from pinfold.api.docker.mounts import USUAL_SOCKETS
 from pinfold.api.docker.schema import Json
 from pinfold.backends.local import networks
 from pinfold.backends.local.handle import LocalHandle
-from pinfold.backends.named.resident import Extension, Resident
+from pinfold.backends.named.extension import Extension
+from pinfold.backends.named.resident import Resident
 from pinfold.kernel.mounts import MS_NOEXEC, MS_RDONLY
 from pinfold.kernel.paths import Fd
 from pinfold.rootfs import mount as kinds
@@ -26,7 +27,7 @@ from pinfold.spec.sandbox import Spec
 from pinfold.spec.states import State
 
 
-class Running(Extension):
+class Running(Extension[Resident]):
     def __init__(self, resident: Resident, data: Any) -> None:
         super().__init__(resident, data)
         owner = data["owner"]

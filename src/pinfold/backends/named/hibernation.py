@@ -16,7 +16,7 @@ from pinfold.backends.named import store
 from pinfold.keeper import scratch
 from pinfold.kernel.paths import sync_directory
 from pinfold.rootfs import layers
-from pinfold.spec.errors import HostError, StateError
+from pinfold.spec.errors import HostError, InvalidError, StateError
 
 if TYPE_CHECKING:
     from pinfold.backends.local.handle import LocalHandle
@@ -25,6 +25,12 @@ if TYPE_CHECKING:
 
 def _files(loaded: Loaded) -> str:
     return f"{loaded.folder}/{loaded.stored['files']}"
+
+
+def require_possible(loaded: Loaded) -> None:
+    if loaded.stored["auto_remove"] or loaded.stored["extensions"]:
+        what = "is removed when it stops, or has Docker's socket, or is a container"
+        raise InvalidError(f"a sandbox that {what} cannot hibernate", "live_unsupported")
 
 
 def save(loaded: Loaded, handle: LocalHandle) -> None:

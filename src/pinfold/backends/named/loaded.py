@@ -16,10 +16,11 @@ from pinfold.backends.named.store import Status, Stored
 from pinfold.host.state import write_whole
 from pinfold.kernel.atfork import close_private, open_private
 from pinfold.spec import stored as plain_data
-from pinfold.spec.errors import InvalidError, StateError
+from pinfold.spec.errors import HostError, InvalidError, StateError
 from pinfold.spec.states import TRANSITIONS, State, Transition
 
 if TYPE_CHECKING:
+    from pinfold.backends.local.handle import LocalHandle
     from pinfold.spec.network import Policy, Rule
 
 
@@ -109,6 +110,11 @@ class Loaded(Served):
                 store.save(self.folder, new)
             self.stored = new
 
+    def _running(self) -> LocalHandle:
+        if not self.is_running:
+            raise StateError(f"sandbox {self.name} is not running", "sandbox_stopped")
+        return self.handle
+
     def _require_stored(self) -> None:
         if self._removed:
             raise locations.not_found(self.name)
@@ -158,6 +164,13 @@ class Loaded(Served):
 
     def do_update(self, **changes: Any) -> None:
         self.save(**changes)
+
+    def _publish(self, port: int, host_port: int, host: str) -> int:
+        try:
+            return self.handle.publish(port, host_port, host)
+        except HostError as error:
+            how = f"`pinfold publish --remove {self.name} {port}` drops this one"
+            raise HostError(f"{error}. {how}.", error.code) from None
 
     def do_publish(self, port: int, host_port: int, host: str) -> int:
         with self.lock:

@@ -21,52 +21,18 @@ from pinfold.backends.named.loaded import Loaded
 from pinfold.backends.named.served import load
 from pinfold.backends.named.store import Entrypoint, Status, Stored
 from pinfold.rootfs.plan import Extras
-from pinfold.spec.errors import HostError, InvalidError, PinfoldError, StateError
+from pinfold.spec.errors import InvalidError, PinfoldError, StateError
 from pinfold.spec.states import Transition
 
 if TYPE_CHECKING:
     from pinfold.backends.local.origin import Record
     from pinfold.backends.named.detached import Detached
+    from pinfold.backends.named.extension import Extension
     from pinfold.spec.sandbox import Spec
 
 STOP_SECONDS = 10
 _LEAVE_SECONDS = 2  # For what is left when the last client goes.
 _PATIENCE = 600
-
-
-class Extension:
-    """Code that runs in the daemon during each run of a sandbox.
-
-    A sandbox's `extensions` map "module:Class" to JSON data. An error from `prepare` or `started`
-    fails the start. A rollback calls `started` again.
-
-    Attributes:
-        ports: The port, host port and host address of each that `started` has published.
-    """
-
-    def __init__(self, resident: Resident, data: Any) -> None:
-        self.resident, self.data = resident, data
-        self.ports: list[tuple[int, int, str]] = []
-
-    def prepare(self, spec: Spec, extras: Extras) -> tuple[Spec, Extras]:
-        return spec, extras
-
-    def for_files(self, spec: Spec, extras: Extras) -> tuple[Spec, Extras]:
-        """In place of `prepare` and `started`, when a stopped sandbox is borrowed."""
-        return spec, extras
-
-    def started(self, handle: LocalHandle) -> None: ...
-
-    def output(self, stream: int, data: bytes) -> None:
-        """The entrypoint has written this, which is in the log now. It waits for the return."""
-
-    def paused(self, is_paused: bool) -> None: ...
-
-    def stopping(self) -> None:
-        """The sandbox's processes are about to be killed."""
-
-    def stopped(self) -> None:
-        """The status has how it ended by now, if it ran."""
 
 
 class Resident(Loaded):
@@ -85,7 +51,7 @@ class Resident(Loaded):
         using: Callable[[str], AbstractContextManager[Resident]],
     ) -> None:
         self.using = using
-        self.extensions: dict[str, Extension] = {}
+        self.extensions: dict[str, Extension[Resident]] = {}
         self._clients: set[object] = set()
         self._borrowers = 0
         self._detached = self._stopping = self._reviewed = False
@@ -139,13 +105,6 @@ class Resident(Loaded):
             with suppress(PinfoldError):
                 hibernation.save(self, self._handle)
         self._finish()
-
-    def _publish(self, port: int, host_port: int, host: str) -> int:
-        try:
-            return self.handle.publish(port, host_port, host)
-        except HostError as error:
-            how = f"`pinfold publish --remove {self.name} {port}` drops this one"
-            raise HostError(f"{error}. {how}.", error.code) from None
 
     def _launching(self, scratch: str, rollback: Record | None) -> str:
         self.note(scratch=scratch)
@@ -374,11 +333,7 @@ class Resident(Loaded):
         with self.lock:
             self._notice_loss()
             if self.is_running or not is_live(self.stored["base"]):
-                if self.stored["auto_remove"] or self.stored["extensions"]:
-                    what = "is removed when it stops, or has Docker's socket, or is a container"
-                    raise InvalidError(
-                        f"a sandbox that {what} cannot hibernate", "live_unsupported"
-                    )
+                hibernation.require_possible(self)
                 hibernation.save(self, self._running())
                 self._stopping = True
                 self._finish()
@@ -428,11 +383,6 @@ class Resident(Loaded):
                 self._move(Transition.RESUME)
             for extension in self.extensions.values():
                 extension.paused(False)
-
-    def _running(self) -> LocalHandle:
-        if not self.is_running:
-            raise StateError(f"sandbox {self.name} is not running", "sandbox_stopped")
-        return self.handle
 
     def do_rollback(self, snapshot: str) -> None:
         with self.files() as handle, self.lock:

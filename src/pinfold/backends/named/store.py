@@ -53,7 +53,7 @@ class Definition(TypedDict, total=False):
     ports: list[list[Any]]  # The port inside, the host's port or 0, and the host's address.
     passed: list[str]  # Environment variables whose values each start takes from its caller.
     programs: list[str]
-    extensions: dict[str, Any]  # See `resident.Extension`.
+    extensions: dict[str, Any]  # See `extension.Extension`.
     auto_remove: bool
 
 

@@ -9,7 +9,7 @@ import os
 from typing import TYPE_CHECKING, TypedDict
 
 from pinfold.backends.local import origin
-from pinfold.backends.named.resident import Extension
+from pinfold.backends.named.extension import Extension
 from pinfold.spec.sandbox import Spec, make_spec
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class Data(TypedDict):
     hide: list[str]
 
 
-class Supplement(Extension):
+class Supplement(Extension["Resident"]):
     data: Data
 
     def for_files(self, spec: Spec, extras: Extras) -> tuple[Spec, Extras]:
