@@ -16,7 +16,7 @@ from pinfold.host.ids import find_program
 from pinfold.host.keeper_client import ids
 from pinfold.kernel.mounts import CLONE_NEWNS
 from pinfold.protocol import ops
-from pinfold.rootfs import shares
+from pinfold.rootfs import bind_mounts
 from pinfold.runtimes import base, bubblewrap
 from pinfold.runtimes.namespaces import runtime as namespaces
 from tests.cli.rig import ABSENT, PINFOLD, descendants, fails, tree, write
@@ -112,13 +112,13 @@ def test_a_link_that_comes_after_the_plan_stops_the_start(review, project, outsi
 def test_a_link_that_is_there_for_one_look_of_the_plan_shares_nothing(
     project, outside, monkeypatch
 ):
-    look = shares._existing
+    look = bind_mounts.existing
 
     def swap_meanwhile(*args, **options):
         with swapped(project / "part", outside / "private"):
             return look(*args, **options)
 
-    monkeypatch.setattr(shares, "_existing", swap_meanwhile)
+    monkeypatch.setattr(bind_mounts, "existing", swap_meanwhile)
     with refused("bad_mount", PinfoldError, match="was replaced"):
         Sandbox(project, ro=[project / "part"])
 

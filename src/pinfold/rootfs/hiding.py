@@ -18,11 +18,67 @@ from pinfold.kernel import mounts as kernel
 from pinfold.kernel.libc import syscall
 from pinfold.kernel.paths import AT_FDCWD, RESOLVE_NO_SYMLINKS, RESOLVE_NO_XDEV, Fd, openat2
 from pinfold.kernel.pidfd import Pidfd
-from pinfold.rootfs.mount import Bind, Mount, Subtree, covering, in_order, rebase, within
-from pinfold.spec.errors import HostError, PinfoldError, printable
+from pinfold.rootfs.host_root import is_system
+from pinfold.rootfs.mount import (
+    Anchor,
+    Bind,
+    Mount,
+    ReadOnly,
+    Subtree,
+    covering,
+    follow_links,
+    in_order,
+    outermost,
+    rebase,
+    within,
+)
+from pinfold.spec.errors import HostError, InvalidError, PinfoldError, printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pinfold.rootfs.bind_mounts import BindMounts
 
 _IN_MOVED_TO, _IN_CREATE, _IN_Q_OVERFLOW = 0x80, 0x100, 0x4000
 _EVENT = struct.Struct("iIII")
+
+
+def add_mounts(shares: BindMounts, git_dirs: list[str], blanks: str) -> dict[str, object]:
+    """For each path of `hide`. Gives the `identity` and the views of each, by its real path."""
+    make_blanks(blanks)
+    reviewed = shares.source if shares.spec.review else None
+    hidden: dict[str, object] = {}
+    for real in outermost([*filter(None, (_check(shares, git_dirs, p) for p in shares.spec.hide))]):
+        above = real
+        while (above := os.path.dirname(above)) != "/":  # Or a later sandbox would not find it.
+            if os.path.isdir(above) and not (reviewed and shares.in_workspace(above)):
+                shares.mounts += [Anchor(above, view) for view in shares.new_views(above)]
+        places = views(real, shares.mounts, reviewed)
+        if exists := identity(real):
+            shares.mounts[:] = [
+                m for m in shares.mounts if not any(within(m.dest, v) for v in places)
+            ]
+            blank = f"{blanks}/{'directory' if os.path.isdir(real) else 'file'}"
+            shares.mounts += [ReadOnly(blank, view) for view in places]
+        if shares.in_workspace(real):
+            shares.protected.append(rebase(real, shares.source or "", ""))
+            hidden[real] = exists, places
+    return hidden
+
+
+def _check(shares: BindMounts, git_dirs: list[str], path: str) -> str:
+    real, links = follow_links(path)
+    links = [link for link in links if shares.in_workspace(link.dest)]
+    if shares.source:  # A fork has none, and its copy was made without these.
+        inside = shares.in_workspace(os.path.dirname(real))
+        if not (inside or links) or real == shares.source:
+            raise InvalidError(f"hide {printable(path)} is not in the workspace", "bad_mount")
+        if any(within(real, top) or within(top, real) for top in git_dirs):
+            raise InvalidError(f"hide {printable(path)} overlaps a git directory", "bad_mount")
+    elif is_system(real) or within(real, "/etc"):
+        raise InvalidError(f"hide {printable(path)} is not in a workspace", "bad_mount")
+    shares.protected += [rebase(link.dest, shares.source or "", "") for link in links]
+    shares.undo["links"] += [(each.dest, each.target) for each in links if not shares.spec.review]
+    return real
 
 
 def make_blanks(folder: str) -> None:

@@ -6,9 +6,38 @@ import os
 import stat
 
 from pinfold.kernel.paths import Fd
+from pinfold.rootfs.bind_mounts import BindMounts
+from pinfold.rootfs.mount import ReadOnly, Writable, covering, in_order, rebase, within
 from pinfold.rootfs.scaffold import open_source
+from pinfold.rootfs.undo import placeholders_in_use
+from pinfold.spec.errors import printable
 
 _NO_LINK = os.O_PATH | os.O_NOFOLLOW
+
+
+def share_in_home(shares: BindMounts, home: str, state: str) -> None:
+    own, kept = os.path.expanduser("~"), os.path.realpath(shares.spec.home or "")
+    if shares.in_workspace(kept) and shares.spec.review:
+        return
+    for path in sorted((*shares.spec.ro, *shares.spec.rw)):
+        real, rest = os.path.realpath(path), rebase(path, own, "")
+        if not within(path, own) or not rest or within(own, kept) or within(real, kept):
+            continue
+        if shares.in_workspace(real) or within(kept, real):
+            continue
+        under = covering(in_order(shares.mounts), dest := f"{home}/{rest}")
+        if under and within(under.dest, home) and under.dest != home:
+            found = "empty"  # It is within another of these.
+        else:
+            found = mount_point(kept, rest, os.path.isdir(real))
+        if found == "taken":
+            shares.notices.append(
+                f"{printable(path)} is only at that path, since home has its own {printable(rest)}"
+            )
+            continue
+        if found == "made" or f"{kept}/{rest}" in placeholders_in_use(f"{state}/run"):
+            shares.undo["placeholders"].append(f"{kept}/{rest}")
+        shares.mounts.append((ReadOnly if path in shares.spec.ro else Writable)(real, dest))
 
 
 def mount_point(home: str, path: str, is_folder: bool) -> str:
