@@ -44,7 +44,7 @@ WHERE = {
     "service.processes.jobs": "ENDED Commands that have ended",
     "service.resources.builds": "TAGS A template's build; BUILD_LOG A template's build; "
     "READY_SECONDS A template's ready; UPLOAD_AGE A template's uploads",
-    "service.resources.sandboxes": "HELPER_SECONDS A build or a push on",
+    "service.resources.helpers": "HELPER_SECONDS A build or a push on",
     "service.resources.secrets": "SECRETS A tenant's stored secrets",
     "api.local_console.reviews": "UNSEEN_SECONDS A review that the page",
     "api.native.watching": "JUDGED Changed paths",

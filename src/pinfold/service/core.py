@@ -23,6 +23,8 @@ from pinfold.service.node.snapshot_transfer import SnapshotTransfer
 from pinfold.service.records.database import parse_url
 from pinfold.service.records.store import Store
 from pinfold.service.resources.builds import TemplateBuilds
+from pinfold.service.resources.forks import Forks
+from pinfold.service.resources.helpers import Helpers
 from pinfold.service.resources.hibernation import Hibernation
 from pinfold.service.resources.images import TenantImages
 from pinfold.service.resources.lifecycle import Lifecycle
@@ -102,11 +104,12 @@ class Service:
         self.sandboxes = Sandboxes(
             life, self.pools, self.networks, self._hibernation, router, keys, signer
         )
+        self.forks, self.helpers = Forks(self._node, self.sandboxes), Helpers(life, self.sandboxes)
         self.snapshots = Snapshots(self._node, self.sandboxes, self.pools, tasks)
         self.templates = TenantTemplates(life, self.sandboxes, self.snapshots, router, tasks)
-        self._images = TenantImages(self._node, self.sandboxes)
-        self.builds = TemplateBuilds(self._node, self.sandboxes, self._images, router, tasks)
-        self.volumes = TenantVolumes(self._node, self.sandboxes, router)
+        self._images = TenantImages(self._node, self.sandboxes, self.helpers)
+        self.builds = TemplateBuilds(self._node, self.helpers, self._images, router, tasks)
+        self.volumes = TenantVolumes(self._node, self.helpers, router)
         self.secrets = Secrets(store, keys)
 
     @property
@@ -168,7 +171,7 @@ class Service:
         await self.snapshots.recover()
         await self._hibernation.recover()
         await self.templates.recover()
-        await self.sandboxes.end_helpers()
+        await self.helpers.recover()
         await self.builds.recover()
         await self.pools.recover()
         self.lifecycle.draining = False

@@ -270,7 +270,7 @@ async def fork(
         status, _, message = errors.describe(outcome)
         return {"error": {"code": status, "message": message}}
 
-    fork_many = service_of(request).sandboxes.fork_many
+    fork_many = service_of(request).forks.fork_many
     outcomes = await fork_many(tenant, sandbox_id, asked.count, timeout=asked.timeout, live=None)
     return wire.reply([*map(view, outcomes)], 201)
 

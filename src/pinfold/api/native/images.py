@@ -285,6 +285,6 @@ async def build_image(request: Request, service: ServiceOf, tenant: TenantOf) ->
         work = await held.enter_async_context(spool.workspace())
         await spool.receive(service.node, data, f"{work}/tar")
         terms = CreateRequest(limits=limits, egress=convert.egress(body.network_policy))
-        place = await held.enter_async_context(service.sandboxes.helper(tenant, "build", terms))
+        place = await held.enter_async_context(service.helpers.running(tenant, "build", terms))
         file, warnings = await offload(prepare, interrupted="finish")
         return _working(held, build, warnings)

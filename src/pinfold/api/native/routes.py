@@ -191,8 +191,8 @@ async def logs(request: Request, tenant: TenantOf, sandbox_id: SandboxId) -> Res
 async def fork(
     request: Request, tenant: TenantOf, sandbox_id: SandboxId, body: ForkRequest | None = None
 ) -> dict[str, Any]:
-    sandboxes = service_of(request).sandboxes
-    return views.sandbox(await sandboxes.fork(tenant, sandbox_id, **dict(body or ForkRequest())))
+    forks = service_of(request).forks
+    return views.sandbox(await forks.fork(tenant, sandbox_id, **dict(body or ForkRequest())))
 
 
 @router.post("/forks", status_code=201)
@@ -201,7 +201,7 @@ async def forks(
 ) -> dict[str, Any]:
     """Several forks of one instant. If one cannot start, none is left."""
     sandboxes = service_of(request).sandboxes
-    outcomes = await sandboxes.fork_many(tenant, sandbox_id, **dict(body))
+    outcomes = await service_of(request).forks.fork_many(tenant, sandbox_id, **dict(body))
     made = [each for each in outcomes if not isinstance(each, PinfoldError)]
     for failure in (each for each in outcomes if isinstance(each, PinfoldError)):
         for record in made:

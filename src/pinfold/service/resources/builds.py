@@ -24,8 +24,8 @@ from pinfold.service.node.own_images import find_own
 from pinfold.service.records.database import persist, take_turn
 from pinfold.service.records.model import BuildRecord, CreateRequest, Hook, handle_for
 from pinfold.service.records.store import BUILDS
+from pinfold.service.resources.helpers import Helpers
 from pinfold.service.resources.images import TenantImages
-from pinfold.service.resources.sandboxes import Sandboxes
 from pinfold.service.resources.snapshots import INTERRUPTED
 from pinfold.service.routing import Router
 from pinfold.service.tasks import Tasks, explained
@@ -114,12 +114,12 @@ class TemplateBuilds:
     def __init__(
         self,
         node: LocalNode,
-        sandboxes: Sandboxes,
+        helpers: Helpers,
         images: TenantImages,
         router: Router,
         tasks: Tasks,
     ) -> None:
-        self._node, self._sandboxes, self._images = node, sandboxes, images
+        self._node, self._helpers, self._images = node, helpers, images
         self._router, self._tasks, self._rows = router, tasks, node.store.builds
         self._uploads = f"{node.state}/server/uploads"
         self._running: dict[str, tuple[asyncio.Task[None], _Log]] = {}
@@ -213,7 +213,7 @@ class TemplateBuilds:
         tenant, outcome = record.tenant, dict[str, object](state="Ready")
         record = record.but(start=recipe.start, ready=recipe.ready, node=self._node.store.node)
         try:
-            async with self._sandboxes.helper(
+            async with self._helpers.running(
                 tenant, "build", CreateRequest(limits=record.limits)
             ) as place:
                 await self._rows.replace(record.but(state="Building", ended=None))
@@ -227,7 +227,7 @@ class TemplateBuilds:
             log.step = 0
             if record.start or record.ready:
                 log.say("Trying the start and ready commands")
-                async with self._sandboxes.helper(tenant, "build", request_for(record)):
+                async with self._helpers.running(tenant, "build", request_for(record)):
                     pass
         except Exception as error:
             if not begun.done():

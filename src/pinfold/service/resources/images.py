@@ -27,6 +27,7 @@ from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node.local import LocalNode
 from pinfold.service.node.own_images import find_own
 from pinfold.service.records.model import CreateRequest, Egress, ImageRecord
+from pinfold.service.resources.helpers import Helpers
 from pinfold.service.resources.sandboxes import Sandboxes
 from pinfold.service.tasks import race
 from pinfold.service.tenants import capacity
@@ -55,8 +56,9 @@ def _infos(records: list[ImageRecord]) -> dict[str, ImageInfo]:
 
 
 class TenantImages:
-    def __init__(self, node: LocalNode, sandboxes: Sandboxes) -> None:
+    def __init__(self, node: LocalNode, sandboxes: Sandboxes, helpers: Helpers) -> None:
         self._node, self._sandboxes, self._own = node, sandboxes, node.images.own
+        self._helpers = helpers
         self._rows, self._images = node.store.images, image_store(node.state)
 
     async def all(self, tenant: str) -> list[ImageInfo]:
@@ -160,7 +162,7 @@ class TenantImages:
         self._node.images.check_name(name)
         image = await self.stored(tenant, name)
         egress = Egress(rules=(("allow", format_endpoint(host, port or 443)),))
-        async with self._sandboxes.helper(tenant, "push", CreateRequest(egress=egress)) as managed:
+        async with self._helpers.running(tenant, "push", CreateRequest(egress=egress)) as managed:
             with closing(Tunnels(managed.handle)) as tunnels:
                 root, route = f"{self._node.state}/images", Route(os.environ, tunnels.to)
                 asked = root, owner, image, name, login, layer_progress(told), route

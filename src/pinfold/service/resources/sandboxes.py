@@ -9,17 +9,15 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
-from typing import Any
 from weakref import WeakValueDictionary
 
-from pinfold.backends.local.forks import ForkSource
-from pinfold.client.sandbox import AsyncSandbox, sandbox_over
+from pinfold.client.sandbox import AsyncSandbox
 from pinfold.concurrency.waiting import offload
 from pinfold.service.managed import pausing
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node import checks
 from pinfold.service.node.local import ready_snapshot
-from pinfold.service.records.model import HOST_IMAGE, Bucket, CreateRequest, SandboxRecord, new_id
+from pinfold.service.records.model import Bucket, CreateRequest, SandboxRecord, new_id
 from pinfold.service.records.states import ENDED, Status
 from pinfold.service.resources.admission import Admission
 from pinfold.service.resources.hibernation import Hibernation
@@ -35,10 +33,6 @@ from pinfold.service.tenants.tokens import Signer
 from pinfold.spec.errors import InvalidError, PinfoldError, StateError
 from pinfold.spec.joins import parse_join
 
-HELPER = "pinfold/helper"
-_FORKS_AT_ONCE = 8
-MAX_HELPER_SECONDS = 6 * 3600
-_HELPER_MEMORY = 2 << 30
 _HOLD = 600  # How long a call into a sandbox waits for it to start.
 
 
@@ -68,7 +62,7 @@ class Sandboxes:
         A call with a `retry_key` that was used before gives that call's sandbox.
         """
         if retry_key is None:
-            return await self._started(await self.begin(tenant, request))
+            return await self.started(await self.begin(tenant, request))
         key, fingerprint = self._signer.digest("retry", retry_key), self._fingerprint(request)
         async with self._retries.setdefault((tenant, key), asyncio.Lock()):
             earlier = await self._rows.by_handle(tenant, key)
@@ -86,41 +80,7 @@ class Sandboxes:
                 break
             else:
                 managed = await self.begin(tenant, request, retry_key=key, fingerprint=fingerprint)
-        return await self._started(managed)
-
-    @asynccontextmanager
-    async def helper(
-        self, tenant: str, purpose: str, request: CreateRequest
-    ) -> AsyncIterator[ManagedSandbox]:
-        """A sandbox for the length of some work of the tenant's, which counts as any other."""
-        quotas, limits = self._settings.tenant(tenant), request.limits
-        if quotas.max_memory is not None and not limits.memory:
-            limits = limits._replace(memory=min(_HELPER_MEMORY, quotas.max_memory))
-        if quotas.max_cpus is not None and not limits.cpus:
-            limits = limits._replace(cpus=min(1, quotas.max_cpus))
-        request = request.but(
-            image=request.image or HOST_IMAGE,
-            limits=limits,
-            timeout=min(self._settings.max_timeout or MAX_HELPER_SECONDS, MAX_HELPER_SECONDS),
-            metadata={HELPER: purpose},
-            secure_access=True,
-        )
-        managed = await self.begin(tenant, request, helper=True)
-        try:
-            await managed.outlast(Status.PENDING)
-            await self._started(managed)
-            yield await self._ready(None, managed.id, False)
-        finally:
-            await self._life.end(managed, Status.TERMINATED, "user_delete", "its work is done")
-
-    def helpers(self, tenant: str | None = None) -> list[ManagedSandbox]:
-        found = (each for each in self._life.managed.values() if each.record.helper)
-        return [each for each in found if tenant in (None, each.record.tenant)]
-
-    async def end_helpers(self) -> None:
-        """Those of an earlier server."""
-        for managed in self.helpers():
-            await self._life.end(managed, Status.TERMINATED, "user_delete", "interrupted")
+        return await self.started(managed)
 
     def uses_image(self, tenant: str, image: str) -> bool:
         running = (m for m in self._life.managed.values() if m.started and m.handle.alive)
@@ -154,7 +114,7 @@ class Sandboxes:
                 self._life.admit(Use(tenant, request), self._pools.uses())
         async with self._networks.at_hand(tenant, request.join.keys()):
             with declinable():
-                return await self._admit(tenant, request, start, pool_most, **more)
+                return await self.admit(tenant, request, start, pool_most, **more)
 
     async def _from_template(self, tenant: str, request: CreateRequest) -> CreateRequest:
         record = await self._node.store.templates.get(tenant, request.template or "")
@@ -163,7 +123,7 @@ class Sandboxes:
         fixed = {n: getattr(record.template, n) for n in ("image", "entrypoint", "limits", "gpus")}
         return request.but(**fixed, env=record.template.env | request.env)
 
-    async def _admit(
+    async def admit(
         self,
         tenant: str,
         request: CreateRequest,
@@ -188,7 +148,7 @@ class Sandboxes:
             self._life.admit(Use(tenant, request), self._pools.uses())
             return await self._life.begin(record, start, guard)
 
-    async def _started(self, managed: ManagedSandbox) -> SandboxRecord:
+    async def started(self, managed: ManagedSandbox) -> SandboxRecord:
         await managed.outlast(Status.PENDING, seconds=PATIENCE)
         if managed.failure:
             await self._life.end(managed, Status.FAILED, "", "")
@@ -399,65 +359,6 @@ class Sandboxes:
             return bytes(managed.output)
         await self._router.defer(record := await self.recall(tenant, id))
         return record.output.encode()
-
-    async def fork(
-        self,
-        tenant: str,
-        id: str,
-        timeout: int | None = None,
-        metadata: Mapping[str, str] | None = None,
-        live: bool | None = False,
-        source: list[ForkSource[Any]] | None = None,
-    ) -> SandboxRecord:
-        """A new sandbox with this one's files, settings and volumes.
-
-        Its entrypoint starts anew, unless it is `live`. With None it is, if the runtime can.
-        Calls that share a `source` are of one instant, which the first of them puts there.
-        """
-
-        async def start(child: ManagedSandbox) -> AsyncSandbox:
-            async with self.holding(tenant, id, Status.RUNNING, Status.PAUSED):
-                await self._node.mount(child.record, fork=True)
-                child.went_on = parent.handle.can_be_live if live is None else live
-                if source is None:
-                    return await parent.box.fork(live=child.went_on)
-                if not source:
-                    capture = partial(parent.handle.fork_source, False, child.went_on)
-                    source.append(await offload(capture, lambda taken: taken.saved.delete()))
-            return await sandbox_over(source[0].new())
-
-        async with self.holding(tenant, id, Status.RUNNING, Status.PAUSED) as parent:
-            parent.handle.live(bool(live))  # It refuses if it cannot.
-            request = parent.record.request.but(
-                timeout=timeout or parent.record.request.timeout,
-                metadata=dict(parent.record.metadata if metadata is None else metadata),
-                pool=None,
-                join={},  # It joins those that its parent is on by now.
-            )
-            checks.check_lifetime(self._settings, request.timeout)
-            checks.check_metadata(request.metadata)
-            child = await self._admit(tenant, request, start, None, family=parent.record.family)
-        return await self._started(child)
-
-    async def fork_many(
-        self, tenant: str, id: str, count: int, **options: Any
-    ) -> list[SandboxRecord | PinfoldError]:
-        """As `fork`, each with its own outcome."""
-        source: list[ForkSource[Any]] = []
-        turns = asyncio.Semaphore(_FORKS_AT_ONCE)
-
-        async def one() -> SandboxRecord | PinfoldError:
-            try:
-                async with turns:
-                    return await self.fork(tenant, id, **options, source=source)
-            except PinfoldError as error:
-                return error
-
-        try:
-            return await asyncio.gather(*(one() for _ in range(count)))
-        finally:
-            if source:
-                await offload(source[0].saved.delete)
 
     async def rollback(self, tenant: str, id: str, snapshot: str) -> SandboxRecord:
         """End its processes, put its files back, and start its entrypoint or its processes."""

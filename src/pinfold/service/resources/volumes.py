@@ -22,7 +22,7 @@ from pinfold.service.records.model import (
 )
 from pinfold.service.records.states import Status
 from pinfold.service.records.store import VOLUMES
-from pinfold.service.resources.sandboxes import Sandboxes
+from pinfold.service.resources.helpers import Helpers
 from pinfold.service.routing import Router
 from pinfold.spec.errors import InvalidError, StateError, printable
 
@@ -30,8 +30,8 @@ PLACE = "/volume"
 
 
 class TenantVolumes:
-    def __init__(self, node: LocalNode, sandboxes: Sandboxes, router: Router) -> None:
-        self._node, self._sandboxes, self._router = node, sandboxes, router
+    def __init__(self, node: LocalNode, helpers: Helpers, router: Router) -> None:
+        self._node, self._helpers, self._router = node, helpers, router
         self._volumes = Volumes(node.state)
 
     async def all(self, tenant: str) -> dict[str, str]:
@@ -55,7 +55,7 @@ class TenantVolumes:
     async def delete(self, tenant: str, name: str) -> None:
         node = await self.node_of(tenant, name)
         await self._router.defer(BaseRecord(id=name, tenant=tenant, node=node, state=""))
-        for helper in self._sandboxes.helpers(tenant):  # That of a read may still be ending.
+        for helper in self._helpers.all(tenant):  # That of a read may still be ending.
             if any(
                 mount.source == Claim(name=name, create=False)
                 for mount in helper.record.request.mounts
@@ -76,5 +76,5 @@ class TenantVolumes:
     async def _mounted(self, tenant: str, claim: Claim) -> AsyncIterator[Filesystem]:
         mounts, egress = (VolumeMount(source=claim, path=PLACE),), Egress(default="deny")
         request = CreateRequest(image=EMPTY_IMAGE, mounts=mounts, egress=egress)
-        async with self._sandboxes.helper(tenant, "volume", request) as managed:
+        async with self._helpers.running(tenant, "volume", request) as managed:
             yield Filesystem(managed.box)
