@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -29,7 +28,6 @@ if TYPE_CHECKING:
     from pinfold.backends.local.forks import ForkSource
     from pinfold.backends.local.history import History
     from pinfold.backends.local.manifest import Hosting
-    from pinfold.backends.local.memberships import Memberships
     from pinfold.backends.local.network import Networking
     from pinfold.backends.local.review import AsyncReview
     from pinfold.backends.local.snapshots import Snapshot, Unstored
@@ -136,7 +134,7 @@ class LocalHandle:
             if self._networking is None and (spec.network or spec.vault or spec.join):
                 self._networking = self._new_networking()
                 for join in spec.join:
-                    self._memberships(self._networking).reserve(join)
+                    self._networking.member(self.id, self.leave).reserve(join)
             if self._networking:
                 self._networking.adopt_authority(authority)
             extras = self._networking.add_to(self._extras) if self._networking else self._extras
@@ -311,18 +309,7 @@ class LocalHandle:
 
         networking = Networking(self.spec, self._intercept, authority, self._extras.environ)
         if self.spec.ask:
-            from pinfold.host.state import state_dir
-            from pinfold.network.approvals import Approvals
-
-            approved = weakref.WeakMethod(self._approved)
-
-            def allow(rule: Rule) -> None:
-                if method := approved():
-                    method(rule)
-
-            place = f" in {os.path.abspath(self.spec.workspace)}" if self.spec.workspace else ""
-            label = f"sandbox {self.name or self.id[:8]}{place}"
-            networking.gateway.ask_with(Approvals(state_dir(), self.id, label, allow))
+            networking.ask_about(self.id, self.name, self.spec.workspace, self._approved)
         return networking
 
     def _approved(self, rule: Rule) -> None:
@@ -382,16 +369,6 @@ class LocalHandle:
     def network_log(self) -> NetworkLog:
         return self._network().log()
 
-    def _memberships(self, networking: Networking) -> Memberships:
-        leave = weakref.WeakMethod(self.leave)  # A network does not keep its members from ending.
-
-        def evict(network: str) -> None:
-            if method := leave():
-                with suppress(StateError):  # It has just ended.
-                    method(network)
-
-        return networking.member(self.id, evict)
-
     @property
     def is_member(self) -> bool:
         return bool(self.spec_now().join)
@@ -400,7 +377,7 @@ class LocalHandle:
         with self._guarded():
             self.instance.require_running()
             networking = self._network()
-            address = networking.join(self.instance, self._memberships(networking), join)
+            address = networking.join(self.instance, networking.member(self.id, self.leave), join)
             self._keep_again()
         return address
 
@@ -444,9 +421,8 @@ class LocalHandle:
             try:
                 self._networking = self._new_networking(hosting.authority or None)
                 if spec.join:
-                    self._memberships(self._networking).restore(
-                        spec.join, hosting.networks, bridges
-                    )
+                    memberships = self._networking.member(id, self.leave)
+                    memberships.restore(spec.join, hosting.networks, bridges)
                 self._networking.gateway.vault_revision = hosting.vault_revision
                 self._networking.attach(instance)
             except (PinfoldError, OSError, ValueError) as error:

@@ -7,7 +7,7 @@ import os
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from pinfold.backends.local.instance import Instance, warn
 from pinfold.concurrency.waiting import drive
@@ -16,13 +16,15 @@ from pinfold.network.inbound import Inbound
 from pinfold.protocol import ops
 from pinfold.rootfs.plan import Extras, Trust
 from pinfold.spec.errors import PinfoldError, StateError
-from pinfold.spec.network import Network, NetworkLog, Policy
+from pinfold.spec.network import Network, NetworkLog, Policy, Rule
 from pinfold.spec.sandbox import Spec
 
 if TYPE_CHECKING:
     from pinfold.backends.local.memberships import Memberships
     from pinfold.network.gateway import Gateway, Relay
     from pinfold.spec.joins import Join
+
+T = TypeVar("T")
 
 _PATIENCE = 5
 
@@ -48,6 +50,18 @@ def _relay_of(instance: Instance) -> Relay:
                 drive(told.result())
 
     return relay
+
+
+def _weakly(method: Callable[[T], None], *ended: type[Exception]) -> Callable[[T], None]:
+    """Neither a network nor a gateway keeps a sandbox from ending. `ended` says that it has."""
+    held = weakref.WeakMethod(method)
+
+    def call(argument: T) -> None:
+        if found := held():
+            with suppress(*ended):
+                found(argument)
+
+    return call
 
 
 class Networking:
@@ -134,8 +148,19 @@ class Networking:
             self._names_only = False
         return self.gateway
 
-    def member(self, sandbox: str, evict: Callable[[str], None]) -> Memberships:
-        """The arguments are those of `Memberships`. Call `attach` or `join` afterwards."""
+    def ask_about(
+        self, sandbox: str, name: str | None, workspace: str | None, allow: Callable[[Rule], None]
+    ) -> None:
+        """Put to `pinfold approve` what no rule matches. `allow` is a method of the handle."""
+        from pinfold.host.state import state_dir
+        from pinfold.network.approvals import Approvals
+
+        place = f" in {os.path.abspath(workspace)}" if workspace else ""
+        label = f"sandbox {name or sandbox[:8]}{place}"
+        self.gateway.ask_with(Approvals(state_dir(), sandbox, label, _weakly(allow)))
+
+    def member(self, sandbox: str, leave: Callable[[str], None]) -> Memberships:
+        """`leave` is a method of the handle. Call `attach` or `join` afterwards."""
         from pinfold.backends.local.memberships import Memberships
         from pinfold.network.gateway import Gateway
 
@@ -143,7 +168,7 @@ class Networking:
             raise StateError("a sandbox on the host's network cannot join another", "no_gateway")
         if self._gateway is None:
             self._gateway, self._names_only = Gateway(Policy(), environ=None), True
-        self.memberships = self.memberships or Memberships(sandbox, evict)
+        self.memberships = self.memberships or Memberships(sandbox, _weakly(leave, StateError))
         return self.memberships
 
     def join(self, instance: Instance, memberships: Memberships, join: Join) -> str:
