@@ -157,6 +157,16 @@ def test_pinfold_start_gives_the_reason_that_dockers_client_gets(docker, user):
     assert user.pinfold("start", "web", status=125).stderr == f"pinfold: {reason}\n"
 
 
+def test_a_health_check_runs_for_as_long_as_its_container(docker):
+    check = {"Test": ["CMD-SHELL", "test -e /ready"], "Interval": 20_000_000, "Retries": 1}
+    id = docker.start(config={"Healthcheck": check})
+    eventually(lambda: docker.state(id)["Health"]["Status"] == "unhealthy")
+    docker.exec(id, "touch /ready")
+    eventually(lambda: docker.state(id)["Health"]["Status"] == "healthy")
+    docker(f"POST /containers/{id}/kill")
+    assert docker.state(id)["Health"]["Status"] == "unhealthy"
+
+
 def test_push_pull_and_login_use_the_clients_login_and_no_other(docker, user, tmp_path):
     with real_registry(tmp_path) as registry:
         registry.log_in(write(Path(user.env["HOME"], ".docker/config.json"), "").parent)
