@@ -203,8 +203,7 @@ def try_as_keeper() -> str:
     """Enter a user namespace, for good, and mount in it. Gives the complaint, if there is one."""
     try:
         become_root(Ids().for_owner())
-        mounts.unshare(mounts.CLONE_NEWNS)
-        mounts.mount(None, "/", mounts.MS_REC | mounts.MS_PRIVATE)
+        mounts.unshare_mounts()
     except (HostError, OSError) as error:
         return str(error)
     return ""

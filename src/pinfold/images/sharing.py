@@ -84,8 +84,7 @@ def _try_overlay() -> bool:
     for layer in ("low", "high"):
         with Fd(os.open(f"{layer}/{layer}", os.O_WRONLY | os.O_CREAT, 0o644)) as fd:
             stubs.make_stub(fd, len(b"content"), b"object")
-    mounts.unshare(mounts.CLONE_NEWNS)
-    mounts.mount(None, "/", mounts.MS_REC | mounts.MS_PRIVATE)
+    mounts.unshare_mounts()
     mounts.mount("overlay", "alone", mounts.MS_RDONLY, "lowerdir=high::data,userxattr")
     options = "lowerdir=alone:low::data,upperdir=upper,workdir=work,userxattr,volatile"
     mounts.mount("overlay", "root", 0, options)

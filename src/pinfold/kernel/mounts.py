@@ -50,14 +50,20 @@ def setns(fd: int, kind: int) -> None:
 
 def join_owner(namespace: int) -> None:
     """Enter the user namespace that owns another, unless that is ours."""
-    owner = syscall("ioctl", namespace, _NS_GET_USERNS, 0)
-    if not os.path.samestat(os.fstat(owner), os.stat("/proc/self/ns/user")):
-        setns(owner, CLONE_NEWUSER)
+    with Fd(syscall("ioctl", namespace, _NS_GET_USERNS, 0)) as owner:
+        if not os.path.samestat(os.fstat(owner), os.stat("/proc/self/ns/user")):
+            setns(owner, CLONE_NEWUSER)
 
 
 def mount(kind: str | None, target: str, flags: int, options: str = "") -> None:
     name = kind.encode() if kind else None
     syscall("mount", name, os.fsencode(target), name, flags, options.encode())
+
+
+def unshare_mounts(propagation: int = MS_PRIVATE) -> None:
+    """Take a mount namespace of our own, from which no mount reaches another."""
+    unshare(CLONE_NEWNS)
+    mount(None, "/", MS_REC | propagation)
 
 
 def open_tree(fd: int) -> int:

@@ -14,11 +14,10 @@ which routes for it. See `protocol.link`.
 from __future__ import annotations
 
 import _socket as socket  # `socket` would take longer to import than all of this takes.
-import fcntl
 import os
 
 from pinfold.kernel import netlink, nftables
-from pinfold.kernel.mounts import CLONE_NEWNET, CLONE_NEWUSER, setns, unshare
+from pinfold.kernel.mounts import CLONE_NEWNET, CLONE_NEWUSER, join_owner, setns, unshare
 from pinfold.kernel.pidfd import Pidfd
 from pinfold.protocol import OWN_ADDRESS, link
 from pinfold.spec.errors import HostError, StateError
@@ -41,7 +40,6 @@ RELEASED = 0x70696E  # The mark of a SYN that was held back. See handshakes.py.
 OWN_ADDRESSES = {socket.AF_INET: OWN_ADDRESS, socket.AF_INET6: "fd70:696e:666f::1"}
 GROUPS = ("224.0.0.0/4", "255.255.255.255/32")  # Multicast and broadcast.
 
-NS_GET_USERNS = 0xB701
 _REFUSED = "nftables refused the redirect ({}); see `pinfold doctor`"
 
 
@@ -53,11 +51,8 @@ def _join(pidfd: int) -> None:
     if os.path.samestat(os.fstat(net), os.stat("/proc/self/ns/net")):
         raise StateError("the sandbox shares the host's network", "network_shared")
     # bubblewrap may nest a second user namespace, which has no rights over the network.
-    owner = fcntl.ioctl(net, NS_GET_USERNS)
-    if not os.path.samestat(os.fstat(owner), os.stat("/proc/self/ns/user")):
-        setns(owner, CLONE_NEWUSER)
+    join_owner(net)
     setns(net, CLONE_NEWNET)
-    os.close(owner)
     os.close(net)
 
 

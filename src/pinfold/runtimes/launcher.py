@@ -117,12 +117,9 @@ class Launcher:
                 if (userns := self._launch.supervisor.ids.alone()) is None:
                     return False
                 become_root(userns)
-            kernel.unshare(kernel.CLONE_NEWNS)
             # What the host mounts later would come without the flags of the mount around it.
             follows = self._plan["mounts"][0] == Writable("/", "/").row()
-            kernel.mount(
-                None, "/", kernel.MS_REC | (kernel.MS_SLAVE if follows else kernel.MS_PRIVATE)
-            )
+            kernel.unshare_mounts(kernel.MS_SLAVE if follows else kernel.MS_PRIVATE)
             self._entered = True
         return True
 
@@ -176,8 +173,7 @@ def _stage(plan: Plan, mounts: list[Mount], spaces: Namespaces) -> dict[str, str
     try:
         if spaces.sandbox is not None and spaces.stages_inside:
             become_root(spaces.sandbox)
-        kernel.unshare(kernel.CLONE_NEWNS)
-        kernel.mount(None, "/", kernel.MS_REC | kernel.MS_PRIVATE)
+        kernel.unshare_mounts()
     except OSError as error:
         raise HostError(f"cannot make a mount namespace: {error.strerror}", "no_staging") from None
     # Everything is opened first, because the stage may hide it.

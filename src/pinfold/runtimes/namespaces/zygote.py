@@ -159,18 +159,13 @@ def _become_zygote(userns: int, python: str, idmapped: bool) -> None:
     os.setsid()
     command = staged_python.command(python)
     if idmapped:  # The shifted ids could not reach the state directory.
-        _take_mounts()
+        mounts.unshare_mounts()
         mounts.move_mount(mounts.open_tree(os.open(python, os.O_PATH)), "/tmp")
         python = "/tmp"
     become_root(userns)
-    _take_mounts()
+    mounts.unshare_mounts()
     # The kernel gives a new proc or sysfs only to a process that can see a whole one.
     kernels: list[Mount] = [Writable("/proc", "/proc"), System("/sys", "/sys")]
     Root({}, "", None).enter([ReadOnly(python, STAGED_PATH), *kernels[: 1 + os.path.isdir("/sys")]])
     process.prctl(process.PR_SET_PDEATHSIG, _signal.SIGKILL)
     os.execve(command[0], [*command, "zygote"], staged_python.ENVIRONMENT)
-
-
-def _take_mounts() -> None:
-    mounts.unshare(mounts.CLONE_NEWNS)
-    mounts.mount(None, "/", mounts.MS_REC | mounts.MS_PRIVATE)
