@@ -115,7 +115,9 @@ def doctor(as_json: bool) -> None:
     with working("Checking"):
         findings, chosen = [*examine(), _image_trial(), _sharing()], check_runtime(None)
         for each in RUNTIMES:  # The default's trial is the last word.
-            findings.append(runtime_named(each).examine(partial(_trial, each), each == chosen))
+            found = runtime_named(each).examine(partial(_trial, each))
+            spared = found.status == "failure" and each != chosen  # Nothing gets it unasked.
+            findings.append(found._replace(status="warning") if spared else found)
     if as_json:
         show_json([finding._asdict() for finding in findings])
     else:

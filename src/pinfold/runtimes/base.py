@@ -83,11 +83,8 @@ class Machine:
             ours.close()
             self.remove()
             raise
-        self.scaffold, self.cgroup, self.notices = (
-            report[0],
-            Cgroup.from_state(report[1]),
-            report[2],
-        )
+        self.scaffold, cgroup, self.notices = report
+        self.cgroup = Cgroup.from_state(cgroup)
         return self
 
     def setup(self, fields: ops.Setup) -> tuple[ops.Setup, dict[str, str]]:
@@ -240,11 +237,10 @@ class Runtime(ABC):
         """Raise HostError, with the fix, if a program that it needs is not installed."""
 
     @abstractmethod
-    def examine(self, trial: Callable[[str], Finding], chosen: bool) -> Finding:
+    def examine(self, trial: Callable[[str], Finding]) -> Finding:
         """Its line in `pinfold doctor`.
 
-        `trial` runs a command in it, and gives a finding of that name. `chosen` is whether
-        sandboxes get this runtime unless they ask for another.
+        `trial` runs a command in it, and gives a finding of that name.
         """
 
     def prepare(self, spec: Spec) -> None:  # noqa: B027

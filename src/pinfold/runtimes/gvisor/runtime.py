@@ -52,17 +52,15 @@ class Gvisor(Runtime):
         find()
         bubblewrap.find()
 
-    def examine(self, trial: Callable[[str], Finding], chosen: bool) -> Finding:
+    def examine(self, trial: Callable[[str], Finding]) -> Finding:
         try:
             path, release, _ = find()
             found = trial("gVisor")
             live = "with live forks" if release >= MODERN else f"live forks need {MODERN}"
-            found = found._replace(detail=f"runsc {release} at {path}: {found.detail}; {live}")
+            return found._replace(detail=f"runsc {release} at {path}: {found.detail}; {live}")
         except HostError:
             detail = f"no runsc of {OLDEST} or later, so --runtime gvisor is refused"
-            found = Finding("gVisor", "failure", detail, INSTALL)
-        spared = found.status == "failure" and not chosen
-        return found._replace(status="warning") if spared else found
+            return Finding("gVisor", "failure", detail, INSTALL)
 
     def why_not_resumable(self, made_by: Mapping[str, Any]) -> str | None:
         if (version := find().version) != made_by["runsc"]:

@@ -28,10 +28,8 @@ class Namespaces(Runtime):
         if self.name != DEFAULT:
             bubblewrap.find()
 
-    def examine(self, trial: Callable[[str], Finding], chosen: bool) -> Finding:
-        found = trial("sandbox" if self.name == DEFAULT else f"sandbox under {self.name}")
-        spared = found.status == "failure" and not chosen
-        return found._replace(status="warning") if spared else found
+    def examine(self, trial: Callable[[str], Finding]) -> Finding:
+        return trial("sandbox" if self.name == DEFAULT else f"sandbox under {self.name}")
 
     def prepare(self, spec: Spec) -> None:
         if self.name == DEFAULT:
