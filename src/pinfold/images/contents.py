@@ -83,7 +83,7 @@ class Contents:
             raise sweep.damaged_blob(layer.digest)
         store, trees = self.store_of(recipe), list[str]()
         for record in () if store else sweep.records(self._layout).values():
-            stack = [Layer(*each) for each in record["layers"]]
+            stack = sweep.layers_of(record)
             for each, chain in zip(stack, chain_ids(stack), strict=True):
                 if each.diff_id == layer.diff_id and not trees:
                     trees = glob.glob(f"{glob.escape(self._layout.root)}/trees/*[0-9]/{chain}/fs")

@@ -167,6 +167,13 @@ class StoreLayout:
     def image(self, image_id: str) -> str:
         return f"{self.root}/images/{hex_of(image_id)}"
 
+    def image_starting_with(self, digits: str) -> str | None:
+        """All the digits of its id."""
+        matches = [name for name in listdir(f"{self.root}/images") if name.startswith(digits)]
+        if len(matches) > 1:
+            raise ImageError(f"several images start with {digits}", "image_ambiguous")
+        return matches[0] if matches else None
+
     def recipe(self, diff_id: str) -> str:
         return f"{self.root}/recipes/{recipe_name(diff_id)}"
 

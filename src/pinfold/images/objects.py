@@ -15,9 +15,15 @@ from contextlib import suppress
 
 from pinfold.images.layout import listdir
 from pinfold.images.streams import CHUNK
+from pinfold.kernel.paths import Fd
 from pinfold.spec.errors import ImageError
 
 NAME = rb"[\w-]/[\w-]{21}"
+
+
+def damaged(what: str) -> ImageError:
+    message = f"{what} is damaged or missing; remove the image, then pull or import it again"
+    return ImageError(message, "store_damaged")
 
 
 def name_of(digest: bytes) -> bytes:
@@ -56,29 +62,22 @@ class Objects:
         data = b"".join(chunks)
         name = name_of(hashlib.sha256(data).digest())
         try:
-            fd = os.open(self._folder + name, os.O_RDONLY)
+            fd = Fd(os.open(self._folder + name, os.O_RDONLY))
         except FileNotFoundError:
             self._write([data], False)
             return self._rename(name)
-        try:
+        with fd:
             same = os.read(fd, size + 1) == data
-        finally:
-            os.close(fd)
         return name if same else self._place(self._write([data]))
 
     def _write(self, chunks: Iterable[bytes], named: bool = True) -> bytes:
-        fd, digest = (
-            os.open(self._spare, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o444),
-            hashlib.sha256(),
-        )
-        try:
+        digest = hashlib.sha256()
+        with Fd(os.open(self._spare, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o444)) as fd:
             for chunk in chunks:
                 if named:
                     digest.update(chunk)
                 while chunk:
                     chunk = chunk[os.write(fd, chunk) :]
-        finally:
-            os.close(fd)
         return name_of(digest.digest())
 
     def _place(self, name: bytes) -> bytes:

@@ -14,7 +14,7 @@ from pinfold.images.contents import Contents
 from pinfold.images.intake import Intake
 from pinfold.images.layout import FORMAT, StoreLayout, file_name, listdir, read_bytes, read_record
 from pinfold.images.manifest import ImagePlan, Layer
-from pinfold.images.objects import make_folder
+from pinfold.images.objects import damaged, make_folder
 from pinfold.images.recipes import Recipe
 from pinfold.kernel.paths import Fd, syncfs
 from pinfold.spec.errors import InvalidError, printable
@@ -106,7 +106,7 @@ def adopt(intake: Intake, found: shared.Found) -> None:
         with intake.layout.turn(f"recipe:{layer.diff_id}"):
             if not contents.has_objects(layer):
                 if not (recipe := Recipe.at(there.recipe(layer.diff_id))):
-                    raise recipes.damaged(there.recipe(layer.diff_id))
+                    raise damaged(there.recipe(layer.diff_id))
                 draft = intake.scratch(folder=True)
                 for part in ("headers", "names"):
                     shutil.copyfile(f"{recipe.folder}/{part}", f"{draft}/{part}")

@@ -18,7 +18,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO, NamedTuple, cast
 
@@ -26,9 +26,9 @@ import zstandard
 
 from pinfold.images import objects
 from pinfold.images.layout import hex_of, read_bytes, read_record
-from pinfold.images.streams import CHUNK, Decompressed, Readable, chunks_of
+from pinfold.images.objects import damaged
+from pinfold.images.streams import Decompressed, Readable, chunks_of
 from pinfold.images.tar import Reader, TarEntry, corrupt
-from pinfold.spec.errors import ImageError
 
 FORMAT = 1
 
@@ -47,11 +47,6 @@ class Recipe(NamedTuple):
 def write_info(folder: str, store: str | None, size: int) -> None:
     with open(f"{folder}/info", "w") as file:
         json.dump({"format": FORMAT, "store": store, "bytes": size}, file)
-
-
-def damaged(what: str) -> ImageError:
-    message = f"{what} is damaged or missing; remove the image, then pull or import it again"
-    return ImageError(message, "store_damaged")
 
 
 def is_object(entry: TarEntry) -> bool:
@@ -186,22 +181,21 @@ def join(
     digest, what = hashlib.sha256(), f"the stored layer {hex_of(diff_id)[:12]}"
     found = {} if store else _contents_of(trees)
     with ExitStack() as files:
-        writers: list[Callable[[bytes], object]] = [digest.update]
-        if output:
-            file = files.enter_context(open(output, "wb"))
-            writers.append(files.enter_context(gzip.GzipFile("", "wb", 1, file, 0)).write)
+        file = files.enter_context(open(output, "wb")) if output else None
+        packed = files.enter_context(gzip.GzipFile("", "wb", 1, file, 0)) if file else None
 
-        def write(chunks: Iterable[bytes]) -> None:
-            for chunk in chunks:
-                for each in writers:
-                    each(chunk)
+        def write(data: bytes) -> None:
+            digest.update(data)
+            if packed:
+                packed.write(data)
 
-        for _, name in files.enter_context(reading(folder, lambda data: write([data])))[1]:
+        for _, name in files.enter_context(reading(folder, write))[1]:
             if name:
                 path = os.fsencode(f"{store}/objects/") + name if store else found.get(name, b"")
                 if not os.path.exists(path):
                     raise damaged(what)
                 with open(path, "rb") as content:
-                    write(iter(lambda: content.read(CHUNK), b""))
+                    for chunk in chunks_of(content):
+                        write(chunk)
     if digest.hexdigest() != hex_of(diff_id):
         raise damaged(what)

@@ -11,8 +11,8 @@ import os
 from typing import Any, NamedTuple
 
 from pinfold.images import reference
-from pinfold.images.layout import StoreLayout, listdir, read_record
-from pinfold.spec.errors import ImageError, InvalidError, printable
+from pinfold.images.layout import StoreLayout, read_record
+from pinfold.spec.errors import InvalidError, printable
 
 SETTING = "PINFOLD_IMAGE_STORES"
 FOLDERS = ("objects", "recipes", "blobs", "images", "work", "names")
@@ -43,12 +43,10 @@ def find(ref: str) -> Found | None:
     """In the first store that has it."""
     for layout in layouts():
         if digits := reference.id_prefix(ref):
-            ids = [name for name in listdir(f"{layout.root}/images") if name.startswith(digits)]
+            known = layout.image_starting_with(digits)
         else:
-            ids = [*filter(None, [layout.pointer("names", reference.parse(ref).full)])]
-        if len(ids) > 1:
-            raise ImageError(f"several images start with {digits}", "image_ambiguous")
-        id = f"sha256:{ids[0][-64:]}" if ids else ""
+            known = layout.pointer("names", reference.parse(ref).full)
+        id = f"sha256:{known[-64:]}" if known else ""
         if reference.DIGEST.fullmatch(id) and (record := read_record(layout.image(id))):
             return Found(layout, id, record)
     return None

@@ -34,21 +34,15 @@ class Space(NamedTuple):
 
 def measure(layout: StoreLayout, owner: Owner, quick: bool = False) -> Space:
     """With `quick`, the trees are not walked: their records are believed."""
-    root, own, content = layout.root, 0, 0
-    for tree in glob.glob(f"{glob.escape(root)}/trees/*/*"):
-        info = sweep.tree_info(tree)
-        own, content = (
-            own + info.get("bytes", 0),
-            content + info.get("content", info.get("bytes", 0)),
-        )
+    root = layout.root
+    infos = [sweep.tree_info(tree) for tree in glob.glob(f"{glob.escape(root)}/trees/*/*")]
+    own = sum(info.get("bytes", 0) for info in infos)
+    content = sum(info.get("content", info.get("bytes", 0)) for info in infos)
     blobs = usage([f"{root}/blobs", f"{root}/partial"])
     stored = [f"{root}/objects", f"{root}/recipes"]
     if quick:
         return Space(blobs, usage(stored) + own, content)
-    clones = sum(
-        sweep.tree_info(tree).get("cloned", 0)
-        for tree in glob.glob(f"{glob.escape(root)}/trees/*/*")
-    )
+    clones = sum(info.get("cloned", 0) for info in infos)
     return Space(blobs, owner(usage, [*stored, f"{root}/trees", f"{root}/links"]) - clones, content)
 
 
@@ -115,7 +109,7 @@ def drop_copies(layout: StoreLayout, key: str) -> None:
                     if tree.startswith(f"{key}/")
                 }
             else:
-                needed |= {*sweep.trees_of([Layer(*layer) for layer in record["layers"]])}
+                needed |= {*sweep.trees_of(sweep.layers_of(record))}
     for chain in {*listdir(f"{layout.root}/trees/{key}")} - needed:
         sweep.discard(layout, f"{layout.root}/trees/{key}/{chain}")
 
@@ -135,9 +129,7 @@ def _spare_trees(layout: StoreLayout, key: str) -> list[_Spare]:
     store's lock.
     """
     records, held = sweep.records(layout), {*layout.pointers("holds").values()}
-    chains = {
-        id: sweep.trees_of([Layer(*each) for each in records[id]["layers"]]) for id in records
-    }
+    chains = {id: sweep.trees_of(sweep.layers_of(record)) for id, record in records.items()}
     users = Counter([*sweep.pins(layout), *(chain for own in chains.values() for chain in own)])
     found = []
     for id in records.keys() - held:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from pinfold.images import reference
 from pinfold.images import shared as shared_stores
-from pinfold.images.layout import StoreLayout, explained, listdir, read_bytes, read_record
+from pinfold.images.layout import StoreLayout, explained, read_bytes, read_record
 from pinfold.images.model import Image, ImageConfig, Lease, Progress
 from pinfold.kernel.atfork import close_private
 from pinfold.spec.errors import ImageError, printable
@@ -314,10 +314,7 @@ class ImageStore:
             if digits is None and (found := shared_stores.find(ref)):
                 digits = found.id
         elif len(digits) < 64:
-            matches = [n for n in listdir(f"{self._layout.root}/images") if n.startswith(digits)]
-            if len(matches) > 1:
-                raise ImageError(f"several images start with {digits}", "image_ambiguous")
-            digits = matches[0] if matches else None
+            digits = self._layout.image_starting_with(digits)
         if digits is None or not os.path.exists(self._layout.image(digits)):
             return None
         return "sha256:" + digits[-64:]

@@ -55,23 +55,23 @@ class Removed(NamedTuple):
     kept: str = ""  # Why an image that lost its last name is still here.
 
 
+def layers_of(record: dict[str, Any]) -> list[Layer]:
+    return [Layer(*layer) for layer in record["layers"]]
+
+
 def trees_of(layers: Sequence[Layer]) -> list[str]:
     return chain_ids(layers) or [EMPTY]
 
 
 def damaged_blob(digest: str) -> ImageError:
-    return ImageError(
-        f"the stored copy of layer {hex_of(digest)[:12]} is damaged or missing; "
-        "remove the image, then pull or import it again",
-        "store_damaged",
-    )
+    return objects.damaged(f"the stored copy of layer {hex_of(digest)[:12]}")
 
 
 def stored_plan(layout: StoreLayout, image_id: str) -> ImagePlan:
     record = read_record(layout.image(image_id))
     assert record, "the caller keeps the image from removal"
     manifest, config = (read_bytes(layout.blob(each)) for each in (record["manifest"], image_id))
-    return ImagePlan(manifest, config, [Layer(*layer) for layer in record["layers"]])
+    return ImagePlan(manifest, config, layers_of(record))
 
 
 def oci_manifest(
@@ -154,7 +154,7 @@ def parts_of(plan: ImagePlan) -> set[str]:
 
 
 def _parts(image_id: str, record: dict[str, Any]) -> set[str]:
-    return _names_of([image_id, record["manifest"]], [Layer(*layer) for layer in record["layers"]])
+    return _names_of([image_id, record["manifest"]], layers_of(record))
 
 
 def forget_pull(layout: StoreLayout, name: str, image_id: str) -> None:
@@ -267,13 +267,9 @@ def collect(layout: StoreLayout, only: Collection[str] | None = None) -> int:
 
 def pins(layout: StoreLayout, own_work: str = "") -> set[str]:
     """What other work in hand relies on. Needs the store's lock."""
-    found: set[str] = set()
-    for work in listdir(f"{layout.root}/work"):
-        if (folder := f"{layout.root}/work/{work}") != own_work and os.path.exists(
-            f"{folder}/pins"
-        ):
-            found.update(read_bytes(f"{folder}/pins").decode().split())
-    return found
+    others = {f"{layout.root}/work/{work}" for work in listdir(f"{layout.root}/work")} - {own_work}
+    files = filter(os.path.exists, (f"{folder}/pins" for folder in others))
+    return {pin for path in files for pin in read_bytes(path).decode().split()}
 
 
 def tree_info(tree: str) -> dict[str, int]:

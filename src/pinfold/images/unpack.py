@@ -268,14 +268,11 @@ class _Unpacker:
                 self._count(sum(length for _, length in entry.extents))
             self._apply(fd, wanted)
         if self._mode == "links" and entry.size:
-            self._link_to_twin(
-                os.path.join(os.fsencode(self._target), folder.join(name)),
-                folder.join(name),
-                wanted,
-            )
+            self._link_to_twin(folder.join(name), wanted)
 
-    def _link_to_twin(self, path: bytes, inside: bytes, wanted: Attributes) -> None:
+    def _link_to_twin(self, inside: bytes, wanted: Attributes) -> None:
         """A twin has the same path too, so two of an image's files never become one."""
+        path = os.path.join(os.fsencode(self._target), inside)
         facts = hashlib.sha256(objects.hash_file(path) + ascii((inside, wanted)).encode())
         twin = os.fsencode(self._pool) + b"/" + objects.name_of(facts.digest())
         os.makedirs(os.path.dirname(twin), 0o700, exist_ok=True)
