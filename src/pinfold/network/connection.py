@@ -12,6 +12,7 @@ import time
 from pinfold.network import dial
 from pinfold.network.answers import MAX_CANDIDATES
 from pinfold.network.enforcer import Enforcer, Target
+from pinfold.network.inject import bindings_for
 from pinfold.network.refusal import GatewayError, unreachable
 from pinfold.network.settings import Proxy
 from pinfold.network.streams import ByteStream, Tcp, Tls
@@ -112,6 +113,11 @@ class GatewayConnection:
         if self.claimed and not self.enforcer.judge_claim(self.target, self.claimed).allowed:
             return False
         return all(self.enforcer.judge(self.target, each, True).allowed for each in addresses)
+
+    def is_bound(self, scheme: str) -> bool:
+        """Whether the vault has a binding for its target."""
+        host, port, _ = self.target
+        return bool(bindings_for(self.enforcer.vault, scheme, host, port or 0))
 
     def upstream_proxy(self, *, plain_http: bool) -> Proxy | None:
         if self.is_local:

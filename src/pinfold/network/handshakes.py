@@ -13,6 +13,7 @@ import asyncio
 import socket
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from pinfold.kernel import nftables
 from pinfold.network import syn as packets
@@ -49,10 +50,8 @@ class Handshakes:
             self._held(syn)
 
     def _send(self, family: int, packet: bytes, to: bytes) -> None:
-        try:
+        with suppress(OSError, KeyError):  # Like any packet, it may be lost.
             self._raw[family].sendto(packet, (socket.inet_ntop(family, to), 0))
-        except (OSError, KeyError):
-            pass  # Like any packet, it may be lost.
 
     def refuse(self, syn: Syn) -> None:
         self._send(syn.family, syn.reset(), syn.source)

@@ -7,12 +7,12 @@ import functools
 import logging
 import socket
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from pinfold.network import tunnel
 from pinfold.network.connection import GatewayConnection
 from pinfold.network.enforcer import Enforcer, Target
 from pinfold.network.handshakes import Handshakes
-from pinfold.network.inject import bindings_for
 from pinfold.network.local import MakeSockets
 from pinfold.network.loop import Listener, stop
 from pinfold.network.refusal import GatewayError
@@ -96,13 +96,7 @@ class Listeners:
             *(
                 task
                 for task, connection in self._connections.items()
-                if connection.opaque_scheme
-                and bindings_for(
-                    vault,
-                    connection.opaque_scheme,
-                    connection.target.host,
-                    connection.target.port or 0,
-                )
+                if connection.opaque_scheme and connection.is_bound(connection.opaque_scheme)
             )
         )
 
@@ -226,10 +220,9 @@ class Listeners:
     def _read_query(self, sock: socket.socket) -> None:
         async def respond(packet: bytes, sender: tuple[str, int]) -> None:
             if reply := await self._answer(packet, udp=True):
-                try:
+                # Like any datagram, it may be lost, and the client asks again.
+                with suppress(OSError):
                     sock.sendto(reply, sender)
-                except OSError:
-                    pass  # Like any datagram, it may be lost, and the client asks again.
 
         try:
             received = sock.recvfrom(MAX_QUERY_BYTES)

@@ -19,9 +19,10 @@ from pinfold.network.loop import in_thread
 from pinfold.network.streams import Tcp
 from pinfold.protocol import OWN_ADDRESS, link
 from pinfold.spec.errors import PinfoldError
-from pinfold.spec.network import Address, AddressRange, as_address
+from pinfold.spec.network import Address, as_address
 
 _OWN = ("127.0.0.0/8", "::1", "0.0.0.0", "::", *netns.OWN_ADDRESSES.values())
+_OWN_RANGES = [*map(ip_network, _OWN)]
 _IPV4, _IPV6 = ip_address("127.0.0.1"), ip_address("::1")
 
 MakeSockets = Callable[[int], list[socket.socket]]
@@ -45,11 +46,6 @@ class LocalNetwork:
     """`joined` may be replaced at any time. The rest runs on the shared loop."""
 
     def __init__(self) -> None:
-        self.names: dict[str, list[Address]] = {
-            "ip6-localhost": [_IPV6],
-            "ip6-loopback": [_IPV6],
-        }
-        self.ranges: list[AddressRange] = [*map(ip_network, _OWN)]
         self.hostname = "pinfold"
         self.joined: Sequence[Place] = ()
         self.linked = False  # See netns.py.
@@ -60,7 +56,7 @@ class LocalNetwork:
     def addresses(self, host: str) -> list[Address]:
         """Where a name or an address leads. Empty if that is not local."""
         if address := as_address(host):
-            is_own = any(address in each for each in self.ranges)
+            is_own = any(address in each for each in _OWN_RANGES)
             return [address] if is_own or self.network_of(address) else []
         if host.endswith(".localhost"):
             return [_IPV4]
@@ -71,7 +67,7 @@ class LocalNetwork:
         for network, _ in self.joined:
             if found := network.addresses(host):
                 return random.sample(found, len(found))  # Members of one name share the load.
-        return self.names.get(host, [])
+        return [_IPV6] if host in ("ip6-localhost", "ip6-loopback") else []
 
     def network_of(self, address: Address) -> Joined | None:
         return next((each for each, _ in self.joined if address in each.subnet), None)

@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -107,9 +108,7 @@ class Listener:
 
     def close(self) -> None:
         self._loop.remove_reader(self._sock.fileno())
-        try:
+        with suppress(OSError):
             # A forked child may hold a copy, which would keep the port after a mere close.
             self._sock.shutdown(socket.SHUT_RDWR)
-        except OSError:
-            pass
         self._sock.close()

@@ -14,6 +14,7 @@ import struct
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 
 from pinfold.kernel import libc
 from pinfold.network.loop import stop
@@ -121,10 +122,8 @@ class Tcp(ByteStream):
                 await self._ready(writing=True)
 
     async def finish(self) -> None:
-        try:
+        with suppress(OSError):  # The peer has gone, which the reading side reports.
             self.sock.shutdown(socket.SHUT_WR)
-        except OSError:
-            pass  # The peer has gone, which the reading side reports.
 
     def quiet(self) -> bool:
         try:
@@ -138,14 +137,12 @@ class Tcp(ByteStream):
             return
         self._loop.remove_reader(fd)
         self._loop.remove_writer(fd)
-        try:  # Closing alone would do nothing while a forked child holds a copy.
+        with suppress(OSError):  # Closing alone would do nothing while a forked child holds a copy.
             if reset:
                 self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 libc.call("connect", fd, bytes(16), 16)  # To AF_UNSPEC, which disconnects.
             else:
                 self.sock.shutdown(socket.SHUT_WR)
-        except OSError:
-            pass
         self.sock.close()
 
 
@@ -213,10 +210,9 @@ class Tls(ByteStream):
             await self._flush()
 
     async def finish(self) -> None:
-        try:
+        # It wants the peer's close_notify, which we need not wait for.
+        with suppress(ssl.SSLError):
             self._tls.unwrap()
-        except ssl.SSLError:
-            pass  # It wants the peer's close_notify, which we need not wait for.
         await self._flush()
         await self._below.finish()
 

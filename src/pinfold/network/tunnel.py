@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from pinfold.network import sniff
 from pinfold.network.connection import GatewayConnection
 from pinfold.network.forward import Forwarder
-from pinfold.network.inject import bindings_for
 from pinfold.network.loop import stop
 from pinfold.network.refusal import GatewayError
 from pinfold.network.streams import ByteStream, Tls, relay
@@ -93,18 +92,13 @@ async def _carry(connection: GatewayConnection) -> None:
     client.unread(start)
     far = connection.far or await connection.connect()
     authority = connection.enforcer.authority
-    if hello is not None and authority and _is_bound(connection, "https"):
+    if hello is not None and authority and connection.is_bound("https"):
         await _intercept(connection, authority, far, sniff.offered_protocols(hello))
-    elif kind == "http2" and _is_bound(connection, "http"):
+    elif kind == "http2" and connection.is_bound("http"):
         await _forward_http2(connection, client, far, "http")
     else:
         connection.opaque_scheme = {"tls": "https", "http2": "http"}.get(kind)
         await relay(client, far)
-
-
-def _is_bound(connection: GatewayConnection, scheme: str) -> bool:
-    host, port, _ = connection.target
-    return bool(bindings_for(connection.enforcer.vault, scheme, host, port or 0))
 
 
 async def _intercept(
@@ -145,7 +139,7 @@ async def _identify(connection: GatewayConnection, far: ByteStream) -> tuple[sni
     is passed on, as its sender may be waiting for an answer. If the line then turns out to be
     HTTP, the server that saw that half is dropped before it gets a header.
     """
-    start, sent, bound = b"", 0, _is_bound(connection, "http")
+    start, sent, bound = b"", 0, connection.is_bound("http")
     while True:
         more = await _next_from_client(connection.client, far, bound)
         start += more
