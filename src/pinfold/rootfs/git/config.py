@@ -22,7 +22,7 @@ def read(folder: str, file: str | None = None) -> list[Entry]:
     """Every setting that applies in `folder`, or those of one `file`. Reading runs nothing."""
     argv = ["git", "-C", folder, "config", "--list", "-z", "--show-scope", "--show-origin"]
     argv += ["--includes", *(["--file", file] if file else [])]
-    fields = os.fsdecode(_output(argv, folder)).split("\0")
+    fields = os.fsdecode(run(argv, folder, environment())[0]).split("\0")
     top = checkout_around(folder) or folder  # git names its own files from there.
     entries = []
     for scope, origin, setting in zip(fields[::3], fields[1::3], fields[2::3], strict=False):
@@ -58,15 +58,15 @@ def shares_history(git_dir: str, objects: str, tips: list[str]) -> bool:
     # With --missing, a partial clone fetches nothing.
     argv = ["git", f"--git-dir={git_dir}", "rev-list", "--missing=allow-any", "--ignore-missing"]
     quoted = objects.replace("\\", "\\\\").replace('"', '\\"')
-    env = {"GIT_ALTERNATE_OBJECT_DIRECTORIES": f'"{quoted}"'}
-    commits = _output([*argv, "--no-walk", *tips], git_dir, env).split()
-    own = _output([*argv, "--boundary", *tips, "--not", "--all"], git_dir, env).split()
+    env = environment() | {"GIT_ALTERNATE_OBJECT_DIRECTORIES": f'"{quoted}"'}
+    commits = run([*argv, "--no-walk", *tips], git_dir, env)[0].split()
+    own = run([*argv, "--boundary", *tips, "--not", "--all"], git_dir, env)[0].split()
     return any(line.startswith(b"-") for line in own) or not set(commits) <= set(own)
 
 
-def _output(argv: list[str], folder: str, extra: dict[str, str] | None = None) -> bytes:
-    env = {k: v for k, v in os.environ.items() if not k.startswith("GIT_") or "CONFIG_" in k}
-    return run(argv, folder, env | (extra or {}))[0]
+def environment() -> dict[str, str]:
+    """The user's, less those of git's variables that are not about configuration."""
+    return {k: v for k, v in os.environ.items() if not k.startswith("GIT_") or "CONFIG_" in k}
 
 
 def run(

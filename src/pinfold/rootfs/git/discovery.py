@@ -12,6 +12,7 @@ import fcntl
 import os
 import stat
 
+from pinfold.kernel.paths import Fd
 from pinfold.spec.errors import printable
 
 TYPE_CHECKING = False
@@ -28,15 +29,10 @@ def reopen(git_dir: Directory) -> int:
     owner, closed = os.fstat(git_dir.fd).st_uid, 0
     for name in _SEARCHED:
         try:
-            fd = git_dir.open(name, os.O_PATH | os.O_DIRECTORY)
+            with Fd(git_dir.open(name, os.O_PATH | os.O_DIRECTORY)) as fd:
+                closed += _reopen(f"/proc/self/fd/{fd}", owner)
         except OSError:
-            continue
-        try:
-            closed += _reopen(f"/proc/self/fd/{fd}", owner)
-        except OSError:
-            pass  # It is another user's, so the sandbox cannot have closed it.
-        finally:
-            os.close(fd)
+            pass  # It is missing, or is another user's, so the sandbox cannot have closed it.
     return closed
 
 

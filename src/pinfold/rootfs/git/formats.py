@@ -121,12 +121,10 @@ class Index(Format):
         wide = any("".join(line.split()) == "objectformat=sha256" for line in lines)
         layout = "[core]\nrepositoryformatversion=1\n[extensions]\nobjectformat=sha256\n"
         _write(f"{self._bench}/config", layout.encode() * wide)
-        for name in os.listdir(self._bench):  # A split index has most of its entries in these.
-            if name.startswith("sharedindex."):
-                os.unlink(f"{self._bench}/{name}")
-        for name in os.listdir(self._git_dir) if os.path.isdir(self._git_dir) else ():
-            if name.startswith("sharedindex."):
-                os.symlink(f"{self._git_dir}/{name}", f"{self._bench}/{name}")
+        for name in _shared_indexes(self._bench):
+            os.unlink(f"{self._bench}/{name}")
+        for name in _shared_indexes(self._git_dir):
+            os.symlink(f"{self._git_dir}/{name}", f"{self._bench}/{name}")
         objects = f"{self._common}/objects"  # A sparse index has trees in place of entries.
         return {
             "GIT_INDEX_FILE": self._file,
@@ -146,8 +144,7 @@ class Index(Format):
         return table
 
     def whole(self, content: bytes) -> bytes:
-        names = os.listdir(self._git_dir) if os.path.isdir(self._git_dir) else ()
-        split = any(name.startswith("sharedindex.") for name in names)
+        split = _shared_indexes(self._git_dir)
         return self.patch(content, {}) if split or _TREE_MODE in content else content
 
     def patch(self, content: bytes, changes: Table) -> bytes:
@@ -159,6 +156,12 @@ class Index(Format):
         options = "--no-split-index", "--force-write-index", "-z", "--index-info"
         self._git("update-index", *options, env=env, stdin=orders)
         return self._result()
+
+
+def _shared_indexes(git_dir: str) -> list[str]:
+    """A split index has most of its entries in these."""
+    names = os.listdir(git_dir) if os.path.isdir(git_dir) else ()
+    return [name for name in names if name.startswith("sharedindex.")]
 
 
 def gitlinks(table: Table) -> set[str]:

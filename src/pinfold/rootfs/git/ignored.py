@@ -9,7 +9,7 @@ from pinfold.rootfs.git import config
 
 
 def _git(folder: str, *arguments: str, stdin: str = "") -> list[str]:
-    env = {k: v for k, v in os.environ.items() if not k.startswith("GIT_") or "CONFIG_" in k}
+    env = config.environment()
     argv = ["git", "-C", folder, "-c", "core.fsmonitor=false", *arguments]
     return os.fsdecode(config.run(argv, folder, env, stdin, large=True)[0]).split("\0")[:-1]
 
