@@ -81,11 +81,11 @@ class Project:
         networks = self.config["services"][name].get("networks") or ()
         return any(not self.config["networks"][each].get("internal") for each in networks)
 
-    async def up(self, policy: Policy | None = None, cache: bool = True) -> None:
+    async def up(self, policy: Policy | None = None) -> None:
         """Containers have `policy`, which only allows, or else the open network, as builds do."""
         how: dict[str, Any] = {"data": json.dumps(self.config).encode()}
         if any("build" in service for service in self.config["services"].values()):
-            await self._compose("-f", "-", "build", *["--no-cache"] * (not cache), **how)
+            await self._compose("-f", "-", "build", **how)
         if policy:
             how["flags"] = [f"--allow={rule.target}" for rule in policy.rules] or ["--network=deny"]
         await self._compose("-f", "-", "up", "--no-build", "--wait", **how)

@@ -33,9 +33,9 @@ class Place:
         if self.server:
             raise InvalidError(f"{what} works only on this machine, and not on a server")
 
-    async def build(self, dockerfile: Path, cache: bool = True) -> Image:
+    async def build(self, dockerfile: Path) -> Image:
         """However many processes ask at once, each step runs in one of them."""
-        info = await self._images.build(dockerfile.parent, dockerfile=dockerfile, cache=cache)
+        info = await self._images.build(dockerfile.parent, dockerfile=dockerfile)
         return _image(info.id, info)
 
     async def image(self, ref: str) -> Image:

@@ -120,8 +120,8 @@ def _no_constant(name: str) -> None:
 _DECODER = json.JSONDecoder(object_pairs_hook=_unique, parse_constant=_no_constant)
 
 
-def json_values(text: str, where: str) -> Iterator[tuple[int, Any]]:
-    """Each value in the text with its first line. They may span lines, or form one array."""
+def json_objects(text: str, where: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each object, with its place as FILE:LINE. They may span lines, or form one array."""
     at = _skip(text, 0)
     listed = text.startswith("[", at)
     at, line, counted = _skip(text, at + listed), 1, 0
@@ -143,7 +143,9 @@ def json_values(text: str, where: str) -> Iterator[tuple[int, Any]]:
         except (ValueError, RecursionError) as error:
             why = str(error) if isinstance(error, ValueError) else "it is nested too deeply"
             raise fault(f"{where}:{line}", why) from None
-        yield line, value
+        if not isinstance(value, dict):
+            raise fault(f"{where}:{line}", f"expected a JSON object, not {quoted(value)}")
+        yield f"{where}:{line}", value
         at = _skip(text, at)
         at = _skip(text, at + 1) if text.startswith(",", at) else at
     if listed:
@@ -153,14 +155,6 @@ def json_values(text: str, where: str) -> Iterator[tuple[int, Any]]:
 def _skip(text: str, at: int) -> int:
     match = _BLANK.match(text, at)
     return match.end() if match else at
-
-
-def json_objects(text: str, where: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object, with its place as FILE:LINE."""
-    for line, value in json_values(text, where):
-        if not isinstance(value, dict):
-            raise fault(f"{where}:{line}", f"expected a JSON object, not {quoted(value)}")
-        yield f"{where}:{line}", value
 
 
 def json_object(text: str, where: str) -> dict[str, Any]:
