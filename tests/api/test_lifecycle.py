@@ -217,10 +217,13 @@ def test_a_template_holds_what_its_entrypoint_prepared(server, manager):
     bad = built(entrypoint=["false"], readiness=templates.TemplateReadiness(probe="cmd://false"))
     assert (good.status.phase, bad.status.phase) == ("Succeeded", "Failed")
     assert server.post(templateId=bad.template_id, timeout=60).status_code == 404
+    readiness = templates.TemplateReadiness(probe="cmd://no-such-probe", warmupSeconds=2)
+    unready = built(entrypoint=["sleep", "600"], readiness=readiness)
+    assert "no-such-probe: not found" in unready.status.message
     box = SandboxSync.create_from_template(
         good.template_id, timeout=timedelta(minutes=5), connection_config=server.sdk()
     )
-    for template in (good, bad):
+    for template in (good, bad, unready):
         manager.delete_template(template.template_id)
     assert output(box, "ls /probed; echo $LEVEL") == "/probed\nhigh"
     assert status_of(lambda: manager.get_template(good.template_id)) == 404

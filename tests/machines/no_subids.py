@@ -2,10 +2,12 @@
 
 import json
 import os
+from types import SimpleNamespace
 
 import pytest
 
 from pinfold import Sandbox
+from pinfold.execd.emulation import spawn_as
 from tests.cli.rig import User
 
 
@@ -23,6 +25,17 @@ def test_an_images_users_are_emulated(busybox, user, other):
         assert box.run("id -un", user=other).stdout == f"{other}\n"
         script = "touch /f; chown app: /f; chown 1234 /f; su app -c true; tar -cf- /f | tar -x"
         assert box.run(["sh", "-ec", script], user="root").ok
+
+
+def test_a_start_at_the_process_limit_leaks_no_descriptor(monkeypatch):
+    def fork():
+        raise BlockingIOError
+
+    before = sorted(os.listdir("/proc/self/fd"))
+    monkeypatch.setattr(os, "fork", fork)
+    with pytest.raises(BlockingIOError):
+        spawn_as("/bin/true", ["true"], {}, SimpleNamespace(uid=0, gid=0))
+    assert sorted(os.listdir("/proc/self/fd")) == before
 
 
 def test_the_warning_is_given_once(tmp_path, busybox):

@@ -12,6 +12,7 @@ import errno
 import os
 
 from pinfold.kernel import privileges
+from pinfold.kernel.paths import Fd
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,20 +40,19 @@ def spawn_as(path: str, argv: list[str], env: dict[str, str], user: User, **opti
     """As `posix_spawn`, which cannot make a namespace."""
     if user.uid:
         close_keys()
-    failure, tell = os.pipe()
-    if (pid := os.fork()) == 0:
-        number = errno.EIO
-        try:
-            _become(user, **options)
-            os.execve(path, argv, env)
-        except OSError as error:
-            number = error.errno or number
-        finally:
-            os.write(tell, bytes([number]))
-            os._exit(127)
-    os.close(tell)
-    said = os.read(failure, 1)
-    os.close(failure)
+    failure, tell = map(Fd, os.pipe())
+    with failure:
+        with tell:
+            if (pid := os.fork()) == 0:
+                try:
+                    try:
+                        _become(user, **options)
+                        os.execve(path, argv, env)
+                    except BaseException as error:
+                        os.write(tell, bytes([getattr(error, "errno", 0) or errno.EIO]))
+                finally:
+                    os._exit(127)
+        said = os.read(failure, 1)
     if said:
         raise OSError(said[0], os.strerror(said[0]))
     return pid

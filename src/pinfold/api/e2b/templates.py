@@ -180,7 +180,7 @@ async def start(
         elif base in convert.BUILT_IN and await convert.has_default_image(service, tenant):
             image = convert.DEFAULT_IMAGE
         else:
-            instead = f"Build the image {convert.DEFAULT_IMAGE}, as docs/reference/e2b.md says."
+            instead = f"Build {convert.DEFAULT_IMAGE}, as docs/guides/e2b-opensandbox.md says."
             raise (
                 wire.lacking("building on the host's root", instead)
                 if base in convert.BUILT_IN

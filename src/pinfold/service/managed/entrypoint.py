@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 from pinfold.backends.base import ENTRYPOINT
 from pinfold.client.processes import AsyncProcess
@@ -27,44 +28,54 @@ async def begin(managed: ManagedSandbox) -> None:
         return
     hook = managed.record.request.pre_start
     if hook and not (result := await _run_hook(managed, hook)).ok:
-        said = printable((result.stderr or result.stdout).strip()[-500:])
-        raise InvalidError(f"the {hook.name} hook {outcome(result)}: {said}", "hook_failed")
+        raise InvalidError(f"the {hook.name} hook {_failure(result)}", "hook_failed")
     # IDLE only keeps a container alive, and a sandbox lives without it.
     process = None
     if (command := managed.record.request.entrypoint) not in (None, IDLE):
         process = await managed.box.start(command, id=ENTRYPOINT)
     try:
         if ready := managed.record.request.ready:
-            await race(_until_passed(managed, ready), _until_failed(process))
+            attempt = partial(_try_ready, managed, ready)
+            passing = until_ready("its ready command", ready.timeout, attempt)
+            await race(passing, _until_failed(process))
     finally:
         if process:
             process.detach()
 
 
-async def _until_passed(managed: ManagedSandbox, hook: Hook) -> None:
+async def until_ready(what: str, seconds: float, attempt: Callable[[], Awaitable[str]]) -> None:
+    """Repeat `attempt`, which says what is wrong, until nothing is."""
+    wrong = "it is still running"
     try:
-        async with asyncio.timeout(hook.timeout):
-            while not await _passes(managed, hook):
+        async with asyncio.timeout(seconds):
+            while wrong := await attempt():
                 await asyncio.sleep(0.05)
     except TimeoutError:
-        message = f"its ready command did not pass in {hook.timeout} s"
-        raise StateError(message, "not_ready") from None
+        raise StateError(f"{what} did not pass in {seconds} s: {wrong}", "not_ready") from None
 
 
-async def _passes(managed: ManagedSandbox, hook: Hook) -> bool:
+async def try_command(managed: ManagedSandbox, command: str | Sequence[str]) -> str:
+    result = await managed.box.run(command, max_output=_HOOK_OUTPUT)
+    return "" if result.ok else f"it {_failure(result)}"
+
+
+async def _try_ready(managed: ManagedSandbox, hook: Hook) -> str:
     """With no command, it is ready once its processes have come to rest."""
     if hook.command:
-        return (await managed.box.run(hook.command, max_output=0)).ok
+        return await try_command(managed, hook.command)
     before = (await managed.handle.counters())["cpu_seconds"]
     await asyncio.sleep(_REST)
     busy = (await managed.handle.counters())["cpu_seconds"] - before > _REST / 10
-    return not busy or time.time() > managed.record.changed + _LONGEST_UNREST
+    return "it is busy" if busy and time.time() <= managed.record.changed + _LONGEST_UNREST else ""
+
+
+def _failure(result: Result) -> str:
+    return f"{outcome(result)}: {printable((result.stderr or result.stdout).strip()[-500:])}"
 
 
 async def _until_failed(process: AsyncProcess | None) -> None:
     if process and not (result := await process.wait()).ok:
-        said = printable((result.stderr or result.stdout).strip()[-500:])
-        raise InvalidError(f"its start command {outcome(result)}: {said}", "hook_failed")
+        raise InvalidError(f"its start command {_failure(result)}", "hook_failed")
     await asyncio.Future()
 
 

@@ -6,7 +6,9 @@ import asyncio
 import re
 import time
 from collections.abc import Mapping
+from functools import partial
 
+from pinfold.service.managed import entrypoint
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node import checks
 from pinfold.service.records.database import persist
@@ -18,7 +20,7 @@ from pinfold.service.resources.sandboxes import Sandboxes
 from pinfold.service.resources.snapshots import Snapshots
 from pinfold.service.routing import Router, declinable
 from pinfold.service.tasks import Tasks, explained
-from pinfold.spec.errors import InvalidError, PinfoldError, StateError
+from pinfold.spec.errors import InvalidError, PinfoldError
 
 _PROBE = r"(?s)cmd://([^\0]+)|tcp://(?:127\.0\.0\.1|localhost):([1-9][0-9]{0,4})"
 _PROBE_SECONDS = 60
@@ -120,23 +122,18 @@ class TenantTemplates:
 async def _until_ready(managed: ManagedSandbox, probe: str | None, warmup: int | None) -> None:
     if not (match := re.fullmatch(_PROBE, probe or "")):
         return await asyncio.sleep(warmup or 0)
-    seconds = warmup or _PROBE_SECONDS
-    try:
-        async with asyncio.timeout(seconds):
-            while not await _passes(managed, match[1], match[2]):
-                await asyncio.sleep(0.1)
-    except TimeoutError:
-        raise StateError(f"the readiness probe did not pass in {seconds} s", "not_ready") from None
+    attempt = partial(_try_probe, managed, match[1], match[2])
+    return await entrypoint.until_ready("the readiness probe", warmup or _PROBE_SECONDS, attempt)
 
 
-async def _passes(managed: ManagedSandbox, command: str | None, port: str) -> bool:
+async def _try_probe(managed: ManagedSandbox, command: str | None, port: str) -> str:
     if command:
-        return (await managed.box.run(command, max_output=0)).ok
+        return await entrypoint.try_command(managed, command)
     try:
         if port != _AGENT_PORT:
             (await managed.box.connect(int(port))).close()
     except (PinfoldError, OSError) as error:
         if isinstance(error, InvalidError) or not managed.handle.alive:
             raise
-        return False
-    return True
+        return f"nothing listens on port {port}"
+    return ""
