@@ -163,10 +163,36 @@ def test_the_server_reads_the_settings_as_they_were_given(full, tmp_path):
     assert claims == [{"claimName": "nfs-models"}, {"claimName": "nfs-datasets"}]
     assert "datasets" not in read.shared_volumes
 
-    keys = volumes["settings"]["projected"]["sources"][1]["secret"]
-    files = {f"/run/pinfold/{item['path']}": item["key"] for item in keys["items"]}
     owners = [read, read.tenant("research"), read.tenant("7")]
-    assert [files[owner.api_key_file] for owner in owners] == ["default", "research", "7"]
+    files = [Path(owner.api_key_file) for owner in owners]
+    assert [file.name for file in files] == ["default", "research", "7"]
+    (folder,) = {str(file.parent) for file in files}
+    secret = volumes[mounts[folder]["name"]]["secret"]
+    assert secret["secretName"] == EVERYTHING["apiKeys"]["secret"]
+
+
+@pytest.mark.parametrize("role", ["api", "node"])
+def test_a_running_pod_gets_the_key_of_a_new_tenant(plain, role):
+    # Its volumes cannot change, and a server that restarts without the key never comes back.
+    more = render({"settings": {"tenants": {"research": {}}}})
+    assert template(more, role)["spec"] == template(plain, role)["spec"]
+    assert '"key": "default"' not in json.dumps(template(plain, role)["spec"]["volumes"])
+
+
+@pytest.mark.parametrize(
+    ("ingress", "url"),
+    [
+        ({}, "http://127.0.0.1:8080"),
+        ({"enabled": True, "host": "a.example"}, "http://a.example"),
+        ({"enabled": True, "host": "a.example", "tlsSecret": "tls"}, "https://a.example"),
+    ],
+)
+def test_the_notes_set_up_pinfolds_own_client(ingress, url):
+    command = [programs.helm(), "install", "pinfold", CHART, "--dry-run=client", "--values=-"]
+    values = yaml.safe_dump(NEEDED | {"ingress": ingress})
+    done = subprocess.run(command, input=values, capture_output=True, text=True)
+    assert f"export PINFOLD_URL={url}\n" in done.stdout, done.stderr
+    assert "export PINFOLD_API_KEY=$(kubectl get secret" in done.stdout
 
 
 @pytest.mark.parametrize(

@@ -114,6 +114,7 @@ livenessProbe:
 {{/* Under /run, which no sandbox sees. One of the image `host` sees /usr and parts of /etc. */}}
 {{- define "pinfold.mounts" -}}
 - {name: settings, mountPath: /run/pinfold, readOnly: true}
+- {name: api-keys, mountPath: /run/pinfold/keys, readOnly: true}
 {{- with (get (first .).Values (last .)).extraVolumeMounts }}
 {{ toYaml . }}
 {{- end }}
@@ -127,18 +128,17 @@ livenessProbe:
     sources:
       - configMap:
           name: {{ include "pinfold.name" $ }}-settings
-      - secret:
-          name: {{ include "pinfold.keysSecret" $ | quote }}
-          items:
-            {{- range include "pinfold.tenants" $ | fromJsonArray }}
-            - {key: {{ quote . }}, path: {{ printf "keys/%s" . | quote }}}
-            {{- end }}
       {{- with $.Values.registries.secret }}
       - secret:
           name: {{ quote . }}
           items:
             - {key: .dockerconfigjson, path: docker/config.json}
       {{- end }}
+{{- /* The whole Secret: a running pod gets new settings, and cannot restart without a new tenant's key. */}}
+- name: api-keys
+  secret:
+    secretName: {{ include "pinfold.keysSecret" $ | quote }}
+    defaultMode: 0440
 {{- with (get $.Values (last .)).extraVolumes }}
 {{ toYaml . }}
 {{- end }}
