@@ -6,10 +6,10 @@ import signal
 
 import pytest
 
-from pinfold import Sandbox
+from pinfold import InvalidError, Sandbox
 from pinfold.host.keeper_client import ids
 from pinfold.host.state import state_dir
-from pinfold.rootfs.volumes import Volumes
+from pinfold.rootfs.volumes import Volumes, beneath
 from tests.cli.rig import fails, tree, write
 from tests.sandbox.rig import output
 from tests.support import eventually, need, need_program
@@ -116,3 +116,9 @@ def test_a_config_file_that_a_volume_can_write_needs_trust(user):
     config = write(user.home / "conf/p.toml", 'env = ["LANG"]')
     user.run("true", "--config", config, "-v", "../conf:/conf:ro")
     assert "not trusted" in user.refused("--config", config, "-v", "../conf:/conf")
+
+
+def test_a_volume_whose_directory_is_missing_says_so_without_its_path(tmp_path):
+    with pytest.raises(InvalidError, match=r"^cannot mount the volume's own directory on the host"):
+        beneath(str(tmp_path / "absent"), "", False, None)
+    assert beneath(str(tmp_path), "", False, None) == str(tmp_path)

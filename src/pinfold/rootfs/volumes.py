@@ -238,7 +238,8 @@ def beneath(top: str, path: str, create: bool, mode: int | None) -> str:
             return os.readlink(f"/proc/self/fd/{here}")
     except OSError as error:
         why = "a link leads out of the volume" if error.errno == errno.EXDEV else error.strerror
-        raise InvalidError(f"cannot mount {shown(path)}: {why}", "volume_invalid") from None
+        what = shown(path) if parts else "the volume's own directory on the host"
+        raise InvalidError(f"cannot mount {what}: {why}", "volume_invalid") from None
 
 
 def _make_folder(parent: int, name: str) -> bool:
