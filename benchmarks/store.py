@@ -27,6 +27,7 @@ from pinfold.host.keeper_client import owner
 from pinfold.host.state import state_dir
 from pinfold.kernel import mounts
 from pinfold.trees.remove import remove_tree
+from pinfold.trees.stubs import object_folders
 from pinfold.trees.usage import usage
 from tests.images.rig import Made
 from tests.rigs.images import debian_rootfs
@@ -180,6 +181,10 @@ def beside_copies(name):
             box.run(["true"])
             return time.perf_counter() - started
 
+    for sharing in ("", "none"):  # In this order, as copies that are there already would be used.
+        os.environ["PINFOLD_IMAGE_SHARING"] = sharing
+        with image_store(state_dir()).acquire(name) as lease:
+            assert bool(object_folders(lease.layers)) != bool(sharing), "the contenders are alike"
     jobs = {"Create and run true": (create, 60)}
     jobs |= {f"In a new sandbox, {t}": (partial(contender, command=c), 8) for t, c in WORK.items()}
     for title, (job, rounds) in jobs.items():
