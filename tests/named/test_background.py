@@ -1,5 +1,6 @@
 """The daemon's threads that no request waits for."""
 
+import math
 import socket
 import threading
 import time
@@ -8,9 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from pinfold import StateError
+from pinfold import Sandbox, StateError
 from pinfold.backends.local.unix_sockets import Acceptor
 from pinfold.backends.named import background
+from pinfold.backends.named.detached import Detached
 
 
 @pytest.fixture(autouse=True)
@@ -59,3 +61,21 @@ def test_a_socket_is_still_served_after_there_was_no_thread_for_a_connection(mon
             short.setattr(threading.Thread, "start", no_thread)
             assert answer() == b""
         assert answer() == b"served"
+
+
+@pytest.mark.parametrize("failures", [2, math.inf])
+def test_an_entrypoints_exit_is_told_again_while_there_is_no_thread_for_it(tmp_path, failures):
+    tries, third = [], threading.Event()
+
+    def exited():
+        tries.append(True)
+        if len(tries) == 3:
+            third.set()
+        if len(tries) <= failures:
+            raise RuntimeError("can't start new thread")
+
+    with Sandbox() as box:
+        commands = Detached(box._twin._handle.channel(), str(tmp_path), exited)
+        commands.run({"command": ["sh", "-c", "exit 3"]}, {}, True)
+        assert third.wait(60)
+        assert commands.finish()["exit_code"] == 3

@@ -40,7 +40,7 @@ class Detached:
         self._log = log.Writer(folder, log.MAX_LOG_FILE if log_bytes is None else log_bytes // 2)
         self.pid = 0  # The entrypoint's, inside. It stays 0 if that could not be executed.
         self._followers: list[threading.Thread] = []
-        self._over = threading.Event()
+        self._over, self._finished = threading.Event(), threading.Event()
         self.entrypoint: Entrypoint | None = None
         self.ending: dict[str, Any] = {}
 
@@ -96,7 +96,12 @@ class Detached:
         if is_entrypoint:
             self.ending = ending
             self._over.set()
-            self._exited()
+            while True:
+                with suppress(RuntimeError):  # There is no thread to be had just now.
+                    self._exited()
+                    return
+                if self._finished.wait(0.1):
+                    return
 
     def ask_to_end(self, seconds: float) -> None:
         """An entrypoint with which the sandbox ends gets its own signal, before all the others."""
@@ -113,6 +118,7 @@ class Detached:
 
     def finish(self) -> dict[str, Any]:
         """Call it once the processes are gone. Gives how the entrypoint ended."""
+        self._finished.set()
         for follower in self._followers:
             follower.join()
         return self.ending
