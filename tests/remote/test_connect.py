@@ -1,5 +1,6 @@
 import asyncio
 import inspect
+import itertools
 import os
 import pickle
 import subprocess
@@ -13,6 +14,8 @@ from pinfold import AsyncRemoteSandbox, InvalidError, RemoteSandbox, StateError
 from pinfold.backends.remote.transport import refusal
 from pinfold.concurrency.waiting import drive
 from pinfold.protocol import ops
+from tests.faults.steps import raise_here
+from tests.support import eventually
 
 
 def code_of(kind, action, *args, **kwargs):
@@ -87,6 +90,16 @@ def test_a_client_learns_the_time_frozen_for_captures_which_its_waits_leave_out(
     box.resume()
     box.snapshot().delete()
     assert 0 < drive(channel.time_frozen()()) == drive(channel.time_frozen()())
+
+
+def test_a_request_that_is_interrupted_at_any_step_is_not_kept(box):
+    link, request = box._twin._handle.channel()._linked(), ops.PROCESSES({})
+    for step in itertools.count(1):
+        if not raise_here(KeyboardInterrupt(), step)(lambda: link.open(request, 0)):
+            break
+    assert step > 5
+    eventually(lambda: not link.streams)
+    assert link.failure is None
 
 
 def test_the_hosts_own_requests_are_not_passed_on(box):

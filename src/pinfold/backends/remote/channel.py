@@ -56,8 +56,9 @@ class _Link:
                 if self.failure:
                     raise afresh(self.failure)
                 number = next(self._numbers)
+                frame = frames.header(frames.REQUEST, number) + body
                 stream = self.streams[number] = Stream(self, number, op.reply)
-                self.send([frames.header(frames.REQUEST, number), body])
+                self._outbox.put(frame)  # No signal handler runs between these two.
         except BaseException:  # From a signal handler.
             if stream:
                 stream.cancel()
