@@ -87,7 +87,7 @@ async def _run(
         if settings.role is None:
             _unpublish()
         if running := len(service.lifecycle.managed):
-            say(f"sandboxes left running: {running}. `pinfold serve --stop` ends them.")
+            say(f"sandboxes running: {running}. They stay until `pinfold serve --stop`.")
 
 
 def _publish(url: str) -> None:
