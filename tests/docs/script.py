@@ -19,7 +19,7 @@ LEFT_OUT = {
     r"pinfold setup$": "it changes the machine; see `scripts/test vm`",
     r"harbor run .* -d ": "it needs the dataset and a model",
     r"(python3 -m venv .*)?pip install ": "the tests' environment has those extras",
-    r"sudo ": "it changes the machine",
+    r"sudo ": "it changes the machine; see `scripts/test vm systemd`",
     r"scripts/": "it installs from the network; .ci/run runs it",
     r"(docker|helm -n|kubectl) |printf .*\|.*kubectl ": "it needs a cluster; see tests/cluster",
     r"claude mcp add ": "it needs another maker's program",
