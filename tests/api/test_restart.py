@@ -7,6 +7,7 @@ from contextlib import closing
 
 import httpx2
 
+from tests.api.console.rig import origin, through_proxy
 from tests.rigs.server import KEY_HEADER, serving
 from tests.support import eventually
 
@@ -89,3 +90,20 @@ def test_a_delete_is_not_acknowledged_while_the_end_cannot_be_recorded(tmp_path)
         assert server.status(id)["state"] == "Terminated"
         assert server.http.delete(f"/v1/sandboxes/{id}").status_code == 204
         assert server.http.get("/v1/sandboxes").json()["items"] == []
+
+
+def test_each_verdict_is_saved_and_survives_a_killed_server(tmp_path):
+    with serving(tmp_path) as server, origin() as host:
+        ids = [server.create(networkPolicy={"defaultAction": "deny"}) for _ in range(2)]
+        for total in (1, 2):
+            for id in ids:
+                server.run(id, through_proxy(host.target))
+                log = server.home / "server/network-logs" / id
+                eventually(
+                    lambda n=total, log=log: log.exists() and log.read_text().count("\n") > n
+                )
+        server.kill()
+        server.start()
+        for id in ids:
+            events = server.http.get(f"/v1/sandboxes/{id}/pinfold/network-log").json()["events"]
+            assert [event["allowed"] for event in events] == [False, False]

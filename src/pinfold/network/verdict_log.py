@@ -7,6 +7,7 @@ import json
 import os
 import threading
 from collections import deque
+from typing import ClassVar
 
 from pinfold.kernel.paths import AT_FDCWD, RESOLVE_NO_SYMLINKS, openat2
 from pinfold.network.settings import GatewayLimits
@@ -17,6 +18,8 @@ _LINKED = "its path has a symbolic link, which a sandbox could have made. Give t
 
 
 class VerdictLog:
+    latest: ClassVar[NetworkEvent | None] = None  # Of all the logs in this process.
+
     def __init__(self, limits: GatewayLimits, audit: str | os.PathLike[str] | None) -> None:
         self._limit, self._room = limits.log_events, limits.audit_bytes
         self._lock = threading.RLock()
@@ -53,6 +56,7 @@ class VerdictLog:
         with self._lock:
             self.count += 1
             self._recent.append(event)
+            VerdictLog.latest = event
             if len(self._recent) > self._limit:
                 old = self._recent.popleft()
                 kind = (old.allowed, old.reason, old.host, old.port)

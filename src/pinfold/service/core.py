@@ -188,7 +188,7 @@ class Service:
             for managed in list(self.lifecycle.managed.values()):
                 self.lifecycle.inspect(managed)
                 self._hibernation.inspect(managed)
-            await self.lifecycle.save_logs()
+            await self.lifecycle.save_changed_logs()
 
     async def _free_networks(self) -> None:
         while True:

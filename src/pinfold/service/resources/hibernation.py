@@ -88,7 +88,7 @@ class Hibernation:
             text = json.dumps([await offload(partial(hosting.settings_now, handle)), managed.notes])
             await managed.update(hibernated=saved.but(sealed=self._keys.seal(record.tenant, text)))
         except BaseException as error:
-            managed.started = box
+            managed.started, self._life.saved_verdict = box, None
             if saved.stored:
                 await self._node.discard(saved)
             if isinstance(error, PinfoldError):

@@ -15,6 +15,7 @@ from functools import partial
 from pinfold.backends.local import hosting
 from pinfold.client.sandbox import AsyncSandbox
 from pinfold.concurrency.waiting import offload
+from pinfold.network.verdict_log import VerdictLog
 from pinfold.service.managed import entrypoint, pausing
 from pinfold.service.managed.sandbox import ManagedSandbox
 from pinfold.service.node.local import LocalNode
@@ -50,6 +51,7 @@ class Lifecycle:
         self._shares = shares
         self._endings = Tasks()
         self.network_logs = NetworkLogs(f"{node.state}/server/network-logs")
+        self.saved_verdict: object = None  # The latest at the last save, or None to look again.
         self._saving_logs = asyncio.Lock()
         self._released: set[str] = set()
         self._entering: set[str] = set()
@@ -118,6 +120,7 @@ class Lifecycle:
             self.watch(managed)
 
     def watch(self, managed: ManagedSandbox) -> None:
+        self.saved_verdict = None  # Its log was out of reach while it started.
         entrypoint.watch(managed, partial(self._exited, managed))
 
     def _exited(self, managed: ManagedSandbox, result: Result) -> None:
@@ -187,6 +190,12 @@ class Lifecycle:
             self.end(managed, Status.TERMINATED, "ttl_expiry", "it reached its time of expiry")
         elif managed.record.request.auto_pause.after_idle:
             pausing.pause_if_idle(managed)
+
+    async def save_changed_logs(self) -> None:
+        """Looking at each of 1,000 idle sandboxes would take over 1% of a core."""
+        if self.saved_verdict is not (latest := VerdictLog.latest):
+            self.saved_verdict = latest
+            await self.save_logs()
 
     async def save_logs(self, *only: ManagedSandbox) -> None:
         for managed in only or list(self.managed.values()):
