@@ -27,7 +27,7 @@ LEFT_OUT = {
     r"pinfold agent (?!.*--version)": "it needs a model; see `scripts/test agents`",
     r"export PINFOLD_DATABASE=|pinfold serve$": "that database is elsewhere; tests/service has one",
     r"pinfold serve --role ": "each runs on a machine of its own; see `scripts/test slow replicas`",
-    r"pinfold image build -t (code-interpreter|e2b-default) ": "it installs from the network",
+    r"pinfold image build -t (code-|e2b-)": "see `scripts/test slow interpreter`",
     r"pinfold console$": "it serves until it is stopped; see tests/api/console",
     r"pinfold notebook lab ": "it needs that image, and serves until it is stopped",
 }

@@ -10,6 +10,7 @@ import tempfile
 import urllib.error
 import urllib.request
 
+import e2b_code_interpreter
 import pytest
 from websockets.sync.client import connect
 
@@ -18,6 +19,8 @@ from pinfold.backends.local.origin import image_store
 from pinfold.host.keeper_client import ids, owner
 from pinfold.host.state import state_dir
 from pinfold.trees.remove import remove_tree
+from tests.api.e2b.rig import options
+from tests.rigs.server import serving
 from tests.sandbox.notebook.rig import interpreter_image
 from tests.sandbox.notebook.test_cells import PNG, wheel
 from tests.support import need
@@ -139,6 +142,24 @@ def test_every_kernelspec_is_a_language(box):
     box.run_code("let kept = 2", language="js")
     assert box.run_code("while (true) {}", language="js", timeout=0.3).error.cause == "timeout"
     assert box.run_code("kept", language="js").text == "2"
+
+
+def test_the_e2b_stage_becomes_the_default_template_of_a_running_server(tmp_path):
+    need(ids().count > 1, "there are no subordinate ids")
+    package = wheel(tmp_path, "mine", "1.0")
+    with serving(tmp_path / "server") as server:
+        done = server.command("image", "import", interpreter_image("e2b-default"), "e2b-default")
+        assert done.returncode == 0, done.stderr
+        with e2b_code_interpreter.Sandbox.create(**options(server)) as sandbox:
+            run = sandbox.commands.run
+            assert run("whoami; sudo whoami").stdout == "user\nroot\n"
+            tools = "apt git curl ss pgrep pip"
+            found = run(f"touch /app/a /workspace/b && command -v {tools}").stdout.split()
+            assert list(map(os.path.basename, found)) == tools.split()
+            sandbox.files.write(package.name, package.read_bytes())
+            run(f"pip install --no-index {package.name}")
+            assert sandbox.run_code("import mine, pandas; 6 * 7").text == "42"
+            assert sandbox.run_code("6 * 7", language="js").text == "42"
 
 
 def test_jupyterlab_serves_only_its_token_and_its_kernels_have_the_hook(image, tmp_path):

@@ -6,6 +6,7 @@ import shutil
 import ssl
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 from tests.rigs.images import _cached, debian_rootfs
@@ -13,28 +14,29 @@ from tests.support import cache_folder
 
 REPOSITORY = Path(__file__).parents[3]
 DOCKERFILE = REPOSITORY / "deploy/code-interpreter/Dockerfile"
+STAGES = {"code-interpreter": None, "e2b-default": "e2b"}
 
 
-def interpreter_image() -> Path:
+def interpreter_image(name="code-interpreter") -> Path:
     """An exported tar, whose name changes with anything that goes into it."""
     shared = REPOSITORY / "src/pinfold/share/notebook"
     inputs = [*DOCKERFILE.parent.glob("[Dir]*"), *shared.glob("[kp]*.py")]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(inputs))).hexdigest()
-    return _cached(f"code-interpreter-{digest[:12]}.tar", _build)
+    return _cached(f"{name}-{digest[:12]}.tar", partial(_build, name))
 
 
-def _build(target):
+def _build(name, target):
     # A store that lasts, so that a change to the hook does not install every package again.
     home = target.parent / "code-interpreter-store"
-    command = [sys.executable, "-m", "tests.sandbox.notebook.rig", str(target)]
+    command = [sys.executable, "-m", "tests.sandbox.notebook.rig", name, str(target)]
     env = os.environ | {"PINFOLD_HOME": str(home), "PINFOLD_TEST_CACHE": str(cache_folder())}
     done = subprocess.run(command, env=env, cwd=REPOSITORY, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
-    for stale in target.parent.glob("code-interpreter-*.tar"):
+    for stale in target.parent.glob(f"{name}-*.tar"):
         stale.unlink()
 
 
-def _main(target):
+def _main(name, target):
     from pinfold.backends.local.origin import image_store
     from pinfold.build import builder
     from pinfold.host.state import state_dir
@@ -53,14 +55,15 @@ def _main(target):
         arguments["PIP_INDEX_URL"] = index
     request = BuildRequest(
         str(REPOSITORY),
-        ["code-interpreter"],
+        [name],
         str(DOCKERFILE),
         arguments,
+        target=STAGES[name],
         sandbox={"network": "host", "ro": [folder]},
     )
     builder.build(request, lambda event: print(event.text, file=sys.stderr))
-    store.export("code-interpreter", target)
+    store.export(name, target)
 
 
 if __name__ == "__main__":
-    _main(sys.argv[1])
+    _main(*sys.argv[1:])
